@@ -1,0 +1,44 @@
+cmake_minimum_required(VERSION 3.25...4.0)
+project(jax_fused LANGUAGES CXX)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+endif()
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module
+                                             ${SKBUILD_SABI_COMPONENT})
+
+include(cmake/architectures.cmake)
+include(cmake/dependencies.cmake)
+enable_language(CUDA)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CUDA_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CUDA_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+# The module must import on a machine with no CUDA library.
+set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS ffi/*.cc ffi/*.cu)
+nanobind_add_module(_ffi STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
+
+target_include_directories(_ffi PRIVATE ffi)
+target_include_directories(_ffi SYSTEM PRIVATE ${XLA_INCLUDE_DIR}
+                                               ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+target_compile_options(
+  _ffi PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>"
+               "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xfatbin=-compress-all>")
+# Keeps our copy of the CUDA runtime apart from the one that JAX loads.
+target_link_options(_ffi PRIVATE LINKER:--exclude-libs,ALL)
+
+list(JOIN CMAKE_CUDA_ARCHITECTURES "," architectures)
+set_property(
+  SOURCE ffi/module.cc
+  PROPERTY COMPILE_DEFINITIONS JAX_FUSED_ARCHITECTURES="${architectures}"
+           JAX_FUSED_JAXLIB_VERSION="${JAXLIB_VERSION}")
+message(STATUS "jax_fused: ${architectures}, against the headers of jaxlib ${JAXLIB_VERSION}")
+
+install(TARGETS _ffi LIBRARY DESTINATION jax_fused)
