@@ -41,8 +41,13 @@ if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
                NO_DEFAULT_PATH NO_CACHE)
   if(packaged_nvcc)
     set(CMAKE_CUDA_COMPILER "${packaged_nvcc}" CACHE FILEPATH "CUDA compiler" FORCE)
-    # The wheels keep their libraries in lib, and nvcc looks in lib64.
-    cmake_path(SET toolkit_libraries NORMALIZE "${packaged_nvcc}/../../lib")
-    set(CMAKE_CUDA_FLAGS_INIT "-L\"${toolkit_libraries}\"")
   endif()
+endif()
+
+# The wheels keep their libraries in lib, and nvcc looks in lib64.
+cmake_path(SET toolkit_libraries NORMALIZE "${CMAKE_CUDA_COMPILER}/../../lib")
+if(EXISTS "${toolkit_libraries}/libcudart_static.a")
+  set(CMAKE_CUDA_FLAGS_INIT "-L\"${toolkit_libraries}\"")
+  # CMake would pass the folder on to the linker by itself, but cuts it at a space.
+  link_directories("${toolkit_libraries}")
 endif()
