@@ -1,0 +1,228 @@
+"""Trains a small byte-level Flax transformer whose attention runs through jax_fused."""
+
+import argparse
+import dataclasses
+import math
+import re
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax.training.train_state import TrainState
+from matplotlib.figure import Figure
+from tqdm import tqdm
+
+import jax_fused.flax
+
+BYTE_VALUES = 256
+
+
+class Transformer(nn.Module):
+    """A pre-norm decoder. Maps bytes `[B, T]` to float32 logits of the next byte `[B, T, 256]`."""
+
+    layers: int
+    heads: int
+    width: int
+    dtype: jnp.dtype
+    use_jax_fused: bool
+
+    @nn.compact
+    def __call__(self, tokens: jax.Array) -> jax.Array:
+        # These lines are all that differs between the two models.
+        attention_fn: Callable[..., jax.Array]
+        if self.use_jax_fused:
+            attention_fn, mask = jax_fused.flax.make_attention_fn(is_causal=True), None
+        else:
+            attention_fn, mask = nn.dot_product_attention, nn.make_causal_mask(tokens[:1])
+
+        length = tokens.shape[1]
+        x = nn.Embed(BYTE_VALUES, self.width, dtype=self.dtype)(tokens)
+        x += nn.Embed(length, self.width, dtype=self.dtype)(jnp.arange(length)[None])
+        for _ in range(self.layers):
+            attention = nn.MultiHeadDotProductAttention(
+                self.heads, dtype=self.dtype, attention_fn=attention_fn
+            )
+            x += attention(nn.LayerNorm(dtype=self.dtype)(x), mask=mask)
+            hidden = nn.Dense(4 * self.width, dtype=self.dtype)(nn.LayerNorm(dtype=self.dtype)(x))
+            x += nn.Dense(self.width, dtype=self.dtype)(nn.gelu(hidden))
+        x = nn.LayerNorm(dtype=self.dtype)(x)
+        return nn.Dense(BYTE_VALUES, dtype=self.dtype)(x).astype(jnp.float32)
+
+
+def train_step(state: TrainState, windows: jax.Array) -> tuple[TrainState, jax.Array]:
+    """One update on `windows` `[B, T + 1]`. Returns the new state and the loss in nats a byte."""
+
+    def loss_of(params: Any) -> jax.Array:
+        logits = state.apply_fn(params, windows[:, :-1])
+        return optax.softmax_cross_entropy_with_integer_labels(logits, windows[:, 1:]).mean()
+
+    loss, grads = jax.value_and_grad(loss_of)(state.params)
+    return state.apply_gradients(grads=grads), loss
+
+
+@dataclasses.dataclass
+class Run:
+    """One model in training, with its compiled step and its history."""
+
+    name: str
+    state: TrainState
+    step: jax.stages.Compiled
+    kernels: list[str]
+    losses: list[float] = dataclasses.field(default_factory=list)
+    seconds: list[float] = dataclasses.field(default_factory=list)
+
+    def advance(self, windows: jax.Array) -> None:
+        start = time.perf_counter()
+        self.state, loss = jax.block_until_ready(self.step(self.state, windows))
+        self.seconds.append(time.perf_counter() - start)
+        self.losses.append(float(loss))
+
+
+def start_run(args: argparse.Namespace, *, use_jax_fused: bool) -> Run:
+    model = Transformer(args.layers, args.heads, args.width, jnp.dtype(args.dtype), use_jax_fused)
+    windows = jnp.zeros((args.batch_size, args.length + 1), jnp.int32)
+    warmup = args.steps // 10
+    schedule = optax.warmup_cosine_decay_schedule(
+        0.0, args.learning_rate, warmup, args.steps, end_value=args.learning_rate / 10
+    )
+    state = TrainState.create(
+        apply_fn=model.apply,
+        params=jax.jit(model.init)(jax.random.key(args.seed), windows[:, :-1]),
+        tx=optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule, b2=0.95)),
+    )
+    lowered = jax.jit(train_step, donate_argnums=0).lower(state, windows)
+    # Read from the step itself, so that the report can't differ from what runs.
+    kernels = sorted(set(re.findall(r"custom_call @(jax_fused_\w+)", lowered.as_text())))
+    return Run("jax_fused" if use_jax_fused else "flax", state, lowered.compile(), kernels)
+
+
+def draw_batches(text: bytes, args: argparse.Namespace) -> Iterator[jax.Array]:
+    """Yields `[B, T + 1]` bytes from random places in the text, once for each step."""
+    windows = np.lib.stride_tricks.sliding_window_view(
+        np.frombuffer(text, np.uint8), args.length + 1
+    )
+    rng = np.random.default_rng(args.seed)
+    for _ in range(args.steps):
+        starts = rng.integers(len(windows), size=args.batch_size)
+        yield jnp.asarray(windows[starts].astype(np.int32)).block_until_ready()
+
+
+def plot_losses(runs: Sequence[Run], path: Path) -> None:
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.subplots()
+    # Dashes, because the second curve should lie right on top of the first.
+    for run, style in zip(runs, ("-", "--"), strict=False):
+        axes.plot(range(1, len(run.losses) + 1), run.losses, style, linewidth=1, label=run.name)
+    axes.set(xlabel="step", ylabel="training loss (nats per byte)")
+    axes.legend(title="attention")
+    figure.savefig(path)
+
+
+def positive(convert: Callable[[str], float]) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        if not 0 < (value := convert(text)) < math.inf:
+            raise argparse.ArgumentTypeError(f"must be positive and finite, not {text}")
+        return value
+
+    parse.__name__ = convert.__name__  # argparse names the type in its own errors.
+    return parse
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    add = parser.add_argument
+    add("text", nargs="?", type=Path, help="a file, read as bytes; without one, Python's manual")
+    add("--compare", action="store_true", help="also train with Flax's own attention")
+    add("--plot", type=Path, default=Path("loss.png"), help="where to draw the loss curves")
+    add("--steps", type=positive(int), default=800, help="updates")
+    add("--batch-size", type=positive(int), default=32, help="sequences in an update")
+    add("--length", type=positive(int), default=32, help="bytes in a sequence")
+    add("--layers", type=positive(int), default=2, help="transformer blocks")
+    add("--heads", type=positive(int), default=4, help="attention heads")
+    add("--width", type=positive(int), default=64, help="features, over all heads")
+    add("--dtype", choices=["float32", "bfloat16"], default="float32", help="type of activations")
+    add("--learning-rate", type=positive(float), default=5e-3, help="AdamW's peak rate")
+    add("--seed", type=int, default=0, help="of the weights and the batches")
+    return parser
+
+
+def read_text(path: Path | None) -> bytes:
+    return path.read_bytes() if path else "\n".join(topics.values()).encode()
+
+
+def check_arguments(args: argparse.Namespace, text: bytes) -> None:
+    """Raises now what would otherwise come as a traceback, or only after the training."""
+    if len(text) <= args.length:
+        raise ValueError(
+            f"{args.text or 'the text'} has {len(text)} bytes, and --length {args.length} needs at "
+            f"least {args.length + 1}"
+        )
+    if args.width % args.heads:
+        raise ValueError(f"--width {args.width} must be a multiple of --heads {args.heads}")
+    if not 0 <= args.seed < 2**32:
+        raise ValueError(f"--seed must be from 0 to 2**32 - 1, not {args.seed}")
+    if args.plot.suffix.lower() not in (".png", ".svg", ".pdf") or args.plot.is_dir():
+        raise ValueError(f"--plot must name a .png, .svg or .pdf file, not {args.plot}")
+    if not args.plot.parent.is_dir():
+        raise ValueError(f"--plot {args.plot}: there is no folder {args.plot.parent}")
+
+
+def describe_implementation(run: Run) -> str:
+    if run.kernels:
+        return f"CUDA kernels ({', '.join(run.kernels)})"
+    return "plain JAX, no CUDA kernel (`python -m jax_fused` says why)"
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = make_parser()
+    args = parser.parse_args(argv)
+    try:
+        text = read_text(args.text)
+        check_arguments(args, text)
+    except OSError as error:
+        parser.error(f"can't read {error.filename}: {error.strerror}")
+    except ValueError as error:
+        parser.error(str(error))
+
+    device = jax.devices()[0]
+    print(f"text: {args.text or 'pydoc_data.topics'}, {len(text):,} bytes")
+    print(f"device: {device} ({device.device_kind})")
+    runs = [start_run(args, use_jax_fused=True)]
+    parameters = sum(leaf.size for leaf in jax.tree.leaves(runs[0].state.params))
+    print(f"model: {parameters:,} parameters, {args.dtype}")
+    print(f"implementation: {describe_implementation(runs[0])}", flush=True)
+    if args.compare:
+        runs.append(start_run(args, use_jax_fused=False))
+
+    # The models start from the same weights and take turns on the same batches, so that neither
+    # the data nor a card that heats up favours one of them.
+    progress = tqdm(draw_batches(text, args), total=args.steps, desc="training", unit="step")
+    for windows in progress:
+        for run in runs:
+            run.advance(windows)
+        progress.set_postfix({run.name: f"{run.losses[-1]:.3f}" for run in runs}, refresh=False)
+
+    print(f"{'attention':<10} {'first loss':>10} {'last loss':>10} {'median step':>14}")
+    for run in runs:
+        milliseconds = 1e3 * statistics.median(run.seconds)
+        print(
+            f"{run.name:<10} {run.losses[0]:10.4f} {run.losses[-1]:10.4f} {milliseconds:11.2f} ms"
+        )
+    plot_losses(runs, args.plot)
+    print(f"plot: {args.plot}")
+    if not all(math.isfinite(run.losses[-1]) for run in runs):
+        parser.exit(1, "The loss is not finite. Try a lower --learning-rate.\n")
+
+
+if __name__ == "__main__":
+    main()

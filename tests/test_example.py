@@ -1,0 +1,84 @@
+"""examples/train_lm.py, at a size that trains in seconds."""
+
+import importlib.util
+import re
+from pathlib import Path
+
+import jax
+import pytest
+
+TINY = ["--steps=30", "--batch-size=4", "--length=16", "--layers=1", "--heads=2", "--width=16"]
+
+
+@pytest.fixture(scope="module")
+def train_lm():
+    path = Path(__file__).parents[1] / "examples" / "train_lm.py"
+    spec = importlib.util.spec_from_file_location("train_lm", path)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def losses_of(name, output):
+    first, last = re.search(rf"^{name} +(\S+) +(\S+) +[\d.]+ ms$", output, re.MULTILINE).groups()
+    return float(first), float(last)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 5e-3), ("bfloat16", 5e-2)])
+def test_loss_falls_and_follows_flax(train_lm, capsys, dtype, tolerance):
+    train_lm.main([*TINY, "--compare", "--dtype", dtype, "--learning-rate", "0.01"])
+    output = capsys.readouterr().out
+    first, last = losses_of("jax_fused", output)
+    assert last < first - 1
+    assert (first, last) == pytest.approx(losses_of("flax", output), abs=tolerance)
+    assert Path("loss.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_trains_on_any_bytes_and_the_shortest_file(train_lm, capsys):
+    Path("notes.txt").write_bytes("naïve\r\n \x00".encode("utf-16-le")[:17])
+    train_lm.main([*TINY, "notes.txt", "--plot", "curve.svg"])
+    output = capsys.readouterr().out
+    assert "notes.txt, 17 bytes" in output
+    assert "flax" not in output
+    assert Path("curve.svg").exists()
+
+
+def test_says_when_no_kernel_ran(train_lm, capsys):
+    with jax.default_device(jax.devices("cpu")[0]):
+        train_lm.main([*TINY, "--steps", "1"])
+    assert "implementation: plain JAX" in capsys.readouterr().out
+
+
+@pytest.mark.gpu
+@pytest.mark.extension
+def test_says_which_kernels_ran(train_lm, capsys):
+    train_lm.main([*TINY, "--steps", "1"])
+    assert "implementation: CUDA kernels (jax_fused_" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["missing.txt"], "can't read missing.txt"),
+        (["."], "can't read ."),
+        (["short.txt"], "short.txt has 16 bytes, and --length 16 needs at least 17"),
+        (["--heads", "3"], "--width 16 must be a multiple of --heads 3"),
+        (["--steps", "0"], "--steps: must be positive"),
+        (["--steps", "many"], "--steps: invalid int value"),
+        (["--learning-rate", "nan"], "--learning-rate: must be positive and finite"),
+        (["--seed", "-1"], "--seed must be from 0"),
+        (["--plot", "loss.txt"], "--plot must name a .png"),
+        (["--plot", "nowhere/loss.png"], "there is no folder nowhere"),
+    ],
+)
+def test_bad_input_is_named_before_training(train_lm, capsys, arguments, message):
+    Path("short.txt").write_bytes(b"x" * 16)
+    with pytest.raises(SystemExit) as stop:
+        train_lm.main([*TINY, *arguments])
+    assert stop.value.code == 2
+    assert message in capsys.readouterr().err
