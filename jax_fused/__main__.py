@@ -1,0 +1,194 @@
+"""Reports on this installation and checks each kernel against jax_fused.reference."""
+
+import argparse
+import dataclasses
+import functools
+import importlib.metadata
+import platform
+import re
+import sys
+import textwrap
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+import jax_fused
+from jax_fused import _native, reference
+
+# A result may be off by this many roundings of its type, relative to its row's largest entry.
+_ROUNDINGS = {"float32": 64, "float16": 4, "bfloat16": 4}
+
+
+@dataclasses.dataclass(frozen=True)
+class Check:
+    """A call of a public function, on random operands of the given shapes."""
+
+    function: str
+    shapes: tuple[tuple[int, ...], ...]
+    options: dict[str, Any]
+    dtypes: tuple[str, ...] = tuple(_ROUNDINGS)
+
+
+# The sizes are odd, so that the kernels' ragged edges run too.
+CHECKS = (
+    Check(
+        "masked_softmax",
+        ((2, 3, 37, 197), (2, 1, 37, 197)),
+        {"scale": 0.5, "is_causal": True, "query_offset": 160},
+    ),
+    Check("reduce_split_k", ((5, 67, 129), (67, 129)), {"alpha": 0.5, "activation": "gelu"}),
+    Check(
+        "reduce_dkv_chunks",
+        ((45, 3, 3, 26), (45, 3, 2, 3, 26)),
+        {"cu_seqlens": np.array([0, 17, 41], np.int32)},
+    ),
+    Check("pad_heads", ((33, 5, 26),), {"size": 32}),
+    Check("unpad_heads", ((33, 5, 32),), {"size": 26}),
+    Check(
+        "dot_product_attention",
+        ((2, 37, 4, 26), (2, 53, 2, 26), (2, 53, 2, 26)),
+        {"local_window_size": (19, 5), "precision": "highest"},
+        dtypes=("float32",),
+    ),
+)
+
+
+def _with_gradients(function: Callable[..., jax.Array], cotangent: Any, *operands: Any) -> Any:
+    output, pullback = jax.vjp(function, *operands)
+    return output, *pullback(cotangent)
+
+
+def _error(actual: jax.Array, expected: jax.Array) -> float:
+    """The largest difference, relative to the size of its row. NaN if either holds one."""
+    if actual.shape != expected.shape:
+        return np.inf
+    ours, theirs = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
+    magnitudes = np.abs(theirs)
+    # A row of a gradient can cancel to nothing, and is then judged by the typical row.
+    row_sizes = magnitudes.max(-1, keepdims=True)
+    return float((np.abs(ours - theirs) / np.maximum(row_sizes, row_sizes.mean())).max())
+
+
+def run_check(check: Check, dtype: DTypeLike, device: jax.Device) -> tuple[float, set[str]]:
+    """Returns the worst error of the value and the gradients, and the kernels that gave them."""
+    rng = np.random.default_rng(0)
+
+    def draw(shape: tuple[int, ...]) -> np.ndarray:
+        return rng.standard_normal(shape).astype(jnp.dtype(dtype))
+
+    ours = functools.partial(getattr(jax_fused, check.function), **check.options)
+    theirs = functools.partial(getattr(reference, check.function), **check.options)
+    operands = [draw(shape) for shape in check.shapes]
+    arguments = [draw(jax.eval_shape(theirs, *operands).shape), *operands]
+
+    on_device = jax.device_put(arguments, device)
+    lowered = jax.jit(functools.partial(_with_gradients, ours)).lower(*on_device)
+    kernels = set(re.findall(r"custom_call @(jax_fused_\w+)", lowered.as_text()))
+    actual = lowered.compile()(*on_device)
+    in_float32 = jax.device_put([array.astype(np.float32) for array in arguments], device)
+    expected = jax.jit(functools.partial(_with_gradients, theirs))(*in_float32)
+    return float(np.max([_error(*pair) for pair in zip(actual, expected, strict=True)])), kernels
+
+
+def check_device(device: jax.Device) -> tuple[int, set[str]]:
+    """Prints a line for each check. Returns the number that failed and the kernels that ran."""
+    print(f"\nValues and gradients on {device} ({device.device_kind}), against the reference:")
+    failures, all_kernels = 0, set()
+    for check in CHECKS:
+        for dtype in check.dtypes:
+            label = f"  {check.function:<22} {dtype:<9}"
+            try:
+                error, kernels = run_check(check, dtype, device)
+            except jax.errors.JaxRuntimeError as launch_error:
+                print(f"{label} FAILED    {launch_error}", flush=True)
+                failures += 1
+                continue
+            matches = error <= _ROUNDINGS[dtype] * float(jnp.finfo(dtype).eps)
+            ran = ", ".join(sorted(kernels)) or "plain JAX"
+            verdict = "ok" if matches else "MISMATCH"
+            print(f"{label} {verdict:<9} error {error:.1e}  {ran}", flush=True)
+            failures += not matches
+            all_kernels |= kernels
+    return failures, all_kernels
+
+
+def print_installation() -> None:
+    build = _native.build_info()
+    rows = {
+        "jax_fused": f"{jax_fused.__version__}, in {Path(jax_fused.__file__).parent}",
+        "python": platform.python_version(),
+        "jax": jax.__version__,
+        "jaxlib": importlib.metadata.version("jaxlib"),
+        "devices": ", ".join(f"{device} ({device.device_kind})" for device in jax.local_devices()),
+        "architectures": ", ".join(build.architectures) if build else "none (no CUDA extension)",
+    }
+    if build:
+        rows["built with"] = f"CUDA {build.cuda_version}, headers of jaxlib {build.jaxlib_version}"
+    for name, value in rows.items():
+        print(f"{name:<14} {value}")
+
+
+def _hidden_extension() -> Path | None:
+    """The installed extension, when the package was imported from a checkout that lacks one."""
+    if _native.build_info() is not None:
+        return None
+    installed = importlib.metadata.distributions(name="jax-fused")
+    files = (file for package in installed for file in package.files or ())
+    paths = (Path(file.locate()) for file in files if file.match("jax_fused/_ffi*.so"))
+    return next((path for path in paths if path.parent != Path(jax_fused.__file__).parent), None)
+
+
+def _is_cuda(device: jax.Device) -> bool:
+    return device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
+
+
+def explain_absence(device: jax.Device) -> list[str]:
+    """Everything that keeps the kernels from running on `device`, each with its remedy."""
+    reasons = []
+    if extension := _hidden_extension():
+        reasons.append(
+            f"The source folder hides the installed package in {extension.parent}. Run from "
+            "another folder, or install with `pip install -e .`."
+        )
+    elif reason := _native.why_unusable(device if _is_cuda(device) else None):
+        reasons.append(reason)
+    if not _is_cuda(device):
+        reasons.append(
+            "JAX is using no NVIDIA GPU. If this machine has one, it needs driver 580 or newer and "
+            '`pip install "jax[cuda13]"`, and JAX_PLATFORMS must not leave it out.'
+        )
+    return reasons
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m jax_fused", description=__doc__)
+    parser.add_argument(
+        "--require-kernels", action="store_true", help="also fail if the CUDA kernels did not run"
+    )
+    args = parser.parse_args(argv)
+
+    print_installation()
+    failures, without_kernels = 0, False
+    one_of_each_kind = {device.device_kind: device for device in reversed(jax.local_devices())}
+    for device in one_of_each_kind.values():
+        device_failures, kernels = check_device(device)
+        failures += device_failures
+        if kernels:
+            print(f"\nThe CUDA kernels ran on {device}.")
+            continue
+        without_kernels = True
+        print(f"\nThe CUDA kernels did NOT run on {device}.")
+        for reason in explain_absence(device):
+            print(textwrap.fill(reason, 100, initial_indent="  - ", subsequent_indent="    "))
+
+    print(f"\n{failures} of the checks FAILED." if failures else "\nAll results match.")
+    return int(failures > 0 or (args.require_kernels and without_kernels))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
