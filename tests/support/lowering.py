@@ -1,0 +1,35 @@
+"""Reads the program that a function lowers to for a GPU, which needs no GPU."""
+
+import re
+from typing import NamedTuple
+
+import jax
+
+
+class Launch(NamedTuple):
+    handler: str
+    operand_shapes: list[tuple[int, ...]]
+    result_shapes: list[tuple[int, ...]]
+    in_place: bool
+
+
+def lowered_text(function, *arguments, platform="cuda"):
+    return jax.jit(function).trace(*arguments).lower(lowering_platforms=(platform,)).as_text()
+
+
+def _shapes(types):
+    sizes = re.findall(r"tensor<((?:\d+x)*)", types)
+    return [tuple(map(int, re.findall(r"\d+", text))) for text in sizes]
+
+
+def launches(function, *arguments):
+    text = lowered_text(function, *arguments)
+    calls = re.findall(r"custom_call @jax_fused_(\w+)(.*) : (.*) -> (.*)", text)
+    return [
+        Launch(name, _shapes(operands), _shapes(results), "output_operand_alias<" in attributes)
+        for name, attributes, operands, results in calls
+    ]
+
+
+def handlers(function, *arguments):
+    return [launch.handler for launch in launches(function, *arguments)]

@@ -1,0 +1,313 @@
+"""The contract in float64 NumPy, with gradients derived by hand. Shares no code with jax_fused.
+
+Each function takes the arguments of its namesake, and returns the expected outputs and a pullback
+from their cotangents to the expected gradients, by argument name.
+"""
+
+import jax
+import numpy as np
+
+from support.estimate import MARGIN, Estimate, Expected, unit_roundoff
+
+HIDING_BIAS = -1e30
+TF32_ROUNDOFF = 2.0**-10  # Tensor cores truncate to ten bits.
+
+
+def accumulator_for(dtype):
+    return np.float64 if dtype == np.float64 else np.float32
+
+
+def _per_batch(values):
+    return np.asarray(values, np.int64)[..., None, None, None]
+
+
+def _pair(value):
+    return value if isinstance(value, tuple) else (value, value)
+
+
+def _biases(bias):
+    return () if bias is None else bias if isinstance(bias, tuple) else (bias,)
+
+
+def _distances(shape, query_offset):
+    """`p - j`, broadcastable to `shape`, which is `[*B, N, T, S]`."""
+    return np.arange(shape[-2])[:, None] + _per_batch(query_offset) - np.arange(shape[-1])
+
+
+def within_lengths(size, lengths):
+    """`[*B, size]`: which positions are real."""
+    return np.arange(size) < np.asarray(size if lengths is None else lengths)[..., None]
+
+
+def visible_keys(
+    shape,
+    *,
+    bias=None,
+    mask=None,
+    is_causal=False,
+    local_window_size=None,
+    query_offset=0,
+    query_seq_lengths=None,
+    key_value_seq_lengths=None,
+    segment_ids=None,
+    **_,
+):
+    """Which entries of scores of this shape, `[*B, N, T, S]` or shorter, are visible."""
+    full_shape = (1,) * (3 - len(shape)) + shape
+    visible = np.ones(full_shape, bool)
+    distances = _distances(full_shape, query_offset)
+    left, right = _pair(local_window_size)
+    if mask is not None:
+        visible &= mask.astype(np.float64) != 0
+    for term in _biases(bias):
+        visible &= ~(term.astype(np.float64) <= HIDING_BIAS)
+    if is_causal:
+        visible &= distances >= 0
+    if left is not None:
+        visible &= distances <= left
+    if right is not None:
+        visible &= -distances <= right
+    if segment_ids is not None:
+        query_ids, key_ids = _pair(segment_ids)
+        visible &= query_ids[..., None, :, None] == key_ids[..., None, None, :]
+    visible &= within_lengths(full_shape[-2], query_seq_lengths)[..., None, :, None]
+    visible &= within_lengths(full_shape[-1], key_value_seq_lengths)[..., None, None, :]
+    return visible.reshape(shape)
+
+
+def _logits(scores, visible, real, scale, cap, bias, alibi_slopes, query_offset):
+    """Returns the logits, zero where hidden, and their pullback to the scores and the options."""
+    scores = scores.where(visible)
+    factor = Estimate(scale).rounded(real)
+    logits = (scores * factor).rounded(real)
+    cap_slope = 1.0
+    if cap is not None:
+        tanh, tanh_error = np.tanh(logits.value / cap), 4 * unit_roundoff(real)
+        tanh = Estimate(tanh, logits.variance * ((1 - tanh**2) / cap) ** 2).noisy(tanh_error)
+        logits, cap_slope = tanh * cap, Estimate(1) - tanh * tanh
+    for term in _biases(bias):
+        logits = logits + Estimate(term).where(visible).rounded(real)
+    if alibi_slopes is not None:
+        distances = np.abs(_distances(visible.shape, query_offset))
+        slopes = alibi_slopes[..., None, None]
+        logits = logits - (Estimate(slopes) * distances).rounded(real)
+
+    def pullback(d_logits):
+        d_scaled = d_logits * cap_slope
+        gradients = {"scale": (d_scaled * scores).gradient_of(np.asarray(scale), real)}
+        if bias is not None:
+            gradients["bias"] = jax.tree.map(lambda term: d_logits.gradient_of(term, real), bias)
+        if alibi_slopes is not None:
+            d_slopes = (d_logits * -distances).sum((-2, -1), real)
+            d_slopes = d_slopes.rearranged(np.squeeze, (-2, -1))
+            gradients["alibi_slopes"] = d_slopes.gradient_of(alibi_slopes, real)
+        return d_scaled * factor, gradients
+
+    return logits.where(visible), pullback
+
+
+def _softmax(logits, visible, real):
+    """Returns the weights and the log-sum-exp, which keeps the last axis."""
+    occupied = visible.any(-1, keepdims=True)
+    values = np.where(visible, logits.value, -np.inf)
+    peak = np.where(occupied, values.max(-1, keepdims=True, initial=-np.inf), 0)
+    powers = np.exp(values - peak)
+    total = np.where(occupied, powers.sum(-1, keepdims=True), 1)
+    weights, log_total = powers / total, peak + np.log(total)
+
+    # An error in an exponent is a relative error in its power.
+    roundoff = unit_roundoff(real) ** 2
+    power_variance = logits.variance + roundoff * (4 + 2 * logits.value**2 + 2 * peak**2)
+    total_variance = (weights**2 * power_variance).sum(-1, keepdims=True) + 16 * roundoff
+    return (
+        Estimate(weights, weights**2 * (power_variance + total_variance)).rounded(real),
+        Estimate(np.where(occupied, log_total, -np.inf), total_variance + roundoff * log_total**2),
+    )
+
+
+def masked_softmax(scores, *, scale=1.0, alibi_slopes=None, in_place=False, **rules):
+    dtype, real = scores.dtype, accumulator_for(scores.dtype)
+    visible = visible_keys(scores.shape, **rules) & (scores != -np.inf)
+    bias, query_offset = rules.get("bias"), rules.get("query_offset", 0)
+    logits, logits_pullback = _logits(
+        Estimate(scores), visible, real, scale, None, bias, alibi_slopes, query_offset
+    )
+    weights, _ = _softmax(logits, visible, real)
+
+    def pullback(cotangent):
+        saved, d_weights = weights.rounded(dtype), Estimate(cotangent).where(visible)
+        d_logits = saved * (d_weights - (saved * d_weights).sum(-1, real))
+        d_scores, gradients = logits_pullback(d_logits.rounded(dtype))
+        return {"scores": d_scores.stored_as(dtype), **gradients}
+
+    return weights.stored_as(dtype), pullback
+
+
+def dot_product_attention(
+    query,
+    key,
+    value,
+    *,
+    scale=None,
+    alibi_slopes=None,
+    logits_soft_cap=None,
+    sinks=None,
+    return_residual=False,
+    precision=None,
+    dropout_factors=1.0,
+    **rules,
+):
+    """`dropout_factors`, `[*B, N, T, S]`, multiply the weights."""
+    dtype, real = query.dtype, accumulator_for(query.dtype)
+    *batch, queries, heads, head_size = query.shape
+    keys, key_heads = key.shape[-3:-1]
+    group = heads // key_heads
+    scale = head_size**-0.5 if scale is None else scale
+    uses_tf32 = dtype == np.float32 and precision is None and jax.default_backend() != "cpu"
+    real_queries = within_lengths(queries, rules.get("query_seq_lengths"))[..., None, :, None]
+    real_keys = within_lengths(keys, rules.get("key_value_seq_lengths"))[..., None, :, None]
+
+    def swap_heads(x):
+        return Estimate.of(x).rearranged(np.swapaxes, -2, -3)
+
+    def transpose(x):
+        return x.rearranged(np.swapaxes, -1, -2)
+
+    def product(left, right):
+        if uses_tf32:
+            left, right = (x.noisy(TF32_ROUNDOFF * x.value) for x in (left, right))
+        return left.matmul(right, real)
+
+    def sum_over_groups(x):
+        grouped = x.rearranged(np.reshape, (*batch, key_heads, group, *x.value.shape[-2:]))
+        total = grouped.rounded(dtype).sum(-3, real).rearranged(np.squeeze, -3)
+        return swap_heads(total).stored_as(dtype)
+
+    def key_columns(x):
+        return x.rearranged(lambda array: array[..., :keys])
+
+    q = swap_heads(query).where(real_queries)
+    k, v = (swap_heads(x).rearranged(np.repeat, group, -3).where(real_keys) for x in (key, value))
+    visible = visible_keys((*batch, heads, queries, keys), **rules)
+    bias, query_offset = rules.get("bias"), rules.get("query_offset", 0)
+    scores = product(q, transpose(k))
+    logits, logits_pullback = _logits(
+        scores, visible, real, scale, logits_soft_cap, bias, alibi_slopes, query_offset
+    )
+    if sinks is not None:  # One more key, which every real query sees.
+        widths = [(0, 0)] * (visible.ndim - 1) + [(0, 1)]
+        is_sink = np.arange(keys + 1) == keys
+        logits = logits.rearranged(np.pad, widths) + Estimate(sinks[:, None, None]).where(is_sink)
+        visible = np.pad(visible, widths) | (is_sink & real_queries)
+    weights, residual = _softmax(logits, visible, real)
+    saved = weights.rounded(dtype)
+    applied = (key_columns(saved) * dropout_factors).rounded(dtype)
+    output = product(applied, v)
+
+    def pullback(cotangent):
+        d_output, d_residual = cotangent if return_residual else (cotangent, np.zeros((1, 1)))
+        d_output = swap_heads(d_output).where(real_queries)
+        d_residual = swap_heads(d_residual[..., None]).where(real_queries)
+        d_weights = (product(d_output, transpose(v)) * dropout_factors).rounded(dtype)
+        # The same number can be had from the weights or from the rounded output.
+        mean = (key_columns(saved) * d_weights).sum(-1, real)
+        mean = mean.noisy(np.sqrt((output.rounded(dtype) * d_output).sum(-1, real).variance))
+        d_logits = key_columns(saved) * (d_weights - mean + d_residual)
+        d_scores, gradients = logits_pullback(d_logits.rounded(dtype))
+        d_scores = d_scores.rounded(dtype)
+        if sinks is not None:
+            d_sinks = saved.rearranged(lambda array: array[..., keys:]) * (d_residual - mean)
+            d_sinks = d_sinks.sum(-2, real).rearranged(np.squeeze, (-2, -1))
+            gradients["sinks"] = d_sinks.gradient_of(sinks, real)
+        return {
+            "query": swap_heads(product(d_scores, k)).stored_as(dtype),
+            "key": sum_over_groups(product(transpose(d_scores), q)),
+            "value": sum_over_groups(product(transpose(applied), d_output)),
+            **gradients,
+        }
+
+    expected = swap_heads(output).stored_as(dtype)
+    if return_residual:
+        expected = expected, swap_heads(residual).rearranged(np.squeeze, -1).stored_as(real)
+    return expected, pullback
+
+
+def _activate(name, x, real):
+    """Returns the activation and its derivative."""
+    value, error = x.value, np.sqrt(x.variance)
+    if name is None:
+        return x, Estimate(1)
+    if name == "relu":
+        at_the_kink = np.abs(value) < MARGIN * error
+        return x.where(at_the_kink | (value > 0)), Estimate(value > 0, 1.0 * at_the_kink)
+    # Both are x * sigmoid(inner(x)); `jax.nn.gelu` defaults to this approximation.
+    linear, cubic = (np.sqrt(8 / np.pi), 0.044715) if name == "gelu" else (1, 0)
+    gate = (1 + np.tanh(linear * (value + cubic * value**3) / 2)) / 2
+    inner_slope = linear * (1 + 3 * cubic * value**2)
+    gate = Estimate(gate).noisy(gate * (1 - gate) * inner_slope * error)
+    gate = gate.noisy(2 * unit_roundoff(real))
+    return x * gate, gate + x * gate * (Estimate(1) - gate) * inner_slope
+
+
+def reduce_split_k(partials, source=None, *, alpha=1.0, beta=1.0, activation=None, dtype=None):
+    real = accumulator_for(partials.dtype)
+    dtype = partials.dtype if dtype is None else dtype
+    total = Estimate(partials).sum(0, real).rearranged(np.squeeze, 0)
+    reads_source = source is not None and beta != 0
+    if partials.dtype == np.int32:
+        total = Estimate(total.value)
+        if isinstance(alpha, float) and alpha == 1 and source is None and activation is None:
+            return total.stored_as(dtype), lambda cotangent: {}
+    combined = (total.rounded(real) * alpha).rounded(real)
+    if reads_source:
+        combined = combined + (Estimate(source).rounded(real) * beta).rounded(real)
+    output, slope = _activate(activation, combined, real)
+
+    def pullback(cotangent):
+        d_combined = (slope * cotangent).rounded(real)
+        d_partials = (d_combined * alpha).rearranged(np.broadcast_to, partials.shape)
+        gradients = {
+            "partials": d_partials.stored_as(partials.dtype),
+            "alpha": (d_combined * total).gradient_of(np.asarray(alpha), real),
+        }
+        if source is not None:
+            gradients["source"] = (d_combined * beta).gradient_of(source, real)
+            gradients["beta"] = (d_combined * source).gradient_of(np.asarray(beta), real)
+        return gradients
+
+    return output.stored_as(dtype), pullback
+
+
+def reduce_dkv_chunks(dqkv, dkv_chunks, cu_seqlens):
+    real_rows = within_lengths(len(dqkv), cu_seqlens[-1])[:, None, None, None]
+    is_query = (np.arange(3) == 0)[:, None, None]
+    sums = Estimate(dkv_chunks).sum(1, accumulator_for(dkv_chunks.dtype)).rearranged(np.squeeze, 1)
+    sums = sums.rearranged(np.pad, [(0, 0), (1, 0), (0, 0), (0, 0)])
+    output = (Estimate(dqkv).where(is_query) + sums).where(real_rows)
+
+    def pullback(cotangent):
+        cotangent = Estimate(cotangent).where(real_rows)
+        d_chunks = cotangent.rearranged(lambda x: np.broadcast_to(x[:, None, 1:], dkv_chunks.shape))
+        return {
+            "dqkv": cotangent.where(is_query).stored_as(dqkv.dtype),
+            "dkv_chunks": d_chunks.stored_as(dkv_chunks.dtype),
+        }
+
+    return output.stored_as(dqkv.dtype), pullback
+
+
+def resized(x, size):
+    """`x` with its last axis cut, or filled with zeros, to `size`."""
+    result = np.zeros((*x.shape[:-1], size), x.dtype)
+    result[..., : x.shape[-1]] = x[..., :size]
+    return result
+
+
+def pad_heads(x, size):
+    def exactly(array):
+        return Expected(array.astype(np.float64), 0.0, array.dtype)
+
+    return exactly(resized(x, size)), lambda g: {"x": exactly(resized(g, x.shape[-1]))}
+
+
+unpad_heads = pad_heads

@@ -1,0 +1,184 @@
+"""One call of a public function, which can be run, differentiated and held to the oracle."""
+
+import functools
+
+import jax
+import numpy as np
+
+import jax_fused
+from support import oracle
+from support.arrays import Random, is_float
+from support.estimate import Expected
+
+
+def _is_array(argument):
+    leaves = jax.tree.leaves(argument)
+    return bool(leaves) and all(isinstance(leaf, np.ndarray) for leaf in leaves)
+
+
+def check_tree(actual, expected, label="result"):
+    def check(path, expected_leaf, actual_leaf):
+        expected_leaf.check(actual_leaf, label + jax.tree_util.keystr(path))
+
+    jax.tree.map_with_path(check, expected, actual)
+
+
+def differentiable(arrays):
+    """The floating arguments. A mask only selects, whatever its type."""
+    return {
+        name: argument
+        for name, argument in arrays.items()
+        if name != "mask" and all(map(is_float, jax.tree.leaves(argument)))
+    }
+
+
+def with_gradients(function):
+    """Turns `arrays -> outputs` into `(arrays, cotangent) -> (outputs, gradients)`."""
+
+    def run(arrays, cotangent):
+        if cotangent is None:
+            return function(arrays), {}
+        outputs, pullback = jax.vjp(lambda x: function(arrays | x), differentiable(arrays))
+        return outputs, pullback(cotangent)[0]
+
+    return run
+
+
+class Problem:
+    """Arguments given as NumPy arrays are traced and differentiated; the others are static."""
+
+    def __init__(self, name, *, cotangent=None, **arguments):
+        self.name = name
+        self.arrays = {key: value for key, value in arguments.items() if _is_array(value)}
+        self.options = {key: value for key, value in arguments.items() if key not in self.arrays}
+        self._cotangent = cotangent
+
+    def __repr__(self):
+        def describe(array):
+            values = f"={array.tolist()}" if array.size <= 6 else ""
+            return f"{array.dtype}{list(array.shape)}{values}"
+
+        arguments = jax.tree.map(describe, self.arrays) | self.options
+        return f"{self.name}({', '.join(f'{key}={value}' for key, value in arguments.items())})"
+
+    def replace(self, **arguments):
+        return Problem(self.name, **(self.arrays | self.options | arguments))
+
+    def call(self, arrays, library=jax_fused):
+        return getattr(library, self.name)(**arrays, **self.options)
+
+    @functools.cached_property
+    def _solution(self):
+        arguments = self.arrays | self.options
+        if arguments.get("dropout_rate"):
+            arguments["dropout_factors"] = dropout_factors(**arguments)
+        return getattr(oracle, self.name)(**arguments)
+
+    @property
+    def expected(self):
+        return self._solution[0]
+
+    @functools.cached_property
+    def cotangent(self):
+        """None where the output has no derivative."""
+        if self._cotangent is not None or not all(map(is_float, jax.tree.leaves(self.expected))):
+            return self._cotangent
+        random = Random(1)
+        return jax.tree.map(lambda x: random.normal(x.value.shape, x.dtype), self.expected)
+
+    def expected_gradients(self, cotangent):
+        if cotangent is None:
+            return {}
+        gradients = self._solution[1](cotangent)
+        return {name: gradients[name] for name in differentiable(self.arrays)}
+
+    def check_results(self, outputs, gradients):
+        check_tree(outputs, self.expected, "output")
+        check_tree(gradients, self.expected_gradients(self.cotangent), "gradient")
+
+    def check(self, function=None, *, library=jax_fused, transform=jax.jit):
+        """Holds the outputs and every gradient of `function`, by default `call`, to the oracle.
+
+        Promotion is strict: code that passes so passes under JAX's default rules too.
+        """
+        function = function or functools.partial(self.call, library=library)
+        leaves = jax.tree.leaves((self.arrays, self.expected))
+        with (
+            jax.enable_x64(jax.enable_x64.value or any(x.dtype.itemsize == 8 for x in leaves)),
+            jax.numpy_dtype_promotion("strict"),
+            jax.numpy_rank_promotion("raise"),
+        ):
+            self.check_results(*transform(with_gradients(function))(self.arrays, self.cotangent))
+
+
+class Mapped(Problem):
+    """`inner` under `vmap`, over fresh data. Arguments that `in_axes` leaves out are shared."""
+
+    def __init__(self, inner, in_axes, size=3, arrays=None):
+        def stacked(name):
+            def stack(x):
+                return np.stack([random.like(x) for _ in range(size)], in_axes[name])
+
+            return jax.tree.map(stack, inner.arrays[name])
+
+        random = Random(size)
+        arrays = arrays or inner.arrays | {name: stacked(name) for name in in_axes}
+        super().__init__(f"vmap({inner.name}, {in_axes})", **arrays)
+        self.inner, self.size = inner, size
+        self.in_axes = {name: in_axes.get(name) for name in arrays}
+
+    def replace(self, **arrays):
+        return Mapped(self.inner, self.in_axes, self.size, self.arrays | arrays)
+
+    def call(self, arrays, library=jax_fused):
+        return jax.vmap(lambda x: self.inner.call(x, library), in_axes=(self.in_axes,))(arrays)
+
+    @functools.cached_property
+    def _solution(self):
+        def take(tree, index, axis):
+            if axis is None:
+                return tree
+            return jax.tree.map(lambda x: np.asarray(x.take(index, axis)), tree)
+
+        def join(trees, axis):
+            def join_leaves(*parts):
+                join = sum if axis is None else functools.partial(np.stack, axis=axis)
+                tolerances = [np.broadcast_to(x.tolerance, x.value.shape) for x in parts]
+                return Expected(join([x.value for x in parts]), join(tolerances), parts[0].dtype)
+
+            return jax.tree.map(join_leaves, *trees)
+
+        def pullback(cotangent):
+            each = [x.expected_gradients(take(cotangent, i, 0)) for i, x in enumerate(examples)]
+            return {name: join([x[name] for x in each], self.in_axes[name]) for name in each[0]}
+
+        examples = [
+            self.inner.replace(**{n: take(x, i, self.in_axes[n]) for n, x in self.arrays.items()})
+            for i in range(self.size)
+        ]
+        return join([example.expected for example in examples], 0), pullback
+
+
+def dropout_factors(query, key, dropout_rate, dropout_rng, broadcast_dropout=False, **_):
+    """Reads off the `[*B, N, T, S]` factors that dropout applies, since no rule fixes them.
+
+    With equal logits and one-hot values, the output is the weights. Only the key, the rate and the
+    shapes are passed on, so a problem that matches has a pattern that depends on nothing else.
+    """
+    *batch, queries, heads, _ = query.shape
+    keys, real = key.shape[-3], oracle.accumulator_for(query.dtype)
+    attend = functools.partial(
+        jax_fused.dot_product_attention,
+        dropout_rate=dropout_rate,
+        broadcast_dropout=broadcast_dropout,
+        implementation="xla",
+        precision="highest",
+    )
+    with jax.enable_x64(real == np.float64):
+        weights = jax.jit(attend)(
+            np.zeros((*batch, queries, heads, 1), real),
+            np.zeros((*batch, keys, 1, 1), real),
+            np.broadcast_to(np.eye(keys, dtype=real)[:, None], (*batch, keys, 1, keys)),
+            dropout_rng=dropout_rng,
+        )
+    return keys * np.asarray(weights, np.float64).swapaxes(-2, -3)

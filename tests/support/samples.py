@@ -1,0 +1,112 @@
+"""One problem for each function, rich in arguments, for the tests of JAX's transformations."""
+
+import numpy as np
+import pytest
+
+from support.arrays import Random
+from support.problem import Problem
+
+# The axes of each argument and output: b for batch, n for heads, and a dot for any other.
+AXES = {
+    "masked_softmax": {
+        "scores": "bn..",
+        "bias": (".n..", "b..."),
+        "mask": "b...",
+        "alibi_slopes": "n",
+        "query_offset": "b",
+        "output": "bn..",
+    },
+    "reduce_split_k": {"partials": ".bn.", "source": "n.", "output": "bn."},
+    "reduce_dkv_chunks": {"dqkv": "..n.", "dkv_chunks": "...n.", "output": "..n."},
+    "pad_heads": {"x": "b.n.", "output": "b.n."},
+    "unpad_heads": {"x": "b.n.", "output": "b.n."},
+    "dot_product_attention": {
+        **dict.fromkeys(["query", "key", "value"], "b.n."),
+        **dict.fromkeys(["query_seq_lengths", "key_value_seq_lengths", "query_offset"], "b"),
+        **dict.fromkeys(["alibi_slopes", "sinks"], "n"),
+        "bias": ".n..",
+        "mask": "b...",
+        "segment_ids": ("b.", "b."),
+        "output": ("b.n.", "b.n"),
+    },
+}
+
+
+def softmax(dtype="float32"):
+    random = Random()
+    return Problem(
+        "masked_softmax",
+        scores=random.normal((2, 4, 6, 10), dtype),
+        bias=(random.normal((1, 4, 1, 10), dtype), random.normal((2, 1, 6, 10), dtype)),
+        mask=random.mask((2, 1, 6, 10)),
+        scale=np.array(0.7, dtype),
+        alibi_slopes=random.uniform(4, 0, 0.5, dtype),
+        query_offset=np.int32([4, -1]),
+        is_causal=True,
+    )
+
+
+def split_k(dtype="float32"):
+    random = Random()
+    return Problem(
+        "reduce_split_k",
+        partials=random.normal((6, 2, 4, 10), dtype),
+        source=random.normal((4, 10), dtype),
+        alpha=np.array(0.4, dtype),
+        beta=np.array(-1.5, dtype),
+        activation="gelu",
+    )
+
+
+def dkv_chunks(dtype="float32"):
+    random = Random()
+    return Problem(
+        "reduce_dkv_chunks",
+        dqkv=random.normal((6, 3, 4, 10), dtype),
+        dkv_chunks=random.normal((6, 2, 2, 4, 10), dtype),
+        cu_seqlens=np.int32([0, 2, 5]),
+    )
+
+
+def pad(dtype="float32"):
+    return Problem("pad_heads", x=Random().normal((2, 3, 4, 10), dtype), size=16)
+
+
+def unpad(dtype="float32"):
+    return Problem("unpad_heads", x=Random().normal((2, 3, 4, 10), dtype), size=6)
+
+
+def dense_attention(dtype="bfloat16", key_heads=2):
+    """Only the options of a fused kernel's lean variant."""
+    random = Random()
+    return Problem(
+        "dot_product_attention",
+        query=random.normal((2, 6, 4, 8), dtype),
+        key=random.normal((2, 10, key_heads, 8), dtype),
+        value=random.normal((2, 10, key_heads, 16), dtype),
+        query_seq_lengths=np.int32([6, 4]),
+        key_value_seq_lengths=np.int32([7, 10]),
+        query_offset=np.int32([4, -1]),
+        is_causal=True,
+        return_residual=True,
+    )
+
+
+def attention(dtype="float32", key_heads=2):
+    """Its precision keeps it on the composed path."""
+    random = Random(1)
+    return dense_attention(dtype, key_heads).replace(
+        bias=random.normal((1, 4, 6, 10), dtype),
+        mask=random.mask((2, 1, 1, 10), density=0.9),
+        segment_ids=tuple(random.mask((2, size), density=0.8).astype("int32") for size in (6, 10)),
+        scale=np.array(0.3, dtype),
+        alibi_slopes=random.uniform(4, 0, 0.5, dtype),
+        sinks=random.normal(4, dtype),
+        logits_soft_cap=4.0,
+        precision="highest",
+    )
+
+
+BLOCKS = [softmax, split_k, dkv_chunks, pad, unpad]
+each_block = pytest.mark.parametrize("sample", BLOCKS)
+each_sample = pytest.mark.parametrize("sample", [*BLOCKS, attention, dense_attention])

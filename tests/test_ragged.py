@@ -1,0 +1,103 @@
+"""Ragged and misaligned launches of every kernel, few and small enough for compute-sanitizer."""
+
+import jax
+import numpy as np
+
+from support.arrays import Random
+from support.problem import Problem, with_gradients
+from support.strategies import dkv_problem, softmax_problem
+
+
+def check_in_one_program(problems):
+    @jax.jit
+    def run(inputs):
+        return [with_gradients(p.call)(*x) for p, x in zip(problems, inputs, strict=True)]
+
+    results = run([(problem.arrays, problem.cotangent) for problem in problems])
+    for problem, result in zip(problems, results, strict=True):
+        print(problem)  # Pytest shows it on failure.
+        problem.check_results(*result)
+
+
+def test_softmax_rows_of_odd_length():
+    random = Random()
+    sizes = [(1, "float16"), (7, "bfloat16"), (33, "float32"), (255, "float16"), (1025, "float32")]
+    check_in_one_program([softmax_problem(random, (3, 5, keys), dtype) for keys, dtype in sizes])
+
+
+def test_softmax_operands_aligned_unlike_the_scores():
+    random = Random()
+    shape = (2, 3, 5, 67)
+    options = [
+        {"bias": random.normal((3, 1, 67)), "mask": random.mask((2, 1, 5, 67))},
+        {"bias": (random.normal((5, 1), "float16"), random.normal(shape, "float8_e4m3fn"))},
+        {"mask": random.mask(67, "float32"), "alibi_slopes": random.uniform((2, 3), 0, 0.1)},
+        {"local_window_size": (9, 2), "query_offset": np.int32([-4, 65]), "in_place": True},
+    ]
+    check_in_one_program([softmax_problem(random, shape, "bfloat16", **x) for x in options])
+
+
+def test_softmax_rows_that_span_blocks_and_rounds():
+    random = Random()
+    check_in_one_program(
+        [
+            softmax_problem(random, (3, 16383), "float16"),
+            softmax_problem(random, (3, 16387), "float32", is_causal=True, query_offset=9001),
+            softmax_problem(random, (2, 70001), "bfloat16", mask=random.mask(70001)),
+            softmax_problem(random, (2, 140001), "bfloat16", bias=random.normal(140001)),
+        ]
+    )
+
+
+def test_eight_byte_elements():
+    random = Random()
+    with jax.enable_x64(True):
+        check_in_one_program(
+            [
+                softmax_problem(random, (3, 37), "float64", bias=random.normal(37, "float16")),
+                softmax_problem(random, (3, 37), "float16", bias=random.normal(37, "float64")),
+                Problem("reduce_split_k", partials=random.normal((3, 37), "float64")),
+            ]
+        )
+
+
+def test_split_k_widths():
+    random = Random()
+    cases = [
+        (random.normal((1, 1), "float16"), {}),
+        (random.normal((5, 3, 27), "bfloat16"), {"source": random.normal(27)}),
+        (random.normal((3, 4, 26)), {"source": random.normal((4, 1), "float16")}),
+        (random.normal((9, 3, 8), "float16"), {"source": random.normal(8), "activation": "gelu"}),
+        (random.normal((2, 1031), scale=99), {"dtype": np.int8}),
+        (random.integers((7, 5, 13), -999, 999), {}),
+        (random.integers((4, 40), -999, 999), {"alpha": 0.1, "dtype": np.uint8}),
+    ]
+    check_in_one_program([Problem("reduce_split_k", partials=x, **rest) for x, rest in cases])
+
+
+def test_dkv_hidden_sizes_and_ends():
+    random = Random()
+    check_in_one_program(
+        [
+            dkv_problem(random, (1, 1, 1, 1), "float16", [0, 1]),
+            dkv_problem(random, (7, 3, 3, 13), "bfloat16", [0, 2, 5]),
+            dkv_problem(random, (5, 5, 1, 26), "float16", [0, 99], "float32"),
+            dkv_problem(random, (9, 2, 3, 8), "float32", [0, -4], "bfloat16"),
+        ]
+    )
+
+
+def test_row_pitches():
+    """Each gradient launches the opposite resize."""
+    random = Random()
+    cases = [
+        (1, 2, "float8_e5m2"),
+        (13, 16, "float8_e5m2"),
+        (26, 32, "float16"),
+        (7, 9, "bfloat16"),
+        (6, 10, "float32"),
+        (24, 1032, "float16"),
+    ]
+    check_in_one_program(
+        [Problem("pad_heads", x=random.normal((11, 3, n), t), size=size) for n, size, t in cases]
+    )
