@@ -1,0 +1,24 @@
+"""Fast attention for JAX, and the CUDA kernels that surround it."""
+
+from jax_fused import reference
+from jax_fused._attention import dot_product_attention
+from jax_fused._dkv_chunks import reduce_dkv_chunks
+from jax_fused._logits import alibi_slopes
+from jax_fused._native import export_checks
+from jax_fused._pad import pad_heads, unpad_heads
+from jax_fused._softmax import masked_softmax
+from jax_fused._split_k import reduce_split_k
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "alibi_slopes",
+    "dot_product_attention",
+    "export_checks",
+    "masked_softmax",
+    "pad_heads",
+    "reduce_dkv_chunks",
+    "reduce_split_k",
+    "reference",
+    "unpad_heads",
+]

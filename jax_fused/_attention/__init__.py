@@ -1,0 +1,100 @@
+"""`dot_product_attention`."""
+
+from typing import Any, Literal
+
+import jax
+from jax.typing import ArrayLike
+
+from jax_fused import _checks
+from jax_fused._attention import paths, problem
+from jax_fused._logits import WindowSize
+
+
+def dot_product_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    scale: ArrayLike | None = None,
+    is_causal: bool = False,
+    query_seq_lengths: ArrayLike | None = None,
+    key_value_seq_lengths: ArrayLike | None = None,
+    local_window_size: WindowSize = None,
+    implementation: Literal["cuda", "xla"] | None = None,
+    return_residual: bool = False,
+    query_offset: ArrayLike = 0,
+    segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
+    alibi_slopes: ArrayLike | None = None,
+    logits_soft_cap: float | None = None,
+    sinks: ArrayLike | None = None,
+    dropout_rate: float = 0.0,
+    dropout_rng: ArrayLike | None = None,
+    broadcast_dropout: bool = False,
+    precision: jax.lax.PrecisionLike = None,
+    reproducible: bool = False,
+) -> Any:
+    """Scaled dot-product attention: a drop-in for `jax.nn.dot_product_attention`.
+
+    For query `i` at position `p = i + query_offset`, the logit of key `j` is
+    `cap(scale * query @ key) + bias - alibi_slopes * |p - j|`. All options combine. A query that
+    sees no key gets zeros, and whatever lies beyond a length reaches nothing, even if it is NaN.
+
+    Args:
+      query: `[*B, T, N, H]`, in float16, bfloat16, float32 or float64.
+      key: `[*B, S, K, H]`. Query head `n` uses key head `n // (N // K)`.
+      value: `[*B, S, K, Hv]`.
+      bias: floating, broadcast to `[*B, N, T, S]`. -1e30 or less hides a key.
+      mask: of any dtype, broadcast to `[*B, N, T, S]`. Zero hides a key.
+      scale: a number, traced or not; by default `H ** -0.5`.
+      is_causal: hides the keys after `p`.
+      query_seq_lengths: integers `[*B]`. Later queries get zeros.
+      key_value_seq_lengths: integers `[*B]`. Later keys are hidden.
+      local_window_size: `(left, right)`, or one int for both. Hides the keys outside
+        `[p - left, p + right]`; a side that is None is open.
+      implementation: "cuda" runs the fused kernel or says why it can't, "xla" is plain JAX, and
+        None takes the fastest that fits.
+      return_residual: also returns the log-sum-exp of the logits.
+      query_offset: an int or integers `[*B]`, possibly negative. `S - T` makes the queries the
+        last positions.
+      segment_ids: integers `[*B, T]`, or a pair with `[*B, S]` for the keys. A query sees only
+        keys with its own id.
+      alibi_slopes: `[N]` or `[*B, N]`.
+      logits_soft_cap: a positive number `c`, for `cap(z) = c * tanh(z / c)`.
+      sinks: `[N]`: for each head, one more logit that has no value.
+      dropout_rate: the share of weights to drop, in [0, 1); rounded to a multiple of 1/256.
+      dropout_rng: a typed or raw random key.
+      broadcast_dropout: shares one dropout pattern over the batch and the heads.
+      precision: of float32 products, as for `jax.lax.dot`.
+      reproducible: makes the gradients bit-identical from run to run.
+
+    Returns:
+      The output `[*B, T, N, Hv]`. With `return_residual`, a pair of that and the differentiable
+      log-sum-exp `[*B, T, N]`, in float32 (float64 for float64).
+    """
+    return_residual = _checks.flag("return_residual", return_residual)
+    options, x = problem.check(
+        query,
+        key,
+        value,
+        bias,
+        mask,
+        scale=scale,
+        is_causal=is_causal,
+        query_seq_lengths=query_seq_lengths,
+        key_value_seq_lengths=key_value_seq_lengths,
+        local_window_size=local_window_size,
+        query_offset=query_offset,
+        segment_ids=segment_ids,
+        alibi_slopes=alibi_slopes,
+        logits_soft_cap=logits_soft_cap,
+        sinks=sinks,
+        dropout_rate=dropout_rate,
+        dropout_rng=dropout_rng,
+        broadcast_dropout=broadcast_dropout,
+        precision=precision,
+        reproducible=reproducible,
+    )
+    out = paths.attend(options, x, implementation, with_weights=False)
+    return (out["output"], out["lse"]) if return_residual else out["output"]

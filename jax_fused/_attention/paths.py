@@ -1,0 +1,60 @@
+"""Chooses the path that computes an attention problem."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+from jax.ad_checkpoint import checkpoint_name
+
+from jax_fused import _sharding
+from jax_fused._attention import composed
+from jax_fused._attention.problem import AXES, Options
+from jax_fused._primitive import Arrays
+
+
+def attend(options: Options, x: Arrays, implementation: Any, *, with_weights: bool) -> Arrays:
+    """`output` and `lse`, and `weights` if asked for."""
+    if implementation not in (None, "cuda", "xla"):
+        hint = ": 'cuda' is this package's fused kernel" if implementation == "cudnn" else ""
+        raise ValueError(
+            f"implementation must be None, 'cuda' or 'xla', got {implementation!r}{hint}"
+        )
+    out: Arrays = _attend(options, x, implementation, with_weights)
+    return out
+
+
+@functools.partial(jax.jit, static_argnums=(0, 2, 3), inline=True)
+def _attend(options: Options, x: Arrays, implementation: str | None, with_weights: bool) -> Arrays:
+    x = _aligned(x)
+    reason = "this release has no fused kernel"
+    if implementation == "cuda":
+        raise ValueError(f"implementation='cuda' can't run this call: {reason}")
+    if implementation == "xla":
+        out = composed.plain(options, x)
+    else:
+        out = composed.with_softmax_kernel(options, x, reason)
+    named = {
+        "output": checkpoint_name(out["output"], "attention_output"),
+        "lse": checkpoint_name(out["lse"], "attention_residual"),
+    }
+    return named | {"weights": out["weights"]} if with_weights else named
+
+
+def _aligned(x: Arrays) -> Arrays:
+    """On an explicit mesh, gives all operands the sharding of the query's batch and heads."""
+    sharding = jax.typeof(x["query"]).sharding
+    shards = math.prod(sharding.mesh.shape[name] for name in _sharding.mesh_axes(sharding.spec[-2]))
+    key_heads = x["key"].shape[-2]
+    if key_heads > 1 and key_heads % shards:
+        # Every shard needs key heads of its own.
+        copies = math.lcm(key_heads, shards) // key_heads
+        x = x | {name: _repeat_heads(x[name], copies) for name in ("key", "value")}
+    labelled = {name: x[name] for name in AXES if name in x}
+    axes = {name: _sharding.label_axes(a.shape, AXES[name], "shv") for name, a in labelled.items()}
+    return x | _sharding.align(labelled, axes)
+
+
+def _repeat_heads(rows: jax.Array, copies: int) -> jax.Array:
+    whole_heads = _sharding.label_axes(rows.shape, "snh", "snh")
+    return _sharding.align({"rows": rows}, {"rows": whole_heads})["rows"].repeat(copies, -2)

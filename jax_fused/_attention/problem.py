@@ -1,0 +1,181 @@
+"""Checks the arguments of `dot_product_attention`, and puts them in one form for every path."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_fused import _checks, _logits
+from jax_fused._attention import dropout
+from jax_fused._primitive import Arrays, present
+
+# The trailing axes of each operand, after the batch axes. Key heads share the label of the query
+# heads, as they are sharded with them.
+AXES = {
+    "query": "tnh",
+    "key": "snh",
+    "value": "snv",
+    "scale": "",
+    "offset": "",
+    "query_lengths": "",
+    "key_lengths": "",
+    "bias": "nts",
+    "mask": "nts",
+    "slopes": "nts",
+    "sinks": "nts",
+    "query_segments": "t",
+    "key_segments": "s",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """What is known while tracing."""
+
+    window: _logits.Window
+    soft_cap: float | None = None
+    dropout: "dropout.Dropout | None" = None
+    precision: Any = None
+    reproducible: bool = False
+
+
+def check(
+    query: Any,
+    key: Any,
+    value: Any,
+    bias: Any = None,
+    mask: Any = None,
+    *,
+    scale: Any = None,
+    is_causal: Any = False,
+    query_seq_lengths: Any = None,
+    key_value_seq_lengths: Any = None,
+    local_window_size: Any = None,
+    query_offset: Any = 0,
+    segment_ids: Any = None,
+    alibi_slopes: Any = None,
+    logits_soft_cap: Any = None,
+    sinks: Any = None,
+    dropout_rate: Any = 0.0,
+    dropout_rng: Any = None,
+    broadcast_dropout: Any = False,
+    precision: Any = None,
+    reproducible: Any = False,
+) -> tuple[Options, Arrays]:
+    """The operands are those of `AXES`, and `seed` with dropout."""
+    x = check_inputs(query, key, value)
+    *leading, queries, heads, size = x["query"].shape
+    batch, keys = tuple(leading), x["key"].shape[-3]
+    compute, scores = _checks.compute_dtype(x["query"].dtype), (*batch, heads, queries, keys)
+
+    scale = max(size, 1) ** -0.5 if scale is None else scale
+    x["scale"] = _checks.with_rank(_checks.scalar("scale", scale, compute), len(batch))
+    x["offset"] = _logits.check_offset(query_offset, batch)
+    if query_seq_lengths is not None:
+        x["query_lengths"] = _lengths("query_seq_lengths", query_seq_lengths, batch, queries)
+    if key_value_seq_lengths is not None:
+        x["key_lengths"] = _lengths("key_value_seq_lengths", key_value_seq_lengths, batch, keys)
+    if bias is not None:
+        x["bias"] = _logits.check_bias(bias, scores, compute)
+    if mask is not None:
+        x["mask"] = _logits.check_mask(mask, scores)
+    if alibi_slopes is not None:
+        x["slopes"] = _logits.check_slopes(alibi_slopes, (*batch, heads), compute)
+    if sinks is not None:
+        x["sinks"] = _checks.with_rank(_sinks(sinks, heads).astype(compute), len(scores))
+    if segment_ids is not None:
+        x["query_segments"], x["key_segments"] = _segments(segment_ids, batch, queries, keys)
+    dropping, seed = dropout.check(dropout_rate, dropout_rng, broadcast_dropout)
+    options = Options(
+        _logits.check_window(is_causal, local_window_size),
+        _soft_cap(logits_soft_cap),
+        dropping,
+        _precision(precision),
+        _checks.flag("reproducible", reproducible),
+    )
+    return options, x | present(seed=seed)
+
+
+def check_inputs(query: Any, key: Any, value: Any) -> Arrays:
+    query = _checks.main_array("query", query, "[*B, T, N, H]", rank=3)
+    key = _checks.main_array("key", key, "[*B, S, K, H]", rank=3)
+    value = _checks.main_array("value", value, "[*B, S, K, Hv]", rank=3)
+    for name, array in (("key", key), ("value", value)):
+        if array.dtype != query.dtype:
+            raise TypeError(
+                f"{name} must have the dtype of query, {query.dtype}, got {array.dtype}"
+            )
+    if key.shape[:-3] != query.shape[:-3] or key.shape[-1] != query.shape[-1]:
+        raise ValueError(
+            f"key must be [*B, S, K, H] with the *B and H of query {query.shape}, got {key.shape}"
+        )
+    heads, key_heads = query.shape[-2], key.shape[-2]
+    if heads != key_heads and (key_heads == 0 or heads % key_heads):
+        raise ValueError(f"key's heads must divide query's {heads}, got {key_heads} in {key.shape}")
+    if value.shape[:-1] != key.shape[:-1]:
+        raise ValueError(
+            f"value must be [*B, S, K, Hv] with the *B, S and K of key {key.shape}, "
+            f"got {value.shape}"
+        )
+    return {"query": query, "key": key, "value": value}
+
+
+def _lengths(name: str, lengths: Any, batch: tuple[int, ...], limit: int) -> jax.Array:
+    x = _checks.within(name, lengths, 0, limit)
+    # jax.nn wants the shape [1] for inputs with no batch axis.
+    return _checks.broadcastable(name, x[0] if not batch and x.shape == (1,) else x, batch, "[*B]")
+
+
+def _sinks(sinks: Any, heads: int) -> jax.Array:
+    x = _checks.floating("sinks", sinks)
+    if x.shape != (heads,):
+        raise ValueError(f"sinks must have shape [N] = ({heads},), got {x.shape}")
+    return x[:, None, None]
+
+
+def _segments(ids: Any, batch: tuple[int, ...], queries: int, keys: int) -> list[jax.Array]:
+    is_pair = isinstance(ids, tuple) or (
+        isinstance(ids, list) and any(hasattr(side, "shape") for side in ids)
+    )
+    sides = ids if is_pair else (ids, ids)
+    if len(sides) != 2:
+        raise ValueError(f"segment_ids must be an array or a pair of them, got {len(sides)}")
+    checked = []
+    for side, size, axes in zip(sides, (queries, keys), ("[*B, T]", "[*B, S]"), strict=True):
+        x = _checks.integers("segment_ids", side)
+        if x.shape[-1:] != (size,):
+            raise ValueError(
+                f"segment_ids must be {axes} = {(*batch, size)} (a pair for queries and keys "
+                f"where T and S differ), got shape {x.shape}"
+            )
+        if isinstance(x, np.ndarray) and jax.dtypes.canonicalize_dtype(x.dtype) != x.dtype:
+            # JAX would wrap wide ids, and so merge segments.
+            x = _checks.within("segment_ids", x, -_checks.INT32_MAX - 1, _checks.INT32_MAX)
+        checked.append(_checks.broadcastable("segment_ids", jnp.asarray(x), (*batch, size), axes))
+    common = jnp.int64 if any(x.dtype.itemsize == 8 for x in checked) else jnp.int32
+    return [x.astype(common) for x in checked]
+
+
+def _soft_cap(cap: Any) -> float | None:
+    if cap is None:
+        return None
+    value = _checks.number("logits_soft_cap", cap)
+    if value <= 0:
+        raise ValueError(f"logits_soft_cap must be positive, got {value}")
+    return value
+
+
+def _precision(precision: Any) -> Any:
+    precision = tuple(precision) if isinstance(precision, list) else precision
+    if precision is not None:
+        probe = jax.ShapeDtypeStruct((1,), jnp.float32)
+        try:
+            jax.eval_shape(lambda x: jax.lax.dot(x, x, precision=precision), probe)
+        except (ValueError, TypeError) as error:
+            raise ValueError(
+                f"precision must be one that jax.lax.dot takes, such as 'highest', "
+                f"got {precision!r}"
+            ) from error
+    return precision

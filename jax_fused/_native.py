@@ -1,0 +1,129 @@
+"""Loads the CUDA extension, registers its handlers, and says where they can't run."""
+
+import dataclasses
+import functools
+import importlib
+import re
+import warnings
+from types import ModuleType
+
+import jax
+import jaxlib
+
+
+@dataclasses.dataclass(frozen=True)
+class BuildInfo:
+    architectures: tuple[str, ...]  # as CMake spells them: "80-real", "90-virtual", "90"
+    jaxlib_version: str
+    cuda_version: str
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    # Lowering is far from the caller's line, so no stack level would point at it.
+    warnings.warn(f"jax_fused: {message}", stacklevel=1)
+
+
+def warn_of_plain_jax(reason: str) -> None:
+    warn_once(f"running plain JAX in place of the CUDA kernels. {reason}")
+
+
+def _import_extension() -> ModuleType | ImportError:
+    try:
+        return importlib.import_module("jax_fused._ffi")
+    except ImportError as error:
+        return error
+
+
+_extension = _import_extension()
+
+
+def build_info() -> BuildInfo | None:
+    """What the extension was built for, or None if there is none."""
+    if isinstance(_extension, ImportError):
+        return None
+    return BuildInfo(
+        tuple(_extension.architectures.split(",")),
+        _extension.jaxlib_version,
+        _cuda_release(_extension.runtime_version),
+    )
+
+
+def _cuda_release(version: int) -> str:
+    return f"{version // 1000}.{version % 1000 // 10}"
+
+
+def _numbers(version: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in re.findall(r"\d+", version)[:3])
+
+
+def compute_capability(device: jax.Device) -> tuple[int, ...]:
+    return _numbers(device.compute_capability)
+
+
+def _runs_on(architecture: str, capability: tuple[int, ...]) -> bool:
+    number, _, kind = architecture.partition("-")
+    built = divmod(_numbers(number)[0], 10)
+    if not number.isdigit():  # a target such as 90a serves that one chip
+        return built == capability
+    # Machine code serves later minor versions; PTX serves every later card.
+    return built <= capability and (kind != "real" or built[0] == capability[0])
+
+
+def why_unusable(device: jax.Device | None) -> str | None:
+    """Why the kernels can't run on a CUDA device (or, given None, on any), and what would help."""
+    if isinstance(_extension, ModuleNotFoundError):
+        return (
+            "This install has no CUDA extension: reinstall jax_fused on Linux, "
+            "with the CUDA build left on."
+        )
+    if isinstance(_extension, ImportError):
+        return f"The CUDA extension failed to load ({_extension}): reinstall jax_fused."
+    if _numbers(jaxlib.__version__) < _numbers(_extension.jaxlib_version):
+        return (
+            f"The kernels were built with the headers of jaxlib {_extension.jaxlib_version}, but "
+            f"jaxlib {jaxlib.__version__} is installed: pip install "
+            f"'jax>={_extension.jaxlib_version}'."
+        )
+    if device is None:
+        return None
+    capability = compute_capability(device)
+    if not any(_runs_on(built, capability) for built in _extension.architectures.split(",")):
+        number = "".join(map(str, capability))
+        remedy = (
+            "they need sm_80 or newer"
+            if capability < (8, 0)
+            else f"rebuild with -Ccmake.define.CMAKE_CUDA_ARCHITECTURES={number}"
+        )
+        return (
+            f"The kernels were built for {_extension.architectures}, and {device.device_kind} "
+            f"is sm_{number}: {remedy}."
+        )
+    # No driver at all means compiling ahead of time, for another machine.
+    driver, major = _extension.driver_version(), _extension.runtime_version // 1000
+    if 0 < driver < 1000 * major:
+        return (
+            f"The NVIDIA driver supports CUDA {_cuda_release(driver)}, and the kernels need "
+            f"CUDA {major}: upgrade the driver."
+        )
+    return None
+
+
+def export_checks() -> list[jax.export.DisabledSafetyCheck]:
+    """The `disabled_checks` with which `jax.export.export` accepts this package's kernels."""
+    names = () if isinstance(_extension, ImportError) else _extension.handlers()
+    return [jax.export.DisabledSafetyCheck.custom_call(name) for name in names]
+
+
+def _register() -> None:
+    if isinstance(_extension, ImportError):
+        return
+    if reason := why_unusable(None):
+        # A handler newer than XLA would stop every JAX backend from starting.
+        warn_of_plain_jax(reason)
+        return
+    for name, handler in _extension.handlers().items():
+        jax.ffi.register_ffi_target(name, handler, platform="CUDA")
+
+
+_register()

@@ -1,0 +1,248 @@
+"""The one way an op becomes a JAX primitive.
+
+A subclass of `Kernel` is a primitive, and its instance holds the static options. Arrays go by
+name; an optional one is left out. Each has the trailing axes that `axes` labels, after one shared
+number of batch axes. An axis of size 1 is broadcast, which is all that `vmap` needs.
+"""
+
+import abc
+import functools
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax._src.dispatch import prim_requires_devices_during_lowering
+from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir, xla
+from jax.sharding import ManualAxisType, NamedSharding
+from jax.typing import DTypeLike
+
+from jax_fused import _native, _sharding
+from jax_fused._sharding import Arrays, Axes
+
+Shapes = dict[str, tuple[tuple[int, ...], DTypeLike]]
+
+
+class Kernel(abc.ABC):
+    """Subclass as a frozen dataclass: `class Foo(Kernel, name="foo")`."""
+
+    primitive: ClassVar[Primitive]
+    whole: ClassVar[str] = ""  # the labels of axes that can't be split between devices
+
+    def __init_subclass__(cls, name: str | None = None) -> None:
+        if name is not None:
+            cls.primitive = _define(f"jax_fused_{name}")
+
+    @abc.abstractmethod
+    def axes(self, name: str) -> str:
+        """One letter for each trailing axis of the operand or result of this name."""
+
+    @abc.abstractmethod
+    def results(self, x: Arrays) -> Shapes:
+        """Each result's trailing shape and dtype, from the operands' shapes and dtypes."""
+
+    @abc.abstractmethod
+    def plain(self, x: Arrays) -> Arrays:
+        """The results in plain JAX: the lowering without CUDA, and the second derivatives."""
+
+    @abc.abstractmethod
+    def cuda(self, x: Arrays, out: dict[str, jax.ShapeDtypeStruct]) -> Arrays:
+        """The results, shaped as `out`, from handlers. Sees one device's shard, never empty."""
+
+    def lower_for_cuda(self, x: Arrays, devices: Sequence[jax.Device]) -> Arrays:
+        """`devices` is empty when lowering with no GPU to ask."""
+        out = self.shapes(x)
+        if reason := next(filter(None, map(_native.why_unusable, devices or [None])), None):
+            _native.warn_of_plain_jax(reason)
+        elif all(array.size for array in (*x.values(), *out.values())):
+            return self.cuda(x, out)
+        return self.plain(x)
+
+    def labelled(self, arrays: dict[str, Any]) -> dict[str, Axes]:
+        return {
+            name: _sharding.label_axes(array.shape, self.axes(name), self.whole)
+            for name, array in arrays.items()
+        }
+
+    def shapes(self, x: Arrays) -> dict[str, jax.ShapeDtypeStruct]:
+        batch = jnp.broadcast_shapes(
+            *(array.shape[: array.ndim - len(self.axes(name))] for name, array in x.items())
+        )
+        return {
+            name: jax.ShapeDtypeStruct((*batch, *shape), dtype)
+            for name, (shape, dtype) in self.results(x).items()
+        }
+
+    def bind(self, x: Arrays) -> Arrays:
+        results = self.primitive.bind(*x.values(), kernel=self, names=tuple(x))
+        return dict(zip(self.results(x), results, strict=True))
+
+
+class Op(Kernel):
+    """A kernel with a gradient. Call it on its operands, the main one first."""
+
+    def forward(self, x: Arrays, wanted: frozenset[str]) -> tuple[Arrays, Arrays]:
+        """The results, and what `backward` needs for the gradients of the operands in `wanted`."""
+        return self.bind(x), {}
+
+    @abc.abstractmethod
+    def backward(self, saved: Arrays, d_out: Arrays, wanted: dict[str, Any]) -> Arrays:
+        """The gradient of each operand whose shape and dtype `wanted` holds.
+
+        `d_out` leaves out cotangents that are known to be zero. A gradient may come back in a wider
+        type and not yet summed over the operand's broadcast axes.
+        """
+
+    def __call__(self, x: Arrays) -> Arrays:
+        return _apply(self, tuple(x), *x.values())
+
+
+def present(**arrays: Any) -> Arrays:
+    """The operands that were given."""
+    return {name: array for name, array in arrays.items() if array is not None}
+
+
+@jax.tree_util.register_static
+class _Wanted(frozenset[str]):
+    """Carries the names of the differentiated operands among the residuals."""
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
+def _apply(op: Op, names: tuple[str, ...], *arrays: jax.Array) -> Arrays:
+    x = dict(zip(names, arrays, strict=True))
+    x = _sharding.align(x, op.labelled(x))
+    types = {name: jax.typeof(array) for name, array in x.items()}
+
+    def forward(*primals: Any) -> tuple[Arrays, tuple[Arrays, _Wanted]]:
+        named = dict(zip(names, primals, strict=True))
+        wanted = _Wanted(name for name, primal in named.items() if primal.perturbed)
+        out, saved = op.forward({name: primal.value for name, primal in named.items()}, wanted)
+        return out, (saved, wanted)
+
+    def backward(residuals: tuple[Arrays, _Wanted], cotangents: Arrays) -> tuple[Any, ...]:
+        saved, asked = residuals
+        d_out = {
+            name: cotangent
+            for name, cotangent in cotangents.items()
+            if not isinstance(cotangent, SymbolicZero) and cotangent.dtype != jax.float0
+        }
+        wanted = {
+            name: aval
+            for name, aval in types.items()
+            if name in asked and jnp.issubdtype(aval.dtype, jnp.inexact)
+        }
+        grads = op.backward(saved, d_out, wanted) if d_out and wanted else {}
+        return tuple(
+            _unbroadcast(grads[name], types[name]) if name in wanted and name in grads else None
+            for name in names
+        )
+
+    differentiable = jax.custom_vjp(lambda *arrays: op.bind(dict(zip(names, arrays, strict=True))))
+    differentiable.defvjp(forward, backward, symbolic_zeros=True)
+    return differentiable(*x.values())
+
+
+def _unbroadcast(gradient: jax.Array, like: Any) -> jax.Array:
+    axes = [axis for axis, size in enumerate(like.shape) if size != gradient.shape[axis]]
+    return (gradient.sum(axes, keepdims=True) if axes else gradient).astype(like.dtype)
+
+
+def _abstract_eval(*avals: Any, kernel: Kernel, names: tuple[str, ...]) -> list[Any]:
+    x = dict(zip(names, avals, strict=True))
+    out = kernel.shapes(x)
+    split = _sharding.explicit_split(list(kernel.labelled(x).values()), avals)
+    return [
+        jax.core.ShapedArray(
+            axes.shape,
+            out[name].dtype,
+            sharding=NamedSharding(_sharding.mesh_of(avals), axes.spec(split)),
+            manual_axis_type=ManualAxisType(varying=_sharding.varying_axes(avals)),
+        )
+        for name, axes in kernel.labelled(out).items()
+    ]
+
+
+def _batch(arrays: Sequence[Any], dims: Sequence[int | None], **params: Any) -> tuple[Any, Any]:
+    leading = [
+        jnp.expand_dims(array, 0) if dim is None else jnp.moveaxis(array, dim, 0)
+        for array, dim in zip(arrays, dims, strict=True)
+    ]
+    results = params["kernel"].primitive.bind(*leading, **params)
+    return results, [0] * len(results)
+
+
+def _in_order(results: Arrays, shapes: dict[str, jax.ShapeDtypeStruct]) -> list[jax.Array]:
+    return [
+        results[name]
+        if results[name].shape == like.shape
+        else jnp.broadcast_to(results[name], like.shape)
+        for name, like in shapes.items()
+    ]
+
+
+def _jvp(
+    primals: Sequence[Any], tangents: Sequence[Any], *, kernel: Kernel, names: tuple[str, ...]
+) -> tuple[Any, Any]:
+    x = dict(zip(names, primals, strict=True))
+    moving = {name: t for name, t in zip(names, tangents, strict=True) if type(t) is not ad.Zero}
+    _, d_out = jax.jvp(
+        lambda moved: _in_order(kernel.plain(x | moved), kernel.shapes(x)),
+        ({name: x[name] for name in moving},),
+        (moving,),
+    )
+    return list(kernel.bind(x).values()), d_out
+
+
+def _cuda_devices(context: mlir.ModuleContext) -> list[jax.Device]:
+    where = context.axis_context
+    if isinstance(where, mlir.ShardingContext) and where.device_assignment:
+        devices = where.device_assignment
+    else:
+        devices = context.backend.devices() if context.backend is not None else ()
+    return [device for device in devices if device.platform == "gpu"]
+
+
+def _lower(
+    ctx: mlir.LoweringRuleContext, *values: Any, kernel: Kernel, names: tuple[str, ...], cuda: bool
+) -> Any:
+    devices = _cuda_devices(ctx.module_context) if cuda else []
+
+    def local(*arrays: jax.Array) -> list[jax.Array]:
+        x = dict(zip(names, arrays, strict=True))
+        results = kernel.lower_for_cuda(x, devices) if cuda else kernel.plain(x)
+        return _in_order(results, kernel.shapes(x))
+
+    # Varying axes are only types, and were checked when the call was traced.
+    avals = [aval.update(manual_axis_type=ManualAxisType()) for aval in ctx.avals_in]
+    x: dict[str, Any] = dict(zip(names, avals, strict=True))
+    operands = list(kernel.labelled(x).values())
+    results = list(kernel.labelled(kernel.shapes(x)).values())
+    where = ctx.module_context.axis_context
+    run: _sharding.Local = local
+    if any(any(aval.sharding.spec) for aval in x.values()):
+        run = _sharding.on_explicit_mesh(local, operands, results, avals)
+    elif (
+        isinstance(where, mlir.ShardingContext)
+        and where.num_devices > 1
+        and where.device_assignment is not None
+        and where.abstract_mesh is not None
+        and where.abstract_mesh.auto_axes
+    ):
+        run = _sharding.on_automatic_mesh(local, operands, results)
+    return mlir.lower_fun(run, multiple_results=True)(ctx.replace(avals_in=avals), *values)
+
+
+def _define(name: str) -> Primitive:
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
+    primitive.def_abstract_eval(_abstract_eval)
+    batching.primitive_batchers[primitive] = _batch
+    ad.primitive_jvps[primitive] = _jvp
+    mlir.register_lowering(primitive, functools.partial(_lower, cuda=False))
+    mlir.register_lowering(primitive, functools.partial(_lower, cuda=True), platform="cuda")
+    # The one private name that we use: custom_partitioning needs the devices while lowering.
+    prim_requires_devices_during_lowering.add(primitive)
+    return primitive

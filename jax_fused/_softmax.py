@@ -1,0 +1,221 @@
+"""`masked_softmax`, forward and backward."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jax_fused import _checks, _handler, _logits, _native
+from jax_fused._logits import BIASES, MASKS, Window, WindowSize
+from jax_fused._primitive import Arrays, Kernel, Op, Shapes, present
+
+
+@dataclasses.dataclass(frozen=True)
+class Softmax(Op, name="softmax"):
+    """Every operand broadcasts to `scores`; `lse` keeps a last axis of size 1."""
+
+    window: Window
+    in_place: bool = False
+    with_lse: bool = False
+    warning: str | None = None  # given once, if this is lowered to the kernel
+
+    whole = "s"
+
+    def axes(self, name: str) -> str:
+        return "nts"
+
+    def results(self, x: Arrays) -> Shapes:
+        return _rows_and_totals(x["scores"], "weights", "lse" if self.with_lse else None)
+
+    def plain(self, x: Arrays) -> Arrays:
+        weights, lse = _logits.normalise(_logits.logits(x, self.window))
+        return {"weights": weights.astype(x["scores"].dtype), "lse": lse}
+
+    def cuda(self, x: Arrays, out: dict[str, jax.ShapeDtypeStruct]) -> Arrays:
+        if self.warning:
+            _native.warn_once(self.warning)
+        x = _handler.batch_indexable(x, out["weights"].shape[:-3])
+        return _handler.call(
+            "softmax",
+            [x.get(name) for name in ("scores", *BIASES, *MASKS, "slopes", "positions", "scale")],
+            {"weights": out["weights"], "lse": out.get("lse")},
+            in_place=self.in_place and x["scores"].shape == out["weights"].shape,
+            **self.window.attributes(),
+        )
+
+    def forward(self, x: Arrays, wanted: frozenset[str]) -> tuple[Arrays, Arrays]:
+        out = self.bind(x)
+        scores = x["scores"] if "scale" in wanted else None
+        return out, present(
+            weights=out["weights"], scale=x["scale"], positions=x.get("positions"), scores=scores
+        )
+
+    def backward(self, saved: Arrays, d_out: Arrays, wanted: dict[str, Any]) -> Arrays:
+        weights = saved["weights"]
+        x = present(
+            weights=weights,
+            d_weights=d_out["weights"] if "weights" in d_out else jnp.zeros_like(weights),
+            d_lse=d_out.get("lse"),
+            positions=None if self.window.is_open else saved["positions"],
+            scale=saved["scale"],
+        )
+        others = set(wanted) - {"scores", *MASKS}
+        out = SoftmaxBackward(self.window, with_delta=bool(others)).bind(x)
+        grads = {"scores": out["d_scores"]}
+        if others:
+            # XLA fuses this into each reduction, so no float32 copy of the scores is written.
+            d_logits = _d_logits(x, out["delta"])
+            grads |= dict.fromkeys(BIASES, d_logits)
+            if "slopes" in others:
+                ahead = _logits.distance(saved["positions"], weights.shape[-1])
+                grads["slopes"] = -d_logits * abs(ahead).astype(d_logits.dtype)
+            if "scale" in others:
+                scores = jnp.where(weights == 0, 0, saved["scores"])
+                grads["scale"] = d_logits * scores.astype(d_logits.dtype)
+        return grads
+
+
+@dataclasses.dataclass(frozen=True)
+class SoftmaxBackward(Kernel, name="softmax_backward"):
+    """`delta` is each row's `sum(weights * d_weights) - d_lse`."""
+
+    window: Window  # only spares reads: the weights outside it are zero
+    with_delta: bool
+
+    whole = "s"
+
+    def axes(self, name: str) -> str:
+        return "nts"
+
+    def results(self, x: Arrays) -> Shapes:
+        return _rows_and_totals(x["weights"], "d_scores", "delta" if self.with_delta else None)
+
+    def plain(self, x: Arrays) -> Arrays:
+        weights, d_weights = _widened(x)
+        delta = (weights * d_weights).sum(-1, keepdims=True) - x.get("d_lse", 0)
+        d_scores = x["scale"] * _d_logits(x, delta)
+        return {"d_scores": d_scores.astype(x["weights"].dtype), "delta": delta}
+
+    def cuda(self, x: Arrays, out: dict[str, jax.ShapeDtypeStruct]) -> Arrays:
+        x = _handler.batch_indexable(x, out["d_scores"].shape[:-3])
+        return _handler.call(
+            "softmax_backward",
+            [x.get(name) for name in ("weights", "d_weights", "d_lse", "positions", "scale")],
+            {"d_scores": out["d_scores"], "delta": out.get("delta")},
+            **self.window.attributes(),
+        )
+
+
+def _rows_and_totals(like: jax.Array, rows: str, totals: str | None) -> Shapes:
+    shapes: Shapes = {rows: (like.shape[-3:], like.dtype)}
+    if totals:
+        shapes[totals] = ((*like.shape[-3:-1], 1), _checks.compute_dtype(like.dtype))
+    return shapes
+
+
+def _widened(x: Arrays) -> tuple[jax.Array, jax.Array]:
+    """A key with no weight has no cotangent, even an infinite one from a later logarithm."""
+    compute = _checks.compute_dtype(x["weights"].dtype)
+    weights = x["weights"].astype(compute)
+    return weights, jnp.where(weights == 0, 0, x["d_weights"].astype(compute))
+
+
+def _d_logits(x: Arrays, delta: jax.Array) -> jax.Array:
+    weights, d_weights = _widened(x)
+    return weights * jnp.where(weights == 0, 0, d_weights - delta)
+
+
+def prepare(
+    scores: jax.Array,
+    bias: Any,
+    mask: Any,
+    scale: Any,
+    alibi_slopes: Any,
+    is_causal: Any,
+    local_window_size: Any,
+    query_offset: Any,
+    in_place: Any,
+) -> tuple[Softmax, Arrays]:
+    """Checks the arguments of `masked_softmax` other than `scores`, and gives each its axes."""
+    compute, shape = _checks.compute_dtype(scores.dtype), scores.shape
+    window = _logits.check_window(is_causal, local_window_size)
+    if not window.is_open and scores.ndim < 2:
+        raise ValueError(f"is_causal and local_window_size need scores [..., T, S], got {shape}")
+    if alibi_slopes is not None and scores.ndim < 3:
+        raise ValueError(f"alibi_slopes needs scores [*B, N, T, S], got {shape}")
+    biases = bias if isinstance(bias, tuple | list) else (bias,)
+    if len(biases) > len(BIASES):
+        raise ValueError(f"bias must be an array or a pair of arrays, got {len(biases)} of them")
+
+    x = {"scores": scores, "scale": _checks.scalar("scale", scale, compute)}
+    for name, table in zip(BIASES, biases, strict=False):
+        if table is not None:
+            x[name] = _logits.check_bias(table, shape, compute)
+    if mask is not None:
+        x["mask"] = _logits.check_mask(mask, shape)
+    if alibi_slopes is not None:
+        x["slopes"] = _logits.check_slopes(alibi_slopes, shape[:-2], compute)
+    offset = _logits.check_offset(query_offset, shape[:-3])
+    if "slopes" in x or not window.is_open:
+        x["positions"] = _logits.query_positions(offset, shape[-2])
+    x = {name: _checks.with_rank(array, max(scores.ndim, 3)) for name, array in x.items()}
+    return Softmax(window, in_place=_checks.flag("in_place", in_place)), x
+
+
+def check_scores(scores: Any) -> jax.Array:
+    return _checks.main_array("scores", scores, "[*B, N, T, S]", rank=1)
+
+
+def without_added_axes(weights: jax.Array, scores: jax.Array) -> jax.Array:
+    return jnp.squeeze(weights, tuple(range(weights.ndim - scores.ndim)))
+
+
+def masked_softmax(
+    scores: ArrayLike,
+    bias: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    scale: ArrayLike = 1.0,
+    alibi_slopes: ArrayLike | None = None,
+    is_causal: bool = False,
+    local_window_size: WindowSize = None,
+    query_offset: ArrayLike = 0,
+    in_place: bool = False,
+) -> jax.Array:
+    """The softmax of `scale * scores + bias - alibi_slopes * |p - j|` over the visible keys `j`.
+
+    Query `i` is at position `p = i + query_offset`. Hidden keys get exactly zero, and so does all
+    of a row with no visible key. The arithmetic is float32, or float64 for float64 scores.
+
+    Args:
+      scores: `[*B, N, T, S]`, in float16, bfloat16, float32 or float64. Fewer axes do where no
+        option needs them.
+      bias: a floating array or a pair of them, each broadcast to `scores`. -1e30 or less hides a
+        key.
+      mask: broadcast to `scores`, of any dtype. Zero hides a key.
+      scale: a number, traced or not.
+      alibi_slopes: `[N]` or `[*B, N]`.
+      is_causal: hides the keys after `p`.
+      local_window_size: `(left, right)`, or one int for both. Hides the keys outside
+        `[p - left, p + right]`; a side that is None is open.
+      query_offset: an int or integers `[*B]`, possibly negative.
+      in_place: reuses the buffer of `scores`, which XLA copies first unless it is dead or donated.
+
+    Returns:
+      The weights, with the shape and dtype of `scores`.
+    """
+    scores = check_scores(scores)
+    op, x = prepare(
+        scores,
+        bias,
+        mask,
+        scale,
+        alibi_slopes,
+        is_causal,
+        local_window_size,
+        query_offset,
+        in_place,
+    )
+    return without_added_axes(op(x)["weights"], scores)

@@ -1,0 +1,181 @@
+"""An `attention_fn` for Flax's attention modules, in Linen and NNX."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from flax.nnx.nn import dtypes
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_fused import _checks, _logits
+from jax_fused._attention import paths, problem
+
+__all__ = ["dot_product_attention", "make_attention_fn"]
+
+Rope = Callable[[jax.Array, jax.Array | None], jax.Array]
+
+_FROM_THE_MODULE = {"query", "key", "value", "mask"}
+_FROM_THE_MODULE |= {"dropout_rate", "dropout_rng", "broadcast_dropout"}
+_BINDABLE = {*inspect.signature(problem.check).parameters, "implementation"} - _FROM_THE_MODULE
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _AttentionFn:
+    options: dict[str, Any]
+    decode: bool
+    rope: Rope | None
+
+    # Linen passes only the keywords that it finds by name, so each one is spelled out.
+    def __call__(
+        self,
+        query: ArrayLike,
+        key: ArrayLike,
+        value: ArrayLike,
+        bias: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
+        broadcast_dropout: bool = True,
+        dropout_rng: ArrayLike | None = None,
+        dropout_rate: float = 0.0,
+        deterministic: bool = False,
+        dtype: DTypeLike | None = None,
+        precision: jax.lax.PrecisionLike = None,
+        module: Any = None,
+        *,
+        force_fp32_for_softmax: bool = False,
+        einsum_dot_general: Callable[..., jax.Array] | None = None,
+        qk_attn_weights_einsum: Callable[..., jax.Array] | None = None,
+        attn_weights_value_einsum: Callable[..., jax.Array] | None = None,
+        promote_dtype: Callable[..., Any] = dtypes.promote_dtype,
+        is_causal: bool = False,
+        input_positions: ArrayLike | None = None,
+    ) -> jax.Array:
+        """Attention of `query` `[*B, T, N, H]` over `key` and `value` `[*B, S, K, H]`.
+
+        The keywords are Flax's. The softmax is always float32 or wider, whatever
+        `force_fp32_for_softmax` says.
+        """
+        for name, einsum in (
+            ("einsum_dot_general", einsum_dot_general),
+            ("qk_attn_weights_einsum", qk_attn_weights_einsum),
+            ("attn_weights_value_einsum", attn_weights_value_einsum),
+        ):
+            if einsum is not None:
+                raise ValueError(f"{name} must be None, as the products are ours, got {einsum!r}")
+        if bias is not None and "bias" in self.options:
+            raise ValueError("bias came both from make_attention_fn and from the call: give one")
+        if input_positions is not None and self.rope is None:
+            raise ValueError("input_positions is only for a rope: use make_attention_fn(rope=...)")
+
+        x = problem.check_inputs(*promote_dtype((query, key, value), dtype=dtype))
+        options = {"bias": bias, "precision": precision} | self.options
+        # NNX always passes is_causal, which must not undo a bound one.
+        options["is_causal"] = options.get("is_causal") or is_causal
+        implementation = options.pop("implementation", None)
+        offset = self._query_offset(x, mask, options)
+        if offset is not None:
+            options["query_offset"] = offset
+        if self.rope is not None:
+            x |= _rotated(self.rope, x, offset, input_positions)
+        checked = problem.check(
+            **x,
+            mask=mask,
+            dropout_rate=0.0 if deterministic else dropout_rate,
+            dropout_rng=dropout_rng,
+            broadcast_dropout=broadcast_dropout,
+            **options,
+        )
+        out = paths.attend(*checked, implementation, with_weights=module is not None)
+        if module is not None:
+            collection = nnx.Intermediate if isinstance(module, nnx.Module) else "intermediates"
+            module.sow(collection, "attention_weights", out["weights"].astype(out["output"].dtype))
+        return out["output"]
+
+    def _query_offset(
+        self, x: dict[str, jax.Array], mask: Any, options: dict[str, Any]
+    ) -> jax.Array | None:
+        *leading, queries, heads, _ = x["query"].shape
+        batch, keys = tuple(leading), x["key"].shape[-3]
+        if "query_offset" in options:
+            return _logits.check_offset(options["query_offset"], batch)
+        if queries != 1 or keys <= 1:
+            return None
+        if self.decode:
+            seen = _logits.check_mask(True if mask is None else mask, (*batch, heads, 1, keys))
+            visible = jnp.where(seen.astype(bool), _logits.indices(keys, -1, seen.ndim), 0)
+            return visible.max((-3, -2, -1))
+        window = _logits.check_window(options["is_causal"], options.get("local_window_size"))
+        if not window.is_open or "alibi_slopes" in options or self.rope is not None:
+            raise ValueError(
+                f"is_causal, a window, ALiBi and rope need the position of one query among {keys} "
+                "keys, which Flax doesn't pass: use make_attention_fn(decode=True), or bind "
+                "query_offset"
+            )
+        return None
+
+
+def _rotated(
+    rope: Rope, x: dict[str, jax.Array], offset: jax.Array | None, input_positions: Any
+) -> dict[str, jax.Array]:
+    """Flax caches keys before they are rotated, so each gets the position of its slot."""
+    batch, queries, keys = x["query"].shape[:-3], x["query"].shape[-3], x["key"].shape[-3]
+    rank = len(batch) + 1
+    of_query = of_key = None
+    if input_positions is not None:
+        given = _checks.array("input_positions", input_positions)
+        if given.shape[-1:] != (queries,):
+            raise ValueError(f"input_positions must be [*B, T] with T={queries}, got {given.shape}")
+        of_query = _checks.broadcastable("input_positions", given, (*batch, queries), "[*B, T]")
+        if queries == keys:
+            of_key = of_query
+        elif offset is None:
+            raise ValueError(
+                f"input_positions places {queries} queries but not {keys} keys: use "
+                "make_attention_fn(decode=True), or bind query_offset"
+            )
+        else:
+            ahead = offset[..., None] - _logits.indices(keys, -1, rank)
+            of_key = of_query[..., :1] - ahead.astype(of_query.dtype)
+    elif offset is not None:
+        of_query = offset[..., None] + _logits.indices(queries, -1, rank)
+    return {"query": _rotate(rope, x["query"], of_query), "key": _rotate(rope, x["key"], of_key)}
+
+
+def _rotate(rope: Rope, rows: jax.Array, positions: jax.Array | None) -> jax.Array:
+    # A closure, since vmap would treat a module as a pytree.
+    apply = jax.vmap(lambda head, at: rope(head, at), in_axes=(-2, None), out_axes=-2)
+    if positions is not None:
+        # nnx.RoPE takes the positions of one sequence only.
+        positions = jnp.broadcast_to(positions, rows.shape[:-2])
+        for _ in rows.shape[:-3]:
+            apply = jax.vmap(apply)
+    return apply(rows, positions).astype(rows.dtype)
+
+
+def make_attention_fn(
+    *, decode: bool = False, rope: Rope | None = None, **options: Any
+) -> Callable[..., jax.Array]:
+    """An `attention_fn` with keywords of `jax_fused.dot_product_attention` bound.
+
+    Args:
+      decode: takes the position of a single query to be its mask's last visible key, which is
+        where Flax's cache has just written.
+      rope: `rope(x, input_positions)`, such as an `nnx.RoPE`, applied to each head's queries and
+        keys: `x` is `[..., T, H]` and `input_positions` is `[T]` or None.
+      **options: any keywords but `mask`, `return_residual` and those of dropout, which belong to
+        the module.
+    """
+    if unknown := sorted(set(options) - _BINDABLE):
+        raise TypeError(f"make_attention_fn can't bind {unknown}; it takes {sorted(_BINDABLE)}")
+    if rope is not None and not callable(rope):
+        raise TypeError(f"rope must be a function of (x, input_positions), got {rope!r}")
+    options = {name: option for name, option in options.items() if option is not None}
+    if _checks.flag("decode", decode) and "query_offset" in options:
+        raise ValueError("decode=True finds the position itself: leave out query_offset")
+    return _AttentionFn(options, bool(decode), rope)
+
+
+dot_product_attention = make_attention_fn()

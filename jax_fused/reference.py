@@ -1,0 +1,89 @@
+"""A plain `jax.numpy` twin of each function, with the same arguments and the same checks.
+
+The twins use no kernel and no custom derivative, so `jax.jvp` works on them too.
+"""
+
+from typing import Any
+
+import jax
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_fused import _attention, _dkv_chunks, _pad, _softmax, _split_k
+from jax_fused._logits import WindowSize, alibi_slopes
+
+__all__ = [
+    "alibi_slopes",
+    "dot_product_attention",
+    "masked_softmax",
+    "pad_heads",
+    "reduce_dkv_chunks",
+    "reduce_split_k",
+    "unpad_heads",
+]
+
+
+def masked_softmax(
+    scores: ArrayLike,
+    bias: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    scale: ArrayLike = 1.0,
+    alibi_slopes: ArrayLike | None = None,
+    is_causal: bool = False,
+    local_window_size: WindowSize = None,
+    query_offset: ArrayLike = 0,
+    in_place: bool = False,
+) -> jax.Array:
+    """See `jax_fused.masked_softmax`. `in_place` has no effect."""
+    scores = _softmax.check_scores(scores)
+    op, x = _softmax.prepare(
+        scores,
+        bias,
+        mask,
+        scale,
+        alibi_slopes,
+        is_causal,
+        local_window_size,
+        query_offset,
+        in_place,
+    )
+    return _softmax.without_added_axes(op.plain(x)["weights"], scores)
+
+
+def reduce_split_k(
+    partials: ArrayLike,
+    source: ArrayLike | None = None,
+    *,
+    alpha: ArrayLike = 1.0,
+    beta: ArrayLike = 1.0,
+    activation: str | None = None,
+    dtype: DTypeLike | None = None,
+) -> jax.Array:
+    """See `jax_fused.reduce_split_k`."""
+    op, x = _split_k.prepare(partials, source, alpha, beta, activation, dtype)
+    return op.plain(x)["out"]
+
+
+def reduce_dkv_chunks(dqkv: ArrayLike, dkv_chunks: ArrayLike, cu_seqlens: ArrayLike) -> jax.Array:
+    """See `jax_fused.reduce_dkv_chunks`."""
+    op, x = _dkv_chunks.prepare(dqkv, dkv_chunks, cu_seqlens)
+    return op.plain(x)["dqkv"]
+
+
+def pad_heads(x: ArrayLike, size: int) -> jax.Array:
+    """See `jax_fused.pad_heads`."""
+    op, operands = _pad.prepare(x, size, widen=True)
+    return op.plain(operands)["rows"]
+
+
+def unpad_heads(x: ArrayLike, size: int) -> jax.Array:
+    """See `jax_fused.unpad_heads`."""
+    op, operands = _pad.prepare(x, size, widen=False)
+    return op.plain(operands)["rows"]
+
+
+def dot_product_attention(*arguments: Any, **options: Any) -> Any:
+    """`jax_fused.dot_product_attention` with `implementation="xla"`, whichever is asked for."""
+    if options.get("implementation") in (None, "cuda"):
+        options["implementation"] = "xla"
+    return _attention.dot_product_attention(*arguments, **options)
