@@ -26,3 +26,10 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
     if item.get_closest_marker("extension") and not importlib.util.find_spec("jax_fused._ffi"):
         pytest.skip("jax_fused is installed as pure Python, without its CUDA extension")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compile_quickly_for_a_cpu():
+    """Each program runs once on little data, and unoptimised code takes half the time to make."""
+    if jax.default_backend() == "cpu":
+        jax.config.update("jax_disable_most_optimizations", True)

@@ -7,8 +7,6 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-
-import jax_fused
 from support.arrays import FLOAT_TYPES, HALF_TYPES, Random, with_nans
 from support.problem import check_tree, with_gradients
 from support.strategies import (
@@ -17,6 +15,8 @@ from support.strategies import (
     dense_attention_problems,
     examples,
 )
+
+import jax_fused
 
 IMPLEMENTATIONS = pytest.mark.parametrize("implementation", [None, "xla"])
 SOME_TYPES = pytest.mark.parametrize("dtype", ["bfloat16", "float32"])

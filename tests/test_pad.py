@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-
-import jax_fused
 from support import oracle
 from support.arrays import FLOAT_TYPES, Random
 from support.problem import Problem
 from support.strategies import examples
+
+import jax_fused
 
 TYPES = [
     *["bool", "int8", "uint8", "float8_e4m3fn", "int16", "int32", "int64"],

@@ -2,7 +2,6 @@
 
 import jax
 import numpy as np
-
 from support.arrays import Random
 from support.problem import Problem, with_gradients
 from support.strategies import dkv_problem, softmax_problem

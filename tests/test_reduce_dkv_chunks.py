@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-
-import jax_fused
 from support.arrays import FLOAT_TYPES, HALF_TYPES, Random
 from support.strategies import dkv_problem, dkv_problems, examples
+
+import jax_fused
 
 
 @pytest.mark.parametrize("dtype", FLOAT_TYPES)

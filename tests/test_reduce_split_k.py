@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-
-import jax_fused
 from support.arrays import FLOAT_TYPES, HALF_TYPES, Random
 from support.problem import Problem
 from support.strategies import INTEGER_TYPES, examples, split_k_problems
+
+import jax_fused
 
 INT32 = np.iinfo(np.int32)
 

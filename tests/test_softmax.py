@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-
-import jax_fused
 from support.arrays import FLOAT_TYPES, Random
 from support.problem import Problem
 from support.strategies import examples, softmax_problem, softmax_problems
+
+import jax_fused
 
 
 @pytest.mark.parametrize("dtype", FLOAT_TYPES)

@@ -34,6 +34,16 @@ class Expected:
     tolerance: np.ndarray | float
     dtype: np.dtype
 
+    @staticmethod
+    def joined(parts, axis):
+        """Stacked along `axis`, or added up in their own type if it is None."""
+        values, dtype = np.stack([part.value for part in parts]), parts[0].dtype
+        tolerances = np.stack([np.broadcast_to(x.tolerance, x.value.shape) for x in parts])
+        if axis is not None:
+            return Expected(np.moveaxis(values, 0, axis), np.moveaxis(tolerances, 0, axis), dtype)
+        additions = (len(parts) - 1) * rounding_error(np.abs(values).sum(0), dtype)
+        return Expected(values.sum(0), tolerances.sum(0) + additions, dtype)
+
     def check(self, actual, label="result"):
         assert (actual.shape, actual.dtype) == (self.value.shape, self.dtype), label
         actual = np.asarray(actual).astype(np.float64)

@@ -141,12 +141,7 @@ class Mapped(Problem):
             return jax.tree.map(lambda x: np.asarray(x.take(index, axis)), tree)
 
         def join(trees, axis):
-            def join_leaves(*parts):
-                join = sum if axis is None else functools.partial(np.stack, axis=axis)
-                tolerances = [np.broadcast_to(x.tolerance, x.value.shape) for x in parts]
-                return Expected(join([x.value for x in parts]), join(tolerances), parts[0].dtype)
-
-            return jax.tree.map(join_leaves, *trees)
+            return jax.tree.map(lambda *parts: Expected.joined(parts, axis), *trees)
 
         def pullback(cotangent):
             each = [x.expected_gradients(take(cotangent, i, 0)) for i, x in enumerate(examples)]

@@ -1,0 +1,116 @@
+"""Where the kernels can't run: one clear warning, right results, and a JAX that still starts."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from types import SimpleNamespace
+
+import pytest
+from support import samples
+from support.lowering import launches
+
+from jax_fused import _native, _primitive
+
+
+def extension(architectures="80-real,90", driver=13000, jaxlib_version="0.10.2"):
+    return SimpleNamespace(
+        architectures=architectures,
+        jaxlib_version=jaxlib_version,
+        runtime_version=13000,
+        driver_version=lambda: driver,
+    )
+
+
+def gpu(capability="9.0"):
+    return SimpleNamespace(compute_capability=capability, device_kind="Test GPU")
+
+
+@pytest.fixture
+def pretend(monkeypatch):
+    def install(built, device):
+        monkeypatch.setattr(_native, "_extension", built)
+        monkeypatch.setattr(_primitive, "_cuda_devices", lambda context: [device])
+
+    _native.warn_once.cache_clear()
+    yield install
+    _native.warn_once.cache_clear()
+
+
+@pytest.mark.parametrize(
+    ("architectures", "capability", "usable"),
+    [
+        ("80-real", "8.0", True),
+        ("80-real", "8.9", True),
+        ("86-real", "8.0", False),
+        ("80-real", "9.0", False),
+        ("80-virtual", "12.0", True),
+        ("80-real,90", "10.0", True),
+        ("90a-real", "9.0", True),
+        ("90a", "10.0", False),
+        ("100-real", "10.3", True),
+        ("100", "9.0", False),
+    ],
+)
+def test_which_builds_serve_which_gpus(pretend, architectures, capability, usable):
+    pretend(extension(architectures), gpu(capability))
+    assert (_native.why_unusable(gpu(capability)) is None) == usable
+
+
+def test_a_machine_with_no_driver_can_still_lower_for_a_gpu(pretend):
+    pretend(extension(driver=0), gpu())
+    problem = samples.pad()
+    assert launches(problem.call, problem.arrays)
+
+
+@pytest.mark.parametrize(
+    ("built", "device", "fragments"),
+    [
+        (ModuleNotFoundError(), gpu(), ["no CUDA extension", "reinstall"]),
+        (ImportError("undefined symbol"), gpu(), ["undefined symbol", "reinstall"]),
+        (extension(), gpu("7.5"), ["Test GPU", "sm_75", "sm_80 or newer"]),
+        (extension("80-real"), gpu(), ["sm_90", "rebuild", "=90"]),
+        (extension(driver=12080), gpu(), ["CUDA 12.8", "CUDA 13", "upgrade the driver"]),
+        (extension(jaxlib_version="99.0.0"), gpu(), ["jaxlib 99.0.0", "pip install"]),
+    ],
+    ids=["no-extension", "broken", "old-gpu", "other-gpu", "old-driver", "old-jaxlib"],
+)
+def test_one_warning_and_right_results(pretend, recwarn, built, device, fragments):
+    pretend(built, device)
+    for problem in (samples.softmax(), samples.split_k(), samples.dense_attention()):
+        assert not launches(problem.call, problem.arrays)
+    samples.softmax().check()
+    (warning,) = recwarn.list
+    assert [text for text in fragments if text not in str(warning.message)] == []
+
+
+def test_build_info(pretend):
+    pretend(extension(), gpu())
+    assert _native.build_info() == _native.BuildInfo(("80-real", "90"), "0.10.2", "13.0")
+    pretend(ModuleNotFoundError(), gpu())
+    assert _native.build_info() is None
+
+
+def stderr_of_importing_with(stand_in):
+    """Imports and uses jax_fused in a new process, with `stand_in` for its extension."""
+    script = f"""
+        import sys, types
+        sys.modules["jax_fused._ffi"] = {stand_in}
+        import jax_fused
+        assert jax_fused.masked_softmax([0.0, 0.0]).tolist() == [0.5, 0.5]
+    """
+    command = [sys.executable, "-P", "-c", textwrap.dedent(script)]
+    environment = os.environ | {"JAX_PLATFORMS": "cpu"}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+    assert result.returncode == 0, result.stderr
+    return result.stderr
+
+
+def test_a_pure_python_install_is_silent_on_a_cpu():
+    assert "jax_fused" not in stderr_of_importing_with("None")
+
+
+def test_handlers_newer_than_jaxlib_are_never_registered():
+    """The stand-in has no handlers, so asking for them would fail the import."""
+    stderr = stderr_of_importing_with("types.SimpleNamespace(jaxlib_version='99.0.0')")
+    assert stderr.count("headers of jaxlib 99.0.0") == 1
