@@ -6,6 +6,7 @@ usage: python3 run.py COMMAND [ARGUMENT ...]
   train      train a small language model (examples/train_lm.py)
   test       run the tests (pytest)
   check      check the installation (python -m jax_fused)
+  benchmark  time the kernels on a GPU (python -m benchmarks)
   python     run the environment's Python
 
 The arguments go to the command. Only what changed since the last run is built again.
@@ -42,6 +43,7 @@ COMMANDS = {
     "train": [str(ROOT / "examples" / "train_lm.py")],
     "test": ["-m", "pytest"],
     "check": ["-m", "jax_fused"],
+    "benchmark": ["-m", "benchmarks"],
     "python": [],
 }
 PURE_PYTHON_HINT = "To go without the kernels, set JAX_FUSED_PURE_PYTHON=1."
@@ -240,8 +242,8 @@ def main(arguments: list[str]) -> None:
         except SetupError as error:
             sys.exit(f"run.py: {error}")
 
-    if arguments[0] == "test" and not Path.cwd().is_relative_to(ROOT):
-        os.chdir(ROOT)
+    if arguments[0] == "test":
+        os.chdir(ROOT)  # pytest looks for the tests in the current folder.
     python = str(RUNTIME / "bin" / "python")
     os.execv(python, [python, *COMMANDS[arguments[0]], *arguments[1:]])
 
