@@ -19,6 +19,9 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a GPU as JAX's default backend")
     config.addinivalue_line("markers", "extension: needs the compiled extension, but no GPU")
     config.addinivalue_line("filterwarnings", "ignore:jax_fused. attention takes the composed path")
+    # The slow properties are neighbours, and xdist would hand them all to one worker.
+    if getattr(config.option, "maxschedchunk", 1) is None:
+        config.option.maxschedchunk = 1
 
 
 def pytest_runtest_setup(item):

@@ -56,8 +56,8 @@ CASES = {
         ("beta", None, "None", "number"),
         ("activation", "tanh", "tanh", "gelu"),
         ("activation", jax.nn.relu, "silu"),
-        ("dtype", "complex64", "complex64", "float32"),
-        ("dtype", "half-ish", "half-ish", "float32"),
+        ("dtype", "complex64", "complex64", "float"),
+        ("dtype", "half-ish", "half-ish", "float"),
         ("dtype", "float64", "float64", "x64"),
     ],
     samples.dkv_chunks: [

@@ -84,6 +84,23 @@ def test_each_gradient_alone(sample, name):
     check_tree(gradients[name], problem.expected_gradients(problem.cotangent)[name])
 
 
+@pytest.mark.parametrize(
+    ("sample", "other"),
+    [(samples.softmax, "scale"), (samples.split_k, "source"), (samples.attention, "bias")],
+)
+def test_a_gradient_does_not_depend_on_those_taken_before(sample, other):
+    """JAX keeps a traced custom_vjp's forward rule for each set of differentiated arguments, but
+    only the latest layout of its residuals."""
+    problem = sample()
+    main = next(iter(problem.arrays))
+    expected = problem.expected_gradients(problem.cotangent)
+    for names in ([main, other], [main], [main, other]):
+        point = {name: problem.arrays[name] for name in names}
+        run = jax.jit(with_gradients(jax.checkpoint(lambda x: problem.call(problem.arrays | x))))
+        _, gradients = run(point, problem.cotangent)
+        check_tree(gradients, {name: expected[name] for name in names})
+
+
 @pytest.mark.parametrize("sample", [samples.attention, samples.dense_attention])
 @pytest.mark.parametrize("used", [0, 1], ids=["output", "residual"])
 def test_gradients_through_one_of_attentions_outputs(sample, used):

@@ -51,7 +51,8 @@ def test_softmax_backward():
         weights, pullback = jax.vjp(problem.call, {"scores": repeated(scores, repeats_for(scores))})
         return pullback(weights)[0]["scores"]  # As their own cotangent they spare a buffer.
 
-    check_every_repeat(gradient, problem.expected_gradients(problem.expected.value)["scores"])
+    cotangent = np.asarray(problem.call(problem.arrays))
+    check_every_repeat(gradient, problem.expected_gradients(cotangent)["scores"])
 
 
 @pytest.mark.parametrize(("name", "size"), [("pad_heads", 32), ("unpad_heads", 25)])
