@@ -94,10 +94,11 @@ def test_a_gradient_does_not_depend_on_those_taken_before(sample, other):
     problem = sample()
     main = next(iter(problem.arrays))
     expected = problem.expected_gradients(problem.cotangent)
-    for names in ([main, other], [main], [main, other]):
-        point = {name: problem.arrays[name] for name in names}
-        run = jax.jit(with_gradients(jax.checkpoint(lambda x: problem.call(problem.arrays | x))))
-        _, gradients = run(point, problem.cotangent)
+    steps = [(jax.jit, [main, other]), (jax.jit, [main]), (jax.checkpoint, [main, other])]
+    for transform, names in steps:
+        function = transform(lambda arrays: problem.call(arrays))
+        run = jax.jit(with_gradients(lambda x, function=function: function(problem.arrays | x)))
+        _, gradients = run({name: problem.arrays[name] for name in names}, problem.cotangent)
         check_tree(gradients, {name: expected[name] for name in names})
 
 
