@@ -41,7 +41,7 @@ WHEELS = WORK / "wheel"
 
 COMMANDS = {
     "train": [str(ROOT / "examples" / "train_lm.py")],
-    "test": ["-m", "pytest"],
+    "test": ["-m", "pytest", "--numprocesses=auto", "--maxprocesses=8"],
     "check": ["-m", "jax_fused"],
     "benchmark": ["-m", "benchmarks"],
     "python": [],
