@@ -22,21 +22,35 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 # The module must import on a machine with no CUDA library.
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS ffi/*.cc ffi/*.cu)
-nanobind_add_module(_ffi STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
-
-target_include_directories(_ffi PRIVATE ffi)
-target_include_directories(_ffi SYSTEM PRIVATE ${XLA_INCLUDE_DIR}
-                                               ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+add_library(options INTERFACE)
+target_include_directories(options INTERFACE ffi)
+target_include_directories(options SYSTEM INTERFACE ${XLA_INCLUDE_DIR}
+                                                    ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_compile_options(
-  _ffi PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>"
-               "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xfatbin=-compress-all>")
+  options INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>"
+                    "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xfatbin=-compress-all>")
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS ffi/*.cc ffi/*.cu)
+file(GLOB hopper_sources ffi/kernels/attention/hopper/*.cu ffi/handlers/attention.cc)
+list(REMOVE_ITEM sources ${hopper_sources})
+nanobind_add_module(_ffi STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
+target_link_libraries(_ffi PRIVATE options)
+
+# wgmma exists only as machine code for sm_90a, which no other card runs.
+if(CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)90a?-")
+  add_library(hopper OBJECT ${hopper_sources})
+  set_property(TARGET hopper PROPERTY CUDA_ARCHITECTURES 90a-real)
+  target_link_libraries(hopper PRIVATE options)
+  target_link_libraries(_ffi PRIVATE hopper)
+  set_property(SOURCE ffi/module.cc APPEND PROPERTY COMPILE_DEFINITIONS JAX_FUSED_HOPPER)
+endif()
+
 # Keeps our copy of the CUDA runtime apart from the one that JAX loads.
 target_link_options(_ffi PRIVATE LINKER:--exclude-libs,ALL)
 
 list(JOIN CMAKE_CUDA_ARCHITECTURES "," architectures)
 set_property(
-  SOURCE ffi/module.cc
+  SOURCE ffi/module.cc APPEND
   PROPERTY COMPILE_DEFINITIONS JAX_FUSED_ARCHITECTURES="${architectures}"
            JAX_FUSED_JAXLIB_VERSION="${JAXLIB_VERSION}")
 message(STATUS "jax_fused: ${architectures}, against the headers of jaxlib ${JAXLIB_VERSION}")

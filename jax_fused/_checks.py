@@ -21,6 +21,10 @@ def on_host(value: Any) -> bool:
     return not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
 
 
+def is_traced(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer)
+
+
 def array(name: str, value: Any) -> jax.Array:
     if value is None:
         raise TypeError(f"{name} must be an array, got None")
@@ -83,7 +87,7 @@ def _is_real_scalar(x: Any) -> bool:
 
 def number(name: str, value: Any) -> float:
     """A finite number that is known while tracing."""
-    if isinstance(value, jax.core.Tracer) or not _is_real_scalar(np.asarray(value)):
+    if is_traced(value) or not _is_real_scalar(np.asarray(value)):
         raise TypeError(f"{name} must be a real number that is not traced, got {value!r}")
     if not math.isfinite(value):
         raise ValueError(f"{name} must be finite, got {value}")

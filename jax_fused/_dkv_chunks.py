@@ -35,15 +35,15 @@ class ReduceChunks(Op, name="reduce_dkv_chunks"):
         operands = [jnp.broadcast_to(x["dqkv"], shape), x["chunks"], x["live"]]
         return _handler.call("reduce_dkv_chunks", operands, {"dqkv": out["dqkv"]}, in_place=True)
 
-    def forward(self, x: Arrays, wanted: frozenset[str]) -> tuple[Arrays, Arrays]:
+    def forward(self, x: Arrays) -> tuple[Arrays, Arrays]:
         return self.bind(x), {"live": x["live"]}
 
-    def backward(self, saved: Arrays, d_out: Arrays, wanted: dict[str, Any]) -> Arrays:
+    def backward(self, saved: Arrays, d_out: Arrays, types: dict[str, Any]) -> Arrays:
         d_dqkv = _live_rows(saved["live"], d_out["dqkv"])
-        grads = {"dqkv": jnp.where(_is_dq(d_dqkv), d_dqkv, 0)}
-        if "chunks" in wanted:
-            grads["chunks"] = d_dqkv[..., None, 1:, :, :].repeat(wanted["chunks"].shape[-4], -4)
-        return grads
+        return {
+            "dqkv": jnp.where(_is_dq(d_dqkv), d_dqkv, 0),
+            "chunks": d_dqkv[..., None, 1:, :, :].repeat(types["chunks"].shape[-4], -4),
+        }
 
 
 def _is_dq(dqkv: jax.Array) -> jax.Array:

@@ -29,7 +29,8 @@ def call(
         *(_ABSENT if operand is None else operand for operand in operands),
         **{key: np.int64(value) for key, value in attributes.items()},
     )
-    return {key: array for key, array in zip(results, arrays, strict=True) if results[key]}
+    named = zip(results, arrays, strict=True)
+    return {key: array for key, array in named if results[key] is not None}
 
 
 def indexable(x: jax.Array, full: Sequence[int], start: int = 0) -> jax.Array:

@@ -53,7 +53,8 @@ def check_window(is_causal: Any, size: Any) -> Window:
     sides = tuple(size) if isinstance(size, tuple | list) else (size, size)
     if len(sides) != 2 or not all(side is None or _checks.is_integer(side) for side in sides):
         raise TypeError(
-            f"local_window_size must be an int or a pair (left, right) of ints or None, got {size!r}"
+            "local_window_size must be an int or a pair (left, right) of ints or None, "
+            f"got {size!r}"
         )
     if any(side is not None and side < 0 for side in sides):
         raise ValueError(f"local_window_size must not be negative (None is open), got {size!r}")

@@ -5,6 +5,7 @@ import functools
 import importlib
 import re
 import warnings
+from collections.abc import Sequence
 from types import ModuleType
 
 import jax
@@ -75,7 +76,7 @@ def why_unusable(device: jax.Device | None) -> str | None:
     if isinstance(_extension, ModuleNotFoundError):
         return (
             "This install has no CUDA extension: reinstall jax_fused on Linux, "
-            "with the CUDA build left on."
+            "without JAX_FUSED_PURE_PYTHON."
         )
     if isinstance(_extension, ImportError):
         return f"The CUDA extension failed to load ({_extension}): reinstall jax_fused."
@@ -93,7 +94,7 @@ def why_unusable(device: jax.Device | None) -> str | None:
         remedy = (
             "they need sm_80 or newer"
             if capability < (8, 0)
-            else f"rebuild with -Ccmake.define.CMAKE_CUDA_ARCHITECTURES={number}"
+            else f"rebuild with JAX_FUSED_ARCHITECTURES={number}"
         )
         return (
             f"The kernels were built for {_extension.architectures}, and {device.device_kind} "
@@ -106,6 +107,20 @@ def why_unusable(device: jax.Device | None) -> str | None:
             f"The NVIDIA driver supports CUDA {_cuda_release(driver)}, and the kernels need "
             f"CUDA {major}: upgrade the driver."
         )
+    return None
+
+
+def why_any_unusable(devices: Sequence[jax.Device]) -> str | None:
+    return why_unusable(None) or next(filter(None, map(why_unusable, devices)), None)
+
+
+def why_not_hopper(devices: Sequence[jax.Device]) -> str | None:
+    """Why the Hopper kernels can't run, where the others can."""
+    for device in devices:
+        if compute_capability(device) != (9, 0):
+            return f"the fused kernel needs a Hopper GPU (sm_90), not {device.device_kind}"
+    if isinstance(_extension, ImportError) or "jax_fused_attention" not in _extension.handlers():
+        return "the fused kernel was not built, as JAX_FUSED_ARCHITECTURES left out 90"
     return None
 
 

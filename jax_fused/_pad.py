@@ -35,8 +35,8 @@ class ResizeRows(Op, name="resize_rows"):
             "resize_rows", [x["rows"]], {"rows": out["rows"]}, item_bytes=x["rows"].dtype.itemsize
         )
 
-    def backward(self, saved: Arrays, d_out: Arrays, wanted: dict[str, Any]) -> Arrays:
-        return ResizeRows(wanted["rows"].shape[-1]).bind(d_out)
+    def backward(self, saved: Arrays, d_out: Arrays, types: dict[str, Any]) -> Arrays:
+        return ResizeRows(types["rows"].shape[-1]).bind(d_out)
 
 
 def prepare(x: Any, size: Any, *, widen: bool) -> tuple[ResizeRows, Arrays]:

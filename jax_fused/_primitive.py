@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax._src.dispatch import prim_requires_devices_during_lowering
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir, xla
+from jax.interpreters import ad, batching, mlir, partial_eval, xla
 from jax.sharding import ManualAxisType, NamedSharding
 from jax.typing import DTypeLike
 
@@ -51,13 +51,20 @@ class Kernel(abc.ABC):
     def cuda(self, x: Arrays, out: dict[str, jax.ShapeDtypeStruct]) -> Arrays:
         """The results, shaped as `out`, from handlers. Sees one device's shard, never empty."""
 
+    def without(self, unused: set[str]) -> "Kernel":
+        """This kernel, less any of the `unused` results that it can spare itself."""
+        return self
+
     def lower_for_cuda(self, x: Arrays, devices: Sequence[jax.Device]) -> Arrays:
         """`devices` is empty when lowering with no GPU to ask."""
         out = self.shapes(x)
-        if reason := next(filter(None, map(_native.why_unusable, devices or [None])), None):
+        if reason := _native.why_any_unusable(devices):
             _native.warn_of_plain_jax(reason)
-        elif all(array.size for array in (*x.values(), *out.values())):
+        elif all(a.size for a in x.values()) and all(a.size for a in out.values()):
             return self.cuda(x, out)
+        return self.plain(x)
+
+    def lower_for_other(self, x: Arrays, platforms: Sequence[str]) -> Arrays:
         return self.plain(x)
 
     def labelled(self, arrays: dict[str, Any]) -> dict[str, Axes]:
@@ -66,12 +73,13 @@ class Kernel(abc.ABC):
             for name, array in arrays.items()
         }
 
+    def batch(self, x: Arrays) -> tuple[int, ...]:
+        own = (array.shape[: array.ndim - len(self.axes(name))] for name, array in x.items())
+        return tuple(jnp.broadcast_shapes(*own))
+
     def shapes(self, x: Arrays) -> dict[str, jax.ShapeDtypeStruct]:
-        batch = jnp.broadcast_shapes(
-            *(array.shape[: array.ndim - len(self.axes(name))] for name, array in x.items())
-        )
         return {
-            name: jax.ShapeDtypeStruct((*batch, *shape), dtype)
+            name: jax.ShapeDtypeStruct((*self.batch(x), *shape), dtype)
             for name, (shape, dtype) in self.results(x).items()
         }
 
@@ -83,16 +91,16 @@ class Kernel(abc.ABC):
 class Op(Kernel):
     """A kernel with a gradient. Call it on its operands, the main one first."""
 
-    def forward(self, x: Arrays, wanted: frozenset[str]) -> tuple[Arrays, Arrays]:
-        """The results, and what `backward` needs for the gradients of the operands in `wanted`."""
+    def forward(self, x: Arrays) -> tuple[Arrays, Arrays]:
+        """The results, and what `backward` needs."""
         return self.bind(x), {}
 
     @abc.abstractmethod
-    def backward(self, saved: Arrays, d_out: Arrays, wanted: dict[str, Any]) -> Arrays:
-        """The gradient of each operand whose shape and dtype `wanted` holds.
+    def backward(self, saved: Arrays, d_out: Arrays, types: dict[str, Any]) -> Arrays:
+        """The operands' gradients. Those that nobody asked for are removed as dead code.
 
-        `d_out` leaves out cotangents that are known to be zero. A gradient may come back in a wider
-        type and not yet summed over the operand's broadcast axes.
+        `types` has each operand's shape and dtype, and `d_out` leaves out cotangents that are known
+        to be zero. A gradient may come back in a wider type, not yet summed over broadcast axes.
         """
 
     def __call__(self, x: Arrays) -> Arrays:
@@ -104,39 +112,29 @@ def present(**arrays: Any) -> Arrays:
     return {name: array for name, array in arrays.items() if array is not None}
 
 
-@jax.tree_util.register_static
-class _Wanted(frozenset[str]):
-    """Carries the names of the differentiated operands among the residuals."""
-
-
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
 def _apply(op: Op, names: tuple[str, ...], *arrays: jax.Array) -> Arrays:
     x = dict(zip(names, arrays, strict=True))
     x = _sharding.align(x, op.labelled(x))
     types = {name: jax.typeof(array) for name, array in x.items()}
 
-    def forward(*primals: Any) -> tuple[Arrays, tuple[Arrays, _Wanted]]:
-        named = dict(zip(names, primals, strict=True))
-        wanted = _Wanted(name for name, primal in named.items() if primal.perturbed)
-        out, saved = op.forward({name: primal.value for name, primal in named.items()}, wanted)
-        return out, (saved, wanted)
+    # What is saved must not depend on `perturbed`: JAX caches this function for each set of
+    # differentiated operands, but remembers only the latest structure of its residuals.
+    def forward(*primals: Any) -> tuple[Arrays, Arrays]:
+        return op.forward({name: primal.value for name, primal in zip(names, primals, strict=True)})
 
-    def backward(residuals: tuple[Arrays, _Wanted], cotangents: Arrays) -> tuple[Any, ...]:
-        saved, asked = residuals
+    def backward(saved: Arrays, cotangents: Arrays) -> tuple[Any, ...]:
         d_out = {
             name: cotangent
             for name, cotangent in cotangents.items()
             if not isinstance(cotangent, SymbolicZero) and cotangent.dtype != jax.float0
         }
-        wanted = {
-            name: aval
-            for name, aval in types.items()
-            if name in asked and jnp.issubdtype(aval.dtype, jnp.inexact)
-        }
-        grads = op.backward(saved, d_out, wanted) if d_out and wanted else {}
+        grads = op.backward(saved, d_out, types) if d_out else {}
         return tuple(
-            _unbroadcast(grads[name], types[name]) if name in wanted and name in grads else None
-            for name in names
+            _unbroadcast(grads[name], like)
+            if name in grads and jnp.issubdtype(like.dtype, jnp.inexact)
+            else None
+            for name, like in types.items()
         )
 
     differentiable = jax.custom_vjp(lambda *arrays: op.bind(dict(zip(names, arrays, strict=True))))
@@ -195,6 +193,17 @@ def _jvp(
     return list(kernel.bind(x).values()), d_out
 
 
+def _remove_dead_results(used: Sequence[bool], eqn: Any) -> tuple[list[bool], Any]:
+    if not any(used):
+        return [False] * len(eqn.invars), None
+    kernel = eqn.params["kernel"]
+    x = {name: var.aval for name, var in zip(eqn.params["names"], eqn.invars, strict=True)}
+    made = dict(zip(kernel.results(x), eqn.outvars, strict=True))
+    lean = kernel.without({name for name, live in zip(made, used, strict=True) if not live})
+    outvars = [made[name] for name in lean.results(x)]
+    return [True] * len(x), eqn.replace(outvars=outvars, params={**eqn.params, "kernel": lean})
+
+
 def _cuda_devices(context: mlir.ModuleContext) -> list[jax.Device]:
     where = context.axis_context
     if isinstance(where, mlir.ShardingContext) and where.device_assignment:
@@ -208,10 +217,13 @@ def _lower(
     ctx: mlir.LoweringRuleContext, *values: Any, kernel: Kernel, names: tuple[str, ...], cuda: bool
 ) -> Any:
     devices = _cuda_devices(ctx.module_context) if cuda else []
+    platforms = ctx.platforms or ctx.module_context.platforms
 
     def local(*arrays: jax.Array) -> list[jax.Array]:
         x = dict(zip(names, arrays, strict=True))
-        results = kernel.lower_for_cuda(x, devices) if cuda else kernel.plain(x)
+        results = (
+            kernel.lower_for_cuda(x, devices) if cuda else kernel.lower_for_other(x, platforms)
+        )
         return _in_order(results, kernel.shapes(x))
 
     # Varying axes are only types, and were checked when the call was traced.
@@ -241,6 +253,7 @@ def _define(name: str) -> Primitive:
     primitive.def_abstract_eval(_abstract_eval)
     batching.primitive_batchers[primitive] = _batch
     ad.primitive_jvps[primitive] = _jvp
+    partial_eval.dce_rules[primitive] = _remove_dead_results
     mlir.register_lowering(primitive, functools.partial(_lower, cuda=False))
     mlir.register_lowering(primitive, functools.partial(_lower, cuda=True), platform="cuda")
     # The one private name that we use: custom_partitioning needs the devices while lowering.

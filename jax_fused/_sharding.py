@@ -1,15 +1,17 @@
 """Runs a kernel on each device's shard, given only a label for every axis of its arrays.
 
-Axes with one label are split alike. An axis of size 1 is broadcast: such an operand is given
-whole to every device, and such a result is summed over the devices.
+Axes with one label are split alike. One with fewer entries than shards, such as a broadcast axis or
+a few key heads, stays whole: several devices read each entry of such an operand, and sum their
+parts of such a result.
 """
 
 import dataclasses
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.experimental.custom_partitioning import (
     ArrayMapping,
     SdyShardingRule,
@@ -19,8 +21,15 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 Arrays = dict[str, jax.Array]
 MeshAxes = tuple[str, ...]
-Split = dict[Hashable, MeshAxes]
 Local = Callable[..., Sequence[jax.Array]]
+
+
+class Shards(NamedTuple):
+    names: MeshAxes
+    number: int
+
+
+Split = dict[Hashable, Shards]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,8 +40,23 @@ class Axes:
     labels: tuple[Hashable, ...]
 
     def spec(self, split: Split) -> PartitionSpec:
-        pairs = zip(self.labels, self.shape, strict=True)
-        return PartitionSpec(*(split.get(label) if size != 1 else None for label, size in pairs))
+        pairs = zip(map(split.get, self.labels), self.shape, strict=True)
+        return PartitionSpec(
+            *(shards.names if shards and _divides(size, shards) else None for shards, size in pairs)
+        )
+
+    def shared_entries(self, split: Split) -> list[tuple[int, jax.Array]]:
+        """Each axis that stays whole without being broadcast, and this device's entry on it."""
+        pairs = zip(map(split.get, self.labels), self.shape, strict=True)
+        return [
+            (axis, jax.lax.axis_index(shards.names) // (shards.number // size))
+            for axis, (shards, size) in enumerate(pairs)
+            if shards and size != 1 and not _divides(size, shards)
+        ]
+
+
+def _divides(size: int, shards: Shards) -> bool:
+    return size != 1 and size % shards.number == 0
 
 
 def label_axes(shape: tuple[int, ...], trailing: Sequence[str], whole: str) -> Axes:
@@ -56,13 +80,20 @@ def choose_split(
             sizes.setdefault(label, set()).add(size)
     split: Split = {}
     for array, spec in zip(arrays, specs, strict=False):
-        for label, entry in zip(array.labels, spec, strict=False):
+        for label, size, entry in zip(array.labels, array.shape, spec, strict=False):
             names = mesh_axes(entry)
             shards = math.prod(mesh.shape[name] for name in names)
-            free = not any(set(names) & set(taken) for taken in split.values())
-            even = all(size == 1 or size % shards == 0 for size in sizes[label])
-            if names and label is not None and label not in split and free and even:
-                split[label] = names
+            free = not any(set(names) & set(taken.names) for taken in split.values())
+            even = all(other % shards == 0 or shards % other == 0 for other in sizes[label])
+            if (
+                names
+                and label is not None
+                and label not in split
+                and free
+                and even
+                and size % shards == 0
+            ):
+                split[label] = Shards(names, shards)
     return split
 
 
@@ -98,16 +129,23 @@ def align(operands: Arrays, axes: Mapping[str, Axes]) -> Arrays:
     return aligned
 
 
-def _summing(local: Local, results: Sequence[Axes], split: Split) -> Local:
-    def summed(*shards: jax.Array) -> list[jax.Array]:
-        totals = []
-        for part, result in zip(local(*shards), results, strict=True):
-            kept = {name for entry in result.spec(split) for name in mesh_axes(entry)}
-            lost = tuple(name for names in split.values() for name in names if name not in kept)
-            totals.append(jax.lax.psum(part, lost) if lost else part)
-        return totals
+def _on_shards(
+    local: Local, operands: Sequence[Axes], results: Sequence[Axes], split: Split
+) -> Local:
+    def own_part(shard: jax.Array, axes: Axes) -> jax.Array:
+        for axis, entry in axes.shared_entries(split):
+            shard = jax.lax.dynamic_index_in_dim(shard, entry, axis)
+        return shard
 
-    return summed
+    def total(part: jax.Array, axes: Axes) -> jax.Array:
+        for axis, entry in axes.shared_entries(split):
+            shape = [axes.shape[axis] if other == axis else 1 for other in range(part.ndim)]
+            part = jnp.where(jax.lax.broadcasted_iota(entry.dtype, shape, axis) == entry, part, 0)
+        kept = {name for entry in axes.spec(split) for name in mesh_axes(entry)}
+        lost = tuple(name for shards in split.values() for name in shards.names if name not in kept)
+        return jax.lax.psum(part, lost) if lost else part
+
+    return lambda *shards: list(map(total, local(*map(own_part, shards, operands)), results))
 
 
 def on_explicit_mesh(
@@ -116,7 +154,7 @@ def on_explicit_mesh(
     mesh, split = mesh_of(avals), explicit_split(operands, avals)
     specs = tuple(operand.spec(split) for operand in operands)
     mapped = jax.shard_map(
-        _summing(local, results, split),
+        _on_shards(local, operands, results, split),
         mesh=mesh,
         in_specs=specs,
         out_specs=[result.spec(split) for result in results],
@@ -153,8 +191,8 @@ def on_automatic_mesh(local: Local, operands: Sequence[Axes], results: Sequence[
             [NamedSharding(mesh, array.spec(split)) for array in arrays]
             for arrays in (operands, results)
         )
-        summed = _summing(local, results, split)
-        return mesh, lambda shards: summed(*shards), made, (given,)
+        run = _on_shards(local, operands, results, split)
+        return mesh, lambda shards: run(*shards), made, (given,)
 
     partitioned = custom_partitioning(lambda arrays: list(local(*arrays)))
     partitioned.def_partition(partition, sharding_rule=_propagation_rule(operands, results))

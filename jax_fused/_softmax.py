@@ -17,6 +17,7 @@ class Softmax(Op, name="softmax"):
     """Every operand broadcasts to `scores`; `lse` keeps a last axis of size 1."""
 
     window: Window
+    traced_scale: bool  # only then are the scores kept, for its gradient
     in_place: bool = False
     with_lse: bool = False
     warning: str | None = None  # given once, if this is lowered to the kernel
@@ -45,14 +46,17 @@ class Softmax(Op, name="softmax"):
             **self.window.attributes(),
         )
 
-    def forward(self, x: Arrays, wanted: frozenset[str]) -> tuple[Arrays, Arrays]:
+    def without(self, unused: set[str]) -> Kernel:
+        return dataclasses.replace(self, with_lse=False) if "lse" in unused else self
+
+    def forward(self, x: Arrays) -> tuple[Arrays, Arrays]:
         out = self.bind(x)
-        scores = x["scores"] if "scale" in wanted else None
+        scores = x["scores"] if self.traced_scale else None
         return out, present(
             weights=out["weights"], scale=x["scale"], positions=x.get("positions"), scores=scores
         )
 
-    def backward(self, saved: Arrays, d_out: Arrays, wanted: dict[str, Any]) -> Arrays:
+    def backward(self, saved: Arrays, d_out: Arrays, types: dict[str, Any]) -> Arrays:
         weights = saved["weights"]
         x = present(
             weights=weights,
@@ -61,19 +65,16 @@ class Softmax(Op, name="softmax"):
             positions=None if self.window.is_open else saved["positions"],
             scale=saved["scale"],
         )
-        others = set(wanted) - {"scores", *MASKS}
-        out = SoftmaxBackward(self.window, with_delta=bool(others)).bind(x)
-        grads = {"scores": out["d_scores"]}
-        if others:
-            # XLA fuses this into each reduction, so no float32 copy of the scores is written.
-            d_logits = _d_logits(x, out["delta"])
-            grads |= dict.fromkeys(BIASES, d_logits)
-            if "slopes" in others:
-                ahead = _logits.distance(saved["positions"], weights.shape[-1])
-                grads["slopes"] = -d_logits * abs(ahead).astype(d_logits.dtype)
-            if "scale" in others:
-                scores = jnp.where(weights == 0, 0, saved["scores"])
-                grads["scale"] = d_logits * scores.astype(d_logits.dtype)
+        out = SoftmaxBackward(self.window).bind(x)
+        # XLA fuses this into each reduction, so no float32 copy of the scores is written.
+        d_logits = _d_logits(x, out["delta"])
+        grads = {"scores": out["d_scores"]} | dict.fromkeys(BIASES, d_logits)
+        if "slopes" in types:
+            ahead = _logits.distance(saved["positions"], weights.shape[-1])
+            grads["slopes"] = -d_logits * abs(ahead).astype(d_logits.dtype)
+        if self.traced_scale:
+            scores = jnp.where(weights == 0, 0, saved["scores"])
+            grads["scale"] = d_logits * scores.astype(d_logits.dtype)
         return grads
 
 
@@ -82,7 +83,7 @@ class SoftmaxBackward(Kernel, name="softmax_backward"):
     """`delta` is each row's `sum(weights * d_weights) - d_lse`."""
 
     window: Window  # only spares reads: the weights outside it are zero
-    with_delta: bool
+    with_delta: bool = True
 
     whole = "s"
 
@@ -91,6 +92,9 @@ class SoftmaxBackward(Kernel, name="softmax_backward"):
 
     def results(self, x: Arrays) -> Shapes:
         return _rows_and_totals(x["weights"], "d_scores", "delta" if self.with_delta else None)
+
+    def without(self, unused: set[str]) -> Kernel:
+        return dataclasses.replace(self, with_delta=False) if "delta" in unused else self
 
     def plain(self, x: Arrays) -> Arrays:
         weights, d_weights = _widened(x)
@@ -161,7 +165,7 @@ def prepare(
     if "slopes" in x or not window.is_open:
         x["positions"] = _logits.query_positions(offset, shape[-2])
     x = {name: _checks.with_rank(array, max(scores.ndim, 3)) for name, array in x.items()}
-    return Softmax(window, in_place=_checks.flag("in_place", in_place)), x
+    return Softmax(window, _checks.is_traced(scale), _checks.flag("in_place", in_place)), x
 
 
 def check_scores(scores: Any) -> jax.Array:

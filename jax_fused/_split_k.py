@@ -30,6 +30,7 @@ class SplitK(Op, name="reduce_split_k"):
     rank: int  # of the result
     dtype: np.dtype[Any]
     activation: str | None = None
+    traced_alpha: bool = False
 
     whole = "p"
 
@@ -66,6 +67,10 @@ class SplitK(Op, name="reduce_split_k"):
         return _rounded(_ACTIVATIONS[self.activation](z), self.dtype)
 
     def cuda(self, x: Arrays, out: dict[str, jax.ShapeDtypeStruct]) -> Arrays:
+        if self.dtype not in _OUTPUTS:
+            # XLA rounds to the small floats, from a result that isn't rounded yet.
+            wide = dataclasses.replace(self, dtype=x["alpha"].dtype)
+            return {"out": wide.cuda(x, wide.shapes(x))["out"].astype(self.dtype)}
         shape, batch_rank = out["out"].shape, x["alpha"].ndim
         x = _handler.batch_indexable(x, shape[:batch_rank])
         if "source" in x:
@@ -77,26 +82,26 @@ class SplitK(Op, name="reduce_split_k"):
             activation=list(_ACTIVATIONS).index(self.activation),
         )
 
-    def forward(self, x: Arrays, wanted: frozenset[str]) -> tuple[Arrays, Arrays]:
+    def forward(self, x: Arrays) -> tuple[Arrays, Arrays]:
         saved = {name: array for name, array in x.items() if name != "partials"}
         if jnp.issubdtype(self.dtype, jnp.integer):
             return self.bind(x), {}
-        if self.activation is None and "alpha" not in wanted:
+        if self.activation is None and not self.traced_alpha:
             return self.bind(x), saved
         # The gradient depends on the bare sum. Keeping that reads the partials only once.
         bare = {"partials": x["partials"], "alpha": jnp.ones_like(x["alpha"])}
         total = SplitK(self.rank, x["alpha"].dtype).bind(bare)["out"]
         return {"out": self._epilogue(total, x)}, saved | {"total": total}
 
-    def backward(self, saved: Arrays, d_out: Arrays, wanted: dict[str, Any]) -> Arrays:
+    def backward(self, saved: Arrays, d_out: Arrays, types: dict[str, Any]) -> Arrays:
         # Where the sum was not kept, the epilogue is linear in it and any value does.
         x = {"total": jnp.zeros_like(d_out["out"], saved["alpha"].dtype)} | saved
-        moving = {name: x[name] for name in ("total", *wanted) if name != "partials"}
+        moving = {name: a for name, a in x.items() if jnp.issubdtype(a.dtype, jnp.floating)}
         _, pull = jax.vjp(lambda moved: self._epilogue(moved["total"], x | moved), moving)
         grads: Arrays = pull(d_out["out"])[0]
-        if "partials" in wanted:
-            grads["partials"] = jax.lax.broadcast(grads["total"], wanted["partials"].shape[:1])
-        return grads
+        if not self.traced_alpha:
+            del grads["alpha"]
+        return grads | {"partials": jax.lax.broadcast(grads["total"], types["partials"].shape[:1])}
 
 
 class _ExactSum:
@@ -115,11 +120,12 @@ class _ExactSum:
             return (self.high.astype(jnp.int64) << 32 | self.low.astype(jnp.int64)).astype(dtype)
         if dtype == jnp.uint32:
             return jnp.where(self.high == 0, self.low, (~self.high >> 31).astype(dtype))
+        if jnp.issubdtype(dtype, jnp.floating):
+            # Parts of 24 bits are exact floats, so their sum is rounded once.
+            upper = self.high << 8 | (self.low >> 24).astype(jnp.int32)
+            return upper.astype(dtype) * 2.0**24 + (self.low & 0xFFFFFF).astype(dtype)
         low = self.low.astype(jnp.int32)
         fits = self.high == low >> 31
-        if jnp.issubdtype(dtype, jnp.floating):
-            wide = self.high.astype(dtype) * 2.0**32 + self.low.astype(dtype)
-            return jnp.where(fits, low.astype(dtype), wide)
         saturated = jnp.where(fits, low, (self.high >> 31) ^ _checks.INT32_MAX)
         return jnp.clip(saturated, jnp.iinfo(dtype).min, jnp.iinfo(dtype).max).astype(dtype)
 
@@ -136,12 +142,12 @@ def _rounded(z: jax.Array, dtype: np.dtype[Any]) -> jax.Array:
 
 
 def _check_dtype(dtype: Any) -> np.dtype[Any]:
-    wanted = f"dtype must be one of {', '.join(map(str, _OUTPUTS))}"
+    wanted = "dtype must be floating, int64, or an integer type of 8 to 32 bits"
     try:
         known = jnp.dtype(dtype)
     except TypeError as error:
         raise TypeError(f"{wanted}, got {dtype!r}") from error
-    if known not in _OUTPUTS:
+    if known not in _OUTPUTS and not jnp.issubdtype(known, jnp.floating):
         raise TypeError(f"{wanted}, got {known}")
     available = jax.dtypes.canonicalize_dtype(known)
     if available != known and dtype is not float and dtype is not int:
@@ -171,7 +177,7 @@ def prepare(
         source = _checks.broadcastable("source", source, partials.shape[1:], "partials.shape[1:]")
         x |= {"source": source if source.dtype in _INPUTS else source.astype(compute), "beta": beta}
     dtype = partials.dtype if dtype is None else _check_dtype(dtype)
-    return SplitK(partials.ndim - 1, dtype, activation), x
+    return SplitK(partials.ndim - 1, dtype, activation, _checks.is_traced(alpha)), x
 
 
 def reduce_split_k(

@@ -14,19 +14,20 @@ from jax_fused._softmax import Softmax
 
 
 def plain(options: Options, x: Arrays) -> Arrays:
-    return _attend(options, x, Softmax(options.window, with_lse=True).plain)
+    return _attend(options, x, Softmax(options.window, options.traced_scale, with_lse=True).plain)
 
 
 def with_softmax_kernel(options: Options, x: Arrays, reason: str) -> Arrays:
     """`reason` says why the fused kernel isn't used, in a warning given on a GPU."""
     warning = f"attention takes the composed path, which keeps T x S weights in memory: {reason}."
-    return _attend(options, x, Softmax(options.window, with_lse=True, warning=warning))
+    softmax = Softmax(options.window, options.traced_scale, with_lse=True, warning=warning)
+    return _attend(options, x, softmax)
 
 
 def _attend(options: Options, x: Arrays, softmax: Callable[[Arrays], Arrays]) -> Arrays:
     """`output` `[*B, T, N, Hv]`, `lse` `[*B, T, N]` and, before dropout, `weights`."""
-    query = _zero_beyond(x["query"], x.get("query_lengths"))
-    key, value = (_zero_beyond(x[name], x.get("key_lengths")) for name in ("key", "value"))
+    query = zero_beyond(x["query"], x.get("query_lengths"))
+    key, value = (zero_beyond(x[name], x.get("key_lengths")) for name in ("key", "value"))
     queries, heads = query.shape[-3:-1]
     keys, key_heads = key.shape[-3:-1]
     group = (key_heads, heads // max(key_heads, 1))
@@ -65,7 +66,7 @@ def _attend(options: Options, x: Arrays, softmax: Callable[[Arrays], Arrays]) ->
     grouped = _split(dropped.astype(value.dtype), -3, group)
     output = _merge(product("...kgts,...skh->...tkgh", grouped, value), -3).astype(value.dtype)
     return {
-        "output": _zero_beyond(output, x.get("query_lengths")),
+        "output": zero_beyond(output, x.get("query_lengths")),
         "lse": _fill_beyond(lse.swapaxes(-2, -3), x.get("query_lengths"), -math.inf)[..., 0],
         "weights": weights,
     }
@@ -87,7 +88,7 @@ def _fill_beyond(rows: jax.Array, lengths: jax.Array | None, fill: float) -> jax
     return rows if lengths is None else jnp.where(_below(lengths, rows.shape[-3], -3), rows, fill)
 
 
-def _zero_beyond(rows: jax.Array, lengths: jax.Array | None) -> jax.Array:
+def zero_beyond(rows: jax.Array, lengths: jax.Array | None) -> jax.Array:
     """A zero weight would not keep a NaN out of a product."""
     return _fill_beyond(rows, lengths, 0)
 

@@ -28,14 +28,22 @@ class Dropout:
     broadcast: bool
 
 
+def _high_word(x: jax.Array, multiplier: np.uint32) -> jax.Array:
+    """Of the 64-bit product. `lax.mulhi` fails to compile in a sharded program."""
+    x_high, x_low = x >> 16, x & 0xFFFF
+    m_high, m_low = multiplier >> 16, multiplier & 0xFFFF
+    middle = x_high * m_low + (x_low * m_low >> 16)
+    return x_high * m_high + (middle >> 16) + ((x_low * m_high + (middle & 0xFFFF)) >> 16)
+
+
 def philox(counter: Sequence[jax.Array], key: Sequence[jax.Array]) -> list[jax.Array]:
     """Four random words from four uint32 counters and two keys."""
     words = list(counter)
     for _ in range(_ROUNDS):
         words = [
-            jax.lax.mulhi(words[2], _MULTIPLIERS[1]) ^ words[1] ^ key[0],
+            _high_word(words[2], _MULTIPLIERS[1]) ^ words[1] ^ key[0],
             words[2] * _MULTIPLIERS[1],
-            jax.lax.mulhi(words[0], _MULTIPLIERS[0]) ^ words[3] ^ key[1],
+            _high_word(words[0], _MULTIPLIERS[0]) ^ words[3] ^ key[1],
             words[0] * _MULTIPLIERS[0],
         ]
         key = [word + step for word, step in zip(key, _KEY_STEPS, strict=True)]

@@ -5,10 +5,9 @@ import math
 from typing import Any
 
 import jax
-from jax.ad_checkpoint import checkpoint_name
 
 from jax_fused import _sharding
-from jax_fused._attention import composed
+from jax_fused._attention import composed, fused
 from jax_fused._attention.problem import AXES, Options
 from jax_fused._primitive import Arrays
 
@@ -26,18 +25,20 @@ def attend(options: Options, x: Arrays, implementation: Any, *, with_weights: bo
 
 @functools.partial(jax.jit, static_argnums=(0, 2, 3), inline=True)
 def _attend(options: Options, x: Arrays, implementation: str | None, with_weights: bool) -> Arrays:
-    x = _aligned(x)
-    reason = "this release has no fused kernel"
-    if implementation == "cuda":
-        raise ValueError(f"implementation='cuda' can't run this call: {reason}")
+    reason = (
+        "sow_weights needs the weights in memory"
+        if with_weights
+        else fused.why_unsuited(options, x)
+    )
     if implementation == "xla":
-        out = composed.plain(options, x)
+        out = composed.plain(options, _aligned(x))
+    elif reason is None:
+        return fused.attend(options, x, required=implementation == "cuda")
+    elif implementation == "cuda":
+        raise fused.refusal(reason)
     else:
-        out = composed.with_softmax_kernel(options, x, reason)
-    named = {
-        "output": checkpoint_name(out["output"], "attention_output"),
-        "lse": checkpoint_name(out["lse"], "attention_residual"),
-    }
+        out = composed.with_softmax_kernel(options, _aligned(x), reason)
+    named = fused.named_for_checkpoint(out)
     return named | {"weights": out["weights"]} if with_weights else named
 
 

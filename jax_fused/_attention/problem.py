@@ -35,6 +35,7 @@ class Options:
     """What is known while tracing."""
 
     window: _logits.Window
+    traced_scale: bool
     soft_cap: float | None = None
     dropout: "dropout.Dropout | None" = None
     precision: Any = None
@@ -90,6 +91,7 @@ def check(
     dropping, seed = dropout.check(dropout_rate, dropout_rng, broadcast_dropout)
     options = Options(
         _logits.check_window(is_causal, local_window_size),
+        _checks.is_traced(scale),
         _soft_cap(logits_soft_cap),
         dropping,
         _precision(precision),

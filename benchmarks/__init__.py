@@ -1,0 +1,1 @@
+"""Speed against XLA and cuDNN. Run `python -m benchmarks` on a GPU."""

@@ -1,0 +1,92 @@
+"""Attention, against cuDNN, or against XLA where cuDNN refuses."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+import jax_fused
+from benchmarks.case import Case, Function, normal, training
+
+Shape = tuple[int, int, int, int]  # [B, S, N, H]
+
+DENSE: tuple[Shape, ...] = (
+    (32, 512, 32, 64),
+    (4, 4096, 32, 64),
+    (16, 1024, 16, 128),
+    (4, 4096, 16, 128),
+    (1, 16384, 16, 128),
+    (4, 4096, 8, 256),
+)
+# The least geometric mean of the dense cases' speed-ups.
+MIN_MEAN_SPEEDUP = {"forward": 1.0, "train": 1.05}
+_USUAL: Shape = (4, 4096, 16, 128)
+
+_fused = functools.partial(jax_fused.dot_product_attention, implementation="cuda")
+_PEERS: dict[str, Function] = {
+    "cuDNN": functools.partial(jax.nn.dot_product_attention, implementation="cudnn"),
+    "XLA": functools.partial(jax.nn.dot_product_attention, implementation="xla"),
+    "default": _fused,
+}
+
+
+def _attention(
+    name: str,
+    shape: Shape,
+    min_speedup: float,
+    *,
+    peer: str = "cuDNN",
+    key_heads: int | None = None,
+    dtype: DTypeLike = jnp.bfloat16,
+    lengths: Any = None,
+    reproducible: bool = False,
+    **options: Any,
+) -> Iterator[Case]:
+    batch, length, heads, size = shape
+    key_shape = (batch, length, key_heads or heads, size)
+
+    def bound(attend: Function, **more: Any) -> Function:
+        def call(query: jax.Array, key: jax.Array, value: jax.Array, live: Any = None) -> Any:
+            padding = {"query_seq_lengths": live, "key_value_seq_lengths": live}
+            return attend(query, key, value, **padding, **options, **more)
+
+        return call
+
+    def arguments() -> list[jax.Array]:
+        arrays = [normal(i, own, dtype) for i, own in enumerate((shape, key_shape, key_shape))]
+        return arrays if lengths is None else [*arrays, jnp.asarray(lengths)]
+
+    ours, theirs = bound(_fused, reproducible=reproducible), bound(_PEERS[peer])
+    name = f"{name} {list(shape)}{' causal' * options.get('is_causal', False)}"
+    yield Case(f"{name}, forward", arguments, ours, {peer: theirs}, min_speedup)
+    yield Case(
+        f"{name}, train",
+        lambda: [normal(3, shape, dtype), *arguments()],
+        training(ours, 3),
+        {peer: training(theirs, 3)},
+        min_speedup,
+        tolerance=0.1,
+    )
+
+
+def cases() -> Iterator[Case]:
+    for shape in DENSE:
+        for is_causal in (False, True):
+            yield from _attention("dense", shape, 0.9, is_causal=is_causal)
+    yield from _attention("4 key heads", _USUAL, 1.0, key_heads=4, is_causal=True)
+    yield from _attention("window 512", _USUAL, 1.1, is_causal=True, local_window_size=(512, 0))
+    lengths = np.random.default_rng(0).integers(32, 513, 64, np.int32)
+    yield from _attention("lengths", (64, 512, 16, 64), 1.1, dtype=jnp.float16, lengths=lengths)
+    for shape in ((8, 4096, 8, 40), (16, 1024, 16, 72)):
+        yield from _attention("odd size", shape, 0.95)
+    for shape in ((64, 512, 12, 26), (256, 197, 12, 64)):
+        yield from _attention("odd size", shape, 2.0, peer="XLA")
+    ordered = functools.partial(
+        _attention, min_speedup=1 / 1.3, peer="default", reproducible=True, is_causal=True
+    )
+    yield from ordered("reproducible", _USUAL)
+    yield from ordered("reproducible, 1 key head", (1, 8192, 16, 128), key_heads=1)

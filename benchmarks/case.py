@@ -1,0 +1,76 @@
+"""What a row of the benchmark is, and how it is checked and measured."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from benchmarks.timing import Call, Timing, race
+
+Function = Callable[..., Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    name: str
+    arguments: Callable[[], Sequence[Any]]
+    ours: Function
+    peers: dict[str, Function]  # the fastest one counts
+    min_speedup: float
+    needed_bytes: int | None = None  # given where the job is to reach the copy rate
+    in_place: bool = False
+    tolerance: float = 0.03
+
+
+@dataclasses.dataclass(frozen=True)
+class Measurement:
+    name: str
+    ours: Timing
+    peer: Timing
+    peer_name: str
+    speedup: float
+    share_of_copy_rate: float | None
+    meets_target: bool
+
+
+MIN_SHARE_OF_COPY_RATE = 0.85
+
+
+def normal(seed: int, shape: Sequence[int], dtype: DTypeLike = jnp.bfloat16) -> jax.Array:
+    return jax.random.normal(jax.random.key(seed), shape, dtype)
+
+
+def training(function: Function, inputs: int) -> Function:
+    """Forward and backward. Takes the cotangent, `inputs` differentiated arrays, then the rest."""
+
+    def step(cotangent: jax.Array, *arguments: Any) -> Any:
+        out, pull = jax.vjp(lambda *x: function(*x, *arguments[inputs:]), *arguments[:inputs])
+        return out, pull(cotangent)
+
+    return step
+
+
+@jax.jit
+def _worst_row(actual: jax.Array, expected: jax.Array) -> jax.Array:
+    actual, expected = actual.astype(jnp.float32), expected.astype(jnp.float32)
+    size = abs(expected).max(-1) + jnp.sqrt(jnp.mean(expected**2))
+    return jnp.nan_to_num(abs(actual - expected).max(-1) / size, nan=jnp.inf).max()
+
+
+def measure(case: Case, copy_rate: float) -> Measurement:
+    arguments = case.arguments()
+    ours = Call(case.ours, arguments, case.in_place)
+    peers = {name: Call(peer, arguments) for name, peer in case.peers.items()}
+    errors = jax.tree.leaves(jax.tree.map(_worst_row, ours(), next(iter(peers.values()))()))
+    if max(errors) > case.tolerance:
+        raise ValueError(f"{case.name}: results differ from the peer's by {max(errors):.3g}")
+    timings = race({"ours": ours} | peers)
+    best = min(peers, key=lambda name: timings[name].kernel_us)
+    time = timings["ours"].kernel_us
+    speedup = timings[best].kernel_us / time
+    share = None if case.needed_bytes is None else case.needed_bytes / time / copy_rate
+    meets = speedup >= case.min_speedup and (share is None or share >= MIN_SHARE_OF_COPY_RATE)
+    return Measurement(case.name, timings["ours"], timings[best], best, speedup, share, meets)

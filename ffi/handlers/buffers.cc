@@ -1,0 +1,68 @@
+#include "handlers/buffers.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace jax_fused {
+
+DType Call::dtype(const Buffer& buffer, DTypes allowed) {
+  static constexpr std::pair<ffi::DataType, DType> kKnown[] = {
+      {ffi::PRED, DType::kBool}, {ffi::F16, DType::kF16}, {ffi::BF16, DType::kBF16},
+      {ffi::F32, DType::kF32},   {ffi::F64, DType::kF64}, {ffi::S8, DType::kS8},
+      {ffi::U8, DType::kU8},     {ffi::S16, DType::kS16}, {ffi::U16, DType::kU16},
+      {ffi::S32, DType::kS32},   {ffi::U32, DType::kU32}, {ffi::S64, DType::kS64},
+  };
+  for (const auto& [theirs, ours] : kKnown) {
+    if (theirs == buffer.element_type() && std::count(allowed.begin(), allowed.end(), ours)) {
+      return ours;
+    }
+  }
+  require(false, "a buffer has the wrong element type");
+  return *allowed.begin();
+}
+
+Dims Call::trailing(const Buffer& buffer, size_t count) {
+  static constexpr int64_t kOnes[] = {1, 1, 1, 1, 1, 1};
+  const Dims dims = buffer.dimensions();
+  if (require(dims.size() >= count, "a buffer has too few axes")) return dims.last(count);
+  return Dims(kOnes, std::min(count, std::size(kOnes)));
+}
+
+Dims Call::leading(const Buffer& buffer, size_t trailing_count) {
+  const Dims dims = buffer.dimensions();
+  const bool enough = require(dims.size() >= trailing_count, "a buffer has too few axes");
+  return dims.first(enough ? dims.size() - trailing_count : 0);
+}
+
+BroadcastIndex Call::broadcast(Dims own, Dims full) {
+  if (!require(own.size() == full.size(), "buffers differ in rank")) return {};
+  if (!require(product(full) > 0, "a result is empty")) return {};
+  int64_t run = 1, inner = 1;
+  for (size_t axis = 0; axis < full.size(); ++axis) {
+    if (own[axis] == 1) {
+      if (run != 1) inner *= full[axis];
+    } else if (require(own[axis] == full[axis] && inner == 1, "a buffer doesn't broadcast")) {
+      run *= full[axis];
+    }
+  }
+  return {Divisor(inner), Divisor(run)};
+}
+
+BatchOperand Call::operand(const Buffer& buffer, Dims batch, size_t trailing_count,
+                           DTypes allowed) {
+  if (!is_given(buffer)) return {};
+  return {buffer.untyped_data(), broadcast(leading(buffer, trailing_count), batch),
+          dtype(buffer, allowed)};
+}
+
+ffi::Error Call::fault() const {
+  return ffi::Error::InvalidArgument(std::string("jax_fused_") + name_ + ": " + fault_);
+}
+
+ffi::Error Call::outcome(cudaError_t status) const {
+  if (status == cudaSuccess) return ffi::Error::Success();
+  return ffi::Error::Internal(std::string("jax_fused_") + name_ + " failed to launch: " +
+                              cudaGetErrorName(status) + ", " + cudaGetErrorString(status));
+}
+
+}  // namespace jax_fused

@@ -1,0 +1,35 @@
+#include "kernels/attention/hopper/backward.cuh"
+#include "kernels/reduce/dkv_chunks.h"
+
+namespace jax_fused {
+namespace {
+
+template <typename T>
+cudaError_t launch_typed(const AttentionBackwardParams& params, int size, cudaStream_t stream) {
+  if (size <= 64) return Backward<T, 64>::launch(params, stream);
+  if (size <= 128) return Backward<T, 128>::launch(params, stream);
+  return Backward<T, 256>::launch(params, stream);
+}
+
+}  // namespace
+
+cudaError_t launch_hopper_attention_backward(const AttentionBackwardParams& params,
+                                             cudaStream_t stream) {
+  const AttentionShape& shape = params.inputs.shape;
+  const int size = greater(shape.head_size, shape.value_size);
+  const DType dtype = params.inputs.query.dtype;
+  JF_RETURN_IF_ERROR(dtype == DType::kF16 ? launch_typed<f16>(params, size, stream)
+                                          : launch_typed<bf16>(params, size, stream));
+  if (params.chunks == nullptr) return cudaSuccess;
+  DkvChunksParams sum = {};
+  sum.rows = int64_t{shape.batch} * shape.keys;
+  sum.parts = params.head_chunks * params.query_chunks;
+  sum.hidden = sum.row_stride = int64_t{shape.key_heads} * size;
+  sum.chunks = {params.chunks, {Divisor(1), Divisor(sum.rows)}, DType::kF32};
+  sum.dk = params.d_key;
+  sum.dv = params.d_value;
+  sum.dtype = dtype;
+  return launch_dkv_chunks(sum, stream);
+}
+
+}  // namespace jax_fused

@@ -1,0 +1,122 @@
+// The memory-bound kernels before and after the main one. A block takes one tile of queries.
+#pragma once
+
+#include "kernels/attention/hopper/backward_job.cuh"
+#include "kernels/attention/store_rows.cuh"
+#include "kernels/common/row_reduce.cuh"
+
+namespace jax_fused {
+
+inline constexpr int kRowsThreads = kConsumerWarps * kWarpSize;
+
+// Heads vary fastest, as they are neighbours in memory.
+template <typename Tiles>
+struct BlockRows {
+  int batch;
+  int head;
+  int first;
+  int live;  // how many rows from the first lie within the length
+  int64_t index;
+
+  JF_DEVICE BlockRows(const AttentionInputs& inputs, const typename Tiles::Workspace& workspace) {
+    const unsigned rest = blockIdx.x / inputs.shape.heads;
+    const int query_tile = rest % workspace.query_tiles;
+    head = blockIdx.x % inputs.shape.heads;
+    batch = rest / workspace.query_tiles;
+    first = query_tile * Tiles::kQueries;
+    live = length_of(inputs.query_lengths, batch, inputs.shape.queries) - first;
+    index = workspace.index(inputs.shape, batch, head, query_tile);
+  }
+
+  JF_DEVICE int64_t row_index(const AttentionShape& shape, int own_batch, int row) const {
+    return (own_batch * shape.queries + first + row) * shape.heads + head;
+  }
+};
+
+// Computes each row's terms, and zeroes what the main kernel adds to.
+template <typename T, typename Tiles>
+__global__ void __launch_bounds__(kRowsThreads)
+    prepare_backward(const __grid_constant__ AttentionBackwardParams params,
+                     const typename Tiles::Workspace workspace) {
+  constexpr int kWidth = 8, kLanes = Tiles::kHeadSize / kWidth;
+  constexpr int kRowsAtOnce = kRowsThreads / kLanes, kPasses = Tiles::kQueries / kRowsAtOnce;
+  const AttentionShape& shape = params.inputs.shape;
+  const BlockRows<Tiles> rows(params.inputs, workspace);
+  if (blockIdx.x == 0 && threadIdx.x == 0) *workspace.counter = 0;
+  if (rows.live <= 0) return;
+
+  const auto index_in = [&](const BatchOperand& operand, int row) {
+    return rows.row_index(shape, operand.batch(rows.batch), row);
+  };
+  const int column = threadIdx.x % kLanes * kWidth;
+  Pack<T, kWidth> output[kPasses], d_output[kPasses];
+  float lse[kPasses], d_lse[kPasses];
+#pragma unroll
+  for (int pass = 0; pass < kPasses; ++pass) {
+    const int row = pass * kRowsAtOnce + threadIdx.x / kLanes;
+    const auto address = [&](const BatchOperand& operand) {
+      return static_cast<const T*>(operand.data) + index_in(operand, row) * shape.value_size +
+             column;
+    };
+    const auto term = [&](const BatchOperand& operand, float otherwise) {
+      const bool is_read = row < rows.live && column == 0 && operand.data != nullptr;
+      return is_read ? static_cast<const float*>(operand.data)[index_in(operand, row)] : otherwise;
+    };
+    if (row < rows.live && column < shape.value_size) {
+      output[pass].load(address(params.output));
+      d_output[pass].load(address(params.d_output));
+    }
+    lse[pass] = term(params.lse, -kInfinity<float>);
+    d_lse[pass] = term(params.d_lse, 0);
+  }
+
+  const int64_t part = rows.index * kConsumerWarps + threadIdx.x / kWarpSize;
+#pragma unroll
+  for (auto& vector : workspace.dq[part].vectors) vector[sm90::lane_index()] = {};
+  if (sm90::lane_index() == 0) workspace.progress[part] = 0;
+
+#pragma unroll
+  for (int pass = 0; pass < kPasses; ++pass) {
+    Sum<float> dot = {0};
+#pragma unroll
+    for (int e = 0; e < kWidth; ++e) {
+      dot.value += output[pass].template as<float>(e) * d_output[pass].template as<float>(e);
+    }
+#pragma unroll
+    for (int step = 1; step < kLanes; step *= 2) dot.value += __shfl_xor_sync(~0u, dot.value, step);
+    if (column != 0) continue;
+    const int row = pass * kRowsAtOnce + threadIdx.x / kLanes;
+    const bool is_empty = lse[pass] == -kInfinity<float>;
+    workspace.terms[rows.index].lse[row] = is_empty ? kInfinity<float> : lse[pass] * kLog2E;
+    workspace.terms[rows.index].delta[row] = is_empty ? 0 : dot.value - d_lse[pass];
+  }
+}
+
+// Scales the summed dQ, rounds it and puts it in rows.
+template <typename Out, typename Tiles>
+__global__ void __launch_bounds__(kRowsThreads)
+    finish_d_query(const __grid_constant__ AttentionBackwardParams params,
+                   const typename Tiles::Workspace workspace) {
+  const AttentionShape& shape = params.inputs.shape;
+  const BlockRows<Tiles> rows(params.inputs, workspace);
+  const auto& part = workspace.dq[rows.index * kConsumerWarps + threadIdx.x / kWarpSize];
+  typename Tiles::Dq dq = {};
+  if (rows.live > 0) {
+#pragma unroll
+    for (int i = 0; i < Tiles::DqPart::kVectors; ++i) {
+      const float4 vector = part.vectors[i][sm90::lane_index()];
+      memcpy(dq.values + 4 * i, &vector, sizeof(vector));
+    }
+  }
+  const float scale =
+      params.unscaled_d_query ? 1 : entry_of<float>(params.inputs.scale, rows.batch);
+  const int group = threadIdx.x / sm90::kWarpgroupSize;
+  const int row = Tiles::dq_row(group), column = Tiles::dq_column(group);
+  Out* first = static_cast<Out*>(params.d_query) +
+               rows.row_index(shape, rows.batch, row) * shape.head_size + column;
+  store_rows<Out>(dq, {scale, scale},
+                  {first, int64_t{shape.heads} * shape.head_size, shape.queries - rows.first - row,
+                   shape.head_size - column});
+}
+
+}  // namespace jax_fused

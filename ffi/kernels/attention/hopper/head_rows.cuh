@@ -1,0 +1,62 @@
+// Loads tiles of one head from an array [batch, rows, heads, size], with zeros beyond a length.
+#pragma once
+
+#include "kernels/common/operand.h"
+#include "kernels/sm90/pipeline.cuh"
+#include "kernels/sm90/tile.cuh"
+#include "kernels/sm90/tma.cuh"
+
+namespace jax_fused {
+
+// Where a tile starts.
+struct RowsPlace {
+  int batch;
+  int head;
+  int row;
+  int length;
+};
+
+// The TMA fills with zeros only beyond a tensor's own bounds. So the map has a last axis that also
+// steps by rows: it slides the array until a sequence's end meets the bound of the row axis. What
+// lies beyond a length is then never read, and may be NaN.
+struct HeadRows {
+  CUtensorMap map;
+  BroadcastIndex batch;
+  int rows;
+
+  cudaError_t describe(const BatchOperand& array, int length, int heads, int size, int tile_rows);
+
+  template <typename Tile>
+  JF_DEVICE void load(Tile& tile, const RowsPlace& place, sm90::Mbarrier& barrier) const {
+#pragma unroll
+    for (int slab = 0; slab < Tile::kSlabs; ++slab) {
+      sm90::load_box(tile.slabs[slab], map, coordinates(place, slab), barrier);
+    }
+  }
+
+  // For a whole warp: loads the next stage of a pipeline, once that is free.
+  template <typename Tile, int kStages>
+  JF_DEVICE void feed(sm90::Pipeline<kStages>& pipeline, sm90::Cursor<kStages>& at,
+                      Tile (&tiles)[kStages], const RowsPlace& place) const {
+    pipeline.wait_empty(at);
+    if (sm90::elect_one()) load(tiles[at.stage()], place, pipeline.expect(at, Tile::kBytes));
+    at.advance();
+  }
+
+  // For a whole warp: brings a tile into the L2 cache while its buffer is still in use.
+  template <typename Tile>
+  JF_DEVICE void prefetch(const RowsPlace& place) const {
+    if (!sm90::elect_one()) return;
+#pragma unroll
+    for (int slab = 0; slab < Tile::kSlabs; ++slab)
+      sm90::prefetch_box(map, coordinates(place, slab));
+  }
+
+ private:
+  JF_DEVICE int4 coordinates(const RowsPlace& place, int slab) const {
+    return {slab * sm90::kSlabColumns, rows - place.length + place.row, place.head,
+            batch(place.batch) * rows + place.length};
+  }
+};
+
+}  // namespace jax_fused

@@ -1,0 +1,94 @@
+// What the persistent, warp-specialised kernels share: one block on each multiprocessor, in which
+// warp 0 loads, the next three write the tiles that have nothing to compute, and two more
+// warpgroups compute.
+#pragma once
+
+#include "kernels/attention/schedule.h"
+#include "kernels/common/launch.cuh"
+#include "kernels/sm90/mbarrier.cuh"
+#include "kernels/sm90/warpgroup.cuh"
+
+namespace jax_fused {
+
+inline constexpr int kMaxSharedBytes = 227 * 1024;
+inline constexpr int kConsumerGroups = 2;
+inline constexpr int kConsumerWarps = 4 * kConsumerGroups;
+inline constexpr int kPersistentThreads = (1 + kConsumerGroups) * sm90::kWarpgroupSize;
+
+template <typename Shared>
+JF_DEVICE Shared& shared_storage() {
+  static_assert(sizeof(Shared) <= kMaxSharedBytes);
+  extern __shared__ __align__(1024) uint8_t shared_bytes[];
+  return *reinterpret_cast<Shared*>(shared_bytes);
+}
+
+// Gives the loading warp its block's turns in a Schedule: from a counter that all blocks share, or
+// with none by going round.
+class TurnTaker {
+ public:
+  JF_DEVICE explicit TurnTaker(int* counter) : counter_(counter) { ask(); }
+
+  // Apart from `take`, so that loads can be issued while the answer is on its way.
+  JF_DEVICE void ask() {
+    if (counter_ == nullptr) {
+      turn_ = round_++ * gridDim.x + blockIdx.x;
+    } else if (sm90::lane_index() == 0) {
+      turn_ = atomicAdd(counter_, 1);
+    }
+  }
+
+  JF_DEVICE int take() const { return sm90::uniform(turn_); }
+
+ private:
+  int* counter_;
+  int round_ = 0;
+  int turn_ = 0;
+};
+
+inline cudaError_t count_multiprocessors(int* count) {
+  static PerDevice counts;
+  return counts.get(count, [](int device, int* value) {
+    return cudaDeviceGetAttribute(value, cudaDevAttrMultiProcessorCount, device);
+  });
+}
+
+// `Kernel` has the types Job, Shared, Producer and Consumer, and the functions used here.
+template <typename Kernel>
+__global__ void __launch_bounds__(kPersistentThreads, 1)
+    persistent(const __grid_constant__ typename Kernel::Job job) {
+  auto& shared = shared_storage<typename Kernel::Shared>();
+  if (threadIdx.x == 0) {
+    Kernel::set_up(job, shared);
+    sm90::Mbarrier::publish_inits();
+  }
+  __syncthreads();
+  const int warp = sm90::uniform(threadIdx.x / kWarpSize);
+  if (warp < 4) {
+    sm90::shrink_registers<40>();
+    if (warp == 0) return typename Kernel::Producer(job, shared).run();
+    if (job.is_even) return;
+#pragma unroll 1
+    for (int turn = (warp - 1) * gridDim.x + blockIdx.x; turn < job.schedule.tiles();
+         turn += 3 * gridDim.x) {
+      Kernel::write_if_empty(job, job.schedule.at(turn));
+    }
+  } else {
+    sm90::grow_registers<232>();
+    typename Kernel::Consumer(job, shared, warp / 4 - 1).run();
+  }
+}
+
+template <typename Kernel>
+cudaError_t launch_persistent(const typename Kernel::Job& job, int blocks, cudaStream_t stream) {
+  static PerDevice allowed;
+  int shared_bytes;
+  JF_RETURN_IF_ERROR(allowed.get(&shared_bytes, [](int, int* bytes) {
+    *bytes = sizeof(typename Kernel::Shared);
+    return cudaFuncSetAttribute(persistent<Kernel>, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                *bytes);
+  }));
+  const Grid grid = {blocks, kPersistentThreads, 1, shared_bytes};
+  return launch(persistent<Kernel>, grid, stream, job);
+}
+
+}  // namespace jax_fused

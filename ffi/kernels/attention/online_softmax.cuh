@@ -1,0 +1,74 @@
+// The softmax of a thread's two rows, as their scores arrive tile by tile. Logits are in base 2.
+#pragma once
+
+#include "kernels/common/logits.cuh"
+
+namespace jax_fused {
+
+class OnlineSoftmax {
+ public:
+  // What the earlier tiles' output must be multiplied by.
+  struct Correction {
+    float factors[2];
+    bool is_needed;  // by any lane of the warp
+  };
+
+  // Turns scores into weights that aren't normalised. `scale` is positive.
+  template <bool kFirst, typename Fragment>
+  JF_DEVICE Correction absorb(Fragment& scores, float scale) {
+    Correction correction;
+    bool grew = false;
+    float bases[2];
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      float tops[2] = {scores.at(r, 0), scores.at(r, 1)};
+#pragma unroll
+      for (int c = 2; c < Fragment::kPerRow; ++c) tops[c % 2] = fmaxf(tops[c % 2], scores.at(r, c));
+      const float top =
+          scale * across_row(fmaxf(tops[0], tops[1]), [](float a, float b) { return fmaxf(a, b); });
+      if constexpr (kFirst) {
+        top_[r] = top;
+      } else {
+        const bool grows = top > top_[r] + kSlack;
+        correction.factors[r] = grows ? fast_exp2(top_[r] - top) : 1;
+        top_[r] = grows ? top : top_[r];
+        grew |= grows;
+      }
+      bases[r] = exponent_base(top_[r]);
+    }
+    float sums[2] = {};
+    scores.for_each([&](float& score, int r, int c) {
+      score = fast_exp2(fmaf(score, scale, -bases[r]));
+      sums[r] = c == 0 ? score : sums[r] + score;
+    });
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      total_[r] = kFirst ? sums[r] : fmaf(total_[r], correction.factors[r], sums[r]);
+    }
+    correction.is_needed = !kFirst && __any_sync(~0u, grew);
+    return correction;
+  }
+
+  // Gives the factor that normalises row r, and its log-sum-exp: 0 and -inf if it saw no key.
+  JF_DEVICE void finish(int r, float& factor, float& lse) const {
+    const float total = across_row(total_[r], [](float a, float b) { return a + b; });
+    factor = total == 0 ? 0 : reciprocal(total);
+    lse = (top_[r] + __log2f(total)) * (1 / kLog2E);
+  }
+
+ private:
+  // The top may lag this far behind the true maximum, so that most tiles correct nothing. Weights
+  // then reach 2^kSlack, which is far inside the range of float16.
+  static constexpr float kSlack = 6;
+
+  template <typename Combine>
+  static JF_DEVICE float across_row(float value, Combine combine) {
+    value = combine(value, __shfl_xor_sync(~0u, value, 1));
+    return combine(value, __shfl_xor_sync(~0u, value, 2));
+  }
+
+  float top_[2];
+  float total_[2];  // of this thread's columns
+};
+
+}  // namespace jax_fused

@@ -1,0 +1,70 @@
+// The order in which a persistent grid takes tiles.
+#pragma once
+
+#include "kernels/common/index.h"
+
+namespace jax_fused {
+
+// A unit is a run of tiles that read the same data: those of one head of one sequence. A unit's
+// tiles are ranked from the longest to the shortest, and are always taken in that order.
+struct Ticket {
+  int unit;
+  int rank;
+};
+
+// Units form sections whose data fit in the L2 cache together. Within a section, all tiles of one
+// rank come before the next rank. The last section may be larger: it takes many short tiles to
+// even out the time at which the blocks finish.
+class Schedule {
+ public:
+  Schedule() = default;
+  Schedule(int units, int ranks, int section_units, int last_section_units)
+      : tiles_(units * ranks),
+        units_(units),
+        ranks_(ranks),
+        last_(clamped(last_section_units, 1, units)),
+        section_(clamped(section_units, 1, units)),
+        section_tiles_(section_.value() * ranks) {
+    const int first_units = (units - last_.value()) % section_.value();
+    first_ = Divisor(greater(first_units, 1));
+    first_units_ = first_units;
+  }
+
+  JF_HOST_DEVICE int tiles() const { return tiles_; }
+
+  JF_HOST_DEVICE Ticket at(int turn) const {
+    const int last_unit = units_ - last_.value<int>();
+    if (turn >= last_unit * ranks_) return within(last_, last_unit, turn - last_unit * ranks_);
+    if (turn < first_units_ * ranks_) return within(first_, 0, turn);
+    int section = turn - first_units_ * ranks_;
+    const int place = section_tiles_.take_remainder(section);
+    return within(section_, first_units_ + section * section_.value<int>(), place);
+  }
+
+ private:
+  static JF_HOST_DEVICE Ticket within(const Divisor& units, int first_unit, int place) {
+    const int unit = units.take_remainder(place);
+    return {first_unit + unit, place};
+  }
+
+  int tiles_;
+  int units_;
+  int ranks_;
+  int first_units_;  // the units that are left over form the first section
+  Divisor first_;
+  Divisor last_;
+  Divisor section_;
+  Divisor section_tiles_;
+};
+
+// `sharers` neighbouring units read the same `shared_bytes`.
+inline Schedule plan_schedule(int units, int ranks, int sharers, int64_t shared_bytes, bool is_even,
+                              int blocks) {
+  if (is_even) return Schedule(units, ranks, sharers, sharers);
+  constexpr int64_t kCachedBytes = 16 << 20;
+  const int section =
+      lesser<int64_t>(greater<int64_t>(kCachedBytes / shared_bytes, 1) * sharers, units);
+  return Schedule(units, ranks, section, greater(section, ceil_div(2 * blocks, ranks)));
+}
+
+}  // namespace jax_fused

@@ -1,0 +1,47 @@
+#include "kernels/reduce/dkv_chunks.h"
+#include "kernels/reduce/ordered_sum.cuh"
+
+namespace jax_fused {
+namespace {
+
+template <typename T, bool kVector, int kInFlight>
+__global__ void __launch_bounds__(kSumThreads)
+    dkv_chunks(const __grid_constant__ DkvChunksParams params, const SumLayout layout) {
+  const SumSlice<T, kVector> slice(layout);
+  if (slice.is_empty()) return;
+  const int64_t row = slice.batch();
+  const bool live = params.live.data == nullptr ||
+                    static_cast<const bool*>(params.live.data)[params.live.batch(row)];
+  const int64_t start = params.chunks.batch(row) * params.parts * 2 * params.hidden;
+  Accumulator<T> dkv[2][SumSlice<T, kVector>::kWidth];
+  slice.template sum<kInFlight>(static_cast<const T*>(params.chunks.data) + start,
+                                live ? params.parts : 0, params.hidden, dkv);
+  dispatch<f16, bf16, float, double>(params.dtype, [&](auto type) {
+    const auto row_of = [&](void* array) {
+      return static_cast<decltype(type)*>(array) + row * params.row_stride;
+    };
+    if (!live) slice.store(row_of(params.dq), dkv[0]);  // the sum of no chunks
+    slice.store(row_of(params.dk), dkv[0]);
+    slice.store(row_of(params.dv), dkv[1]);
+  });
+}
+
+}  // namespace
+
+cudaError_t launch_dkv_chunks(const DkvChunksParams& params, cudaStream_t stream) {
+  cudaError_t status = cudaErrorInvalidValue;
+  dispatch<f16, bf16, float, double>(params.chunks.dtype, [&](auto type) {
+    using T = decltype(type);
+    const bool vector = params.hidden * sizeof(T) % kVectorBytes == 0 &&
+                        is_aligned(params.chunks.data, kVectorBytes) &&
+                        is_aligned(params.dq, kVectorBytes) &&
+                        is_aligned(params.dk, kVectorBytes) && is_aligned(params.dv, kVectorBytes);
+    status = launch_sum<T>(vector, 2 * params.parts, [&](auto is_vector, auto in_flight) {
+      const SumLayout layout = SumSlice<T, is_vector()>::layout(params.rows, params.hidden);
+      return launch(dkv_chunks<T, is_vector(), in_flight()>, layout.grid(), stream, params, layout);
+    });
+  });
+  return status;
+}
+
+}  // namespace jax_fused

@@ -1,0 +1,59 @@
+// A ring of buffers that one producer fills and several warps read.
+#pragma once
+
+#include "kernels/sm90/mbarrier.cuh"
+#include "kernels/sm90/warpgroup.cuh"
+
+namespace jax_fused::sm90 {
+
+// One thread's place in a ring.
+template <int kStages>
+struct Cursor {
+  uint32_t count = 0;  // modulo two laps
+
+  JF_DEVICE int stage() const {
+    return kStages & (kStages - 1) ? (count < kStages ? count : count - kStages) : count % kStages;
+  }
+  JF_DEVICE uint32_t parity() const {
+    return kStages & (kStages - 1) ? count >= kStages : count / kStages % 2;
+  }
+  JF_DEVICE void advance() {
+    ++count;
+    if (kStages & (kStages - 1) && count == 2 * kStages) count = 0;
+  }
+};
+
+template <int kStages>
+class Pipeline {
+ public:
+  using Place = Cursor<kStages>;
+
+  JF_DEVICE void init(int reading_warps) {
+    for (int stage = 0; stage < kStages; ++stage) {
+      full_[stage].init(1);
+      empty_[stage].init(reading_warps);
+    }
+  }
+
+  // For the producer. On the first lap, the phase "before the first" counts as ended.
+  JF_DEVICE void wait_empty(Place at) { empty_[at.stage()].wait(at.parity() ^ 1); }
+
+  // For one thread of the producer. Returns the barrier on which the copies count their bytes.
+  JF_DEVICE Mbarrier& expect(Place at, int bytes) {
+    full_[at.stage()].arrive_expecting(bytes);
+    return full_[at.stage()];
+  }
+
+  JF_DEVICE void wait_full(Place at) { full_[at.stage()].wait(at.parity()); }
+
+  // For each reading warp, once all its lanes have finished with the stage.
+  JF_DEVICE void release(Place at) {
+    if (elect_one()) empty_[at.stage()].arrive();
+  }
+
+ private:
+  Mbarrier full_[kStages];
+  Mbarrier empty_[kStages];
+};
+
+}  // namespace jax_fused::sm90

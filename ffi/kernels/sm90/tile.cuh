@@ -1,0 +1,147 @@
+// Tiles in shared memory and in registers, and their products.
+#pragma once
+
+#include "kernels/common/pack.cuh"
+#include "kernels/sm90/mbarrier.cuh"
+#include "kernels/sm90/warpgroup.cuh"
+#include "kernels/sm90/wgmma.cuh"
+
+namespace jax_fused::sm90 {
+
+inline constexpr int kSlabColumns = 64;
+inline constexpr int kSlabRowBytes = 128;
+
+// A corner of a SharedTile with kRows rows, as the tensor cores address it.
+template <typename T, int kRows, bool kTransposed>
+struct TileView {
+  uint32_t address;  // in units of 16 bytes
+
+  // The descriptor of the 16 terms from `k` on.
+  JF_DEVICE uint64_t descriptor(int k) const {
+    constexpr uint32_t kSlab = kRows * kSlabRowBytes / 16, kEightRows = 8 * kSlabRowBytes / 16;
+    constexpr uint32_t kSwizzle128 = 1 << 30;
+    const uint32_t step =
+        kTransposed ? k * kSlabRowBytes / 16 : k / kSlabColumns * kSlab + k % kSlabColumns / 8;
+    return uint64_t{kSwizzle128 | kEightRows} << 32 | (address + step + (kSlab << 16));
+  }
+};
+
+// Slabs of 64 columns. Within one, the 16-byte pieces of row r are permuted by xor with r % 8:
+// the TMA's 128-byte swizzle, which spares bank conflicts.
+template <typename T, int kRows, int kColumns>
+struct alignas(1024) SharedTile {
+  static constexpr int kSlabs = kColumns / kSlabColumns;
+  static constexpr int kBytes = kRows * kColumns * sizeof(T);
+  static_assert(kRows % 8 == 0 && kColumns % kSlabColumns == 0);
+
+  T slabs[kSlabs][kRows][kSlabColumns];
+
+  // As a factor that is summed over its columns, from `row` on.
+  JF_DEVICE TileView<T, kRows, false> rows_from(int row) const {
+    return {shared_address(this) / 16 + row * (kSlabRowBytes / 16)};
+  }
+
+  // As a factor that is summed over its rows, from `column` on, a multiple of 64.
+  JF_DEVICE TileView<T, kRows, true> columns_from(int column) const {
+    return {shared_address(this) / 16 + column / kSlabColumns * (kRows * kSlabRowBytes / 16)};
+  }
+};
+
+// A warpgroup's 64 x kColumns sums. A thread has two rows, and two of every eight columns.
+template <int kColumns>
+struct Accumulator {
+  static constexpr int kPerRow = kColumns / 4;
+
+  float values[2 * kPerRow];
+
+  static JF_DEVICE int row(int r) { return warp_in_group() * kWarpRows + lane_index() / 4 + 8 * r; }
+  static JF_DEVICE int column(int c) { return c / 2 * 8 + lane_index() % 4 * 2 + c % 2; }
+
+  JF_DEVICE float& at(int r, int c) { return values[c / 2 * 4 + 2 * r + c % 2]; }
+  JF_DEVICE float at(int r, int c) const { return values[c / 2 * 4 + 2 * r + c % 2]; }
+
+  template <typename Visit>
+  JF_DEVICE void for_each(Visit visit) {
+#pragma unroll
+    for (int i = 0; i < 2 * kPerRow; ++i) visit(values[i], i / 2 % 2, i / 4 * 2 + i % 2);
+  }
+
+  // Keeps the compiler from moving uses of the values across a product's start or its wait.
+  JF_DEVICE void pin() {
+#pragma unroll
+    for (int i = 0; i < 2 * kPerRow; ++i) asm volatile("" : "+f"(values[i])::"memory");
+  }
+};
+
+// An Accumulator rounded to T, which has the layout of a left factor in registers.
+template <typename T, int kColumns>
+struct Rounded {
+  uint32_t words[kColumns / 4];
+
+  JF_DEVICE void assign(const Accumulator<kColumns>& sums) {
+#pragma unroll
+    for (int i = 0; i < kColumns / 4; ++i) {
+      words[i] = Pack<T, 2>::pair(sums.values[2 * i], sums.values[2 * i + 1]);
+    }
+  }
+
+  JF_DEVICE void pin() {
+#pragma unroll
+    for (int i = 0; i < kColumns / 4; ++i) asm volatile("" : "+r"(words[i])::"memory");
+  }
+
+  // `column` is a multiple of kColumns.
+  template <int kRows, int kWidth>
+  JF_DEVICE void store(SharedTile<T, kRows, kWidth>& tile, int row, int column) const {
+    const int lane = lane_index();
+    const int first_piece = column % kSlabColumns / 8 + lane / 16;
+    const uint32_t start = shared_address(
+        tile.slabs[column / kSlabColumns][row + warp_in_group() * kWarpRows + lane % 16]);
+    const uint32_t swizzled = start + 16 * (first_piece ^ lane % 8);
+#pragma unroll
+    for (int k = 0; k < kColumns / 16; ++k) {
+      const uint32_t address = (swizzled ^ k % 4 * 32) + k / 4 * kRows * kSlabRowBytes;
+      asm volatile(
+          "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+          "r"(words[4 * k]), "r"(words[4 * k + 1]), "r"(words[4 * k + 2]), "r"(words[4 * k + 3])
+          : "memory");
+    }
+  }
+};
+
+// Each starts `sums = a b`, or `sums += a b`, as one group of products over kTerms terms.
+template <int kTerms, int kColumns, typename T, int kRowsA, bool kTransposedA, int kRowsB,
+          bool kTransposedB>
+JF_DEVICE void start_product(Accumulator<kColumns>& sums, TileView<T, kRowsA, kTransposedA> a,
+                             TileView<T, kRowsB, kTransposedB> b, bool accumulate = false) {
+  begin_products();
+#pragma unroll
+  for (int k = 0; k < kTerms; k += 16) {
+    Wgmma<kColumns>::template run<T, kTransposedA, kTransposedB>(
+        sums.values, a.descriptor(k), b.descriptor(k), accumulate || k > 0);
+  }
+  commit_products();
+}
+
+template <int kTerms, int kColumns, typename T, int kRowsB, bool kTransposedB>
+JF_DEVICE void start_product(Accumulator<kColumns>& sums, Rounded<T, kTerms>& a,
+                             TileView<T, kRowsB, kTransposedB> b, bool accumulate) {
+  a.pin();
+  sums.pin();
+  begin_products();
+#pragma unroll
+  for (int k = 0; k < kTerms; k += 16) {
+    Wgmma<kColumns>::template run<T, kTransposedB>(sums.values, a.words + k / 4, b.descriptor(k),
+                                                   accumulate || k > 0);
+  }
+  commit_products();
+}
+
+// Waits for all but the last kPending groups, which must include those that write `done`.
+template <int kPending, typename... Done>
+JF_DEVICE void finish_products(Done&... done) {
+  wait_products<kPending>();
+  (done.pin(), ...);
+}
+
+}  // namespace jax_fused::sm90

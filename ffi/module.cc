@@ -1,0 +1,37 @@
+// Hands the handlers, and what they were built for, to Python.
+#include <cuda_runtime_api.h>
+#include <nanobind/nanobind.h>
+
+#include "handlers/handlers.h"
+
+namespace nb = nanobind;
+
+NB_MODULE(_ffi, module) {
+  module.attr("architectures") = JAX_FUSED_ARCHITECTURES;
+  module.attr("jaxlib_version") = JAX_FUSED_JAXLIB_VERSION;
+  module.attr("runtime_version") = CUDART_VERSION;
+
+  // 0 where there is no driver. Creates no context.
+  module.def("driver_version", [] {
+    int version = 0;
+    cudaDriverGetVersion(&version);
+    return version;
+  });
+
+  module.def("handlers", [] {
+    nb::dict handlers;
+    const auto add = [&](const char* name, XLA_FFI_Handler* handler) {
+      handlers[name] = nb::capsule(reinterpret_cast<void*>(handler));
+    };
+    add("jax_fused_softmax", jax_fused::softmax_handler());
+    add("jax_fused_softmax_backward", jax_fused::softmax_backward_handler());
+    add("jax_fused_reduce_split_k", jax_fused::reduce_split_k_handler());
+    add("jax_fused_reduce_dkv_chunks", jax_fused::reduce_dkv_chunks_handler());
+    add("jax_fused_resize_rows", jax_fused::resize_rows_handler());
+#ifdef JAX_FUSED_HOPPER
+    add("jax_fused_attention", jax_fused::attention_handler());
+    add("jax_fused_attention_backward", jax_fused::attention_backward_handler());
+#endif
+    return handlers;
+  });
+}

@@ -1,0 +1,81 @@
+"""Sizes the workspace of the fused backward pass, and decides how to split its work."""
+
+from typing import NamedTuple
+
+from jax_fused._logits import Window
+
+HOPPER_MULTIPROCESSORS = 132  # assumed when there is no GPU to ask
+
+# Times are in steps: one query tile against one key tile, on one multiprocessor.
+_TILE_OVERHEAD = 2
+_CHUNKED_OVERHEAD = 5  # a chunk's float32 dK and dV are written, then read again
+
+
+class Sizes(NamedTuple):
+    batch: int
+    queries: int
+    keys: int
+    heads: int
+    key_heads: int
+    head_size: int  # the larger of the two
+
+    @property
+    def padded_head_size(self) -> int:
+        return next(size for size in (64, 128, 256) if size >= self.head_size)
+
+    @property
+    def tile(self) -> tuple[int, int]:
+        """Queries and keys, as in ffi/kernels/attention/hopper/backward_job.cuh."""
+        return {64: (128, 128), 128: (64, 128), 256: (64, 64)}[self.padded_head_size]
+
+
+class Chunks(NamedTuple):
+    """How many ways a key tile's work is split over its group's heads, and over the queries."""
+
+    heads: int
+    queries: int
+
+    @property
+    def parts(self) -> int:
+        return self.heads * self.queries
+
+
+def _ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def workspace_words(sizes: Sizes) -> int:
+    """For each query: float32 dQ, two terms, and room for the counters."""
+    rows = sizes.batch * sizes.heads * _ceil_div(sizes.queries, 128) * 128
+    return rows * (sizes.padded_head_size + 3)
+
+
+def choose_chunks(sizes: Sizes, window: Window, multiprocessors: int) -> Chunks:
+    """The split with the least estimated time. One chunk, unless key tiles are scarce."""
+    tile_queries, tile_keys = sizes.tile
+    group = sizes.heads // sizes.key_heads
+    key_tiles = sizes.batch * sizes.key_heads * _ceil_div(sizes.keys, tile_keys)
+    reach = sizes.queries
+    if window.left is not None and window.right is not None:
+        reach = min(reach, window.left + window.right + tile_keys + tile_queries)
+    query_tiles = _ceil_div(reach, tile_queries)
+    is_triangle = not window.is_open and reach == sizes.queries
+
+    def time(chunks: Chunks) -> float:
+        steps = group // chunks.heads * _ceil_div(query_tiles, chunks.queries)
+        overhead = _TILE_OVERHEAD if chunks.parts == 1 else _CHUNKED_OVERHEAD
+        tiles = key_tiles * chunks.parts
+        if is_triangle:
+            # Falling lengths pack well, unless the longest alone is most of a block's share.
+            return max(1.3 * steps + overhead, tiles / multiprocessors * (steps / 2 + overhead))
+        return _ceil_div(tiles, multiprocessors) * (steps + overhead)
+
+    # The limit keeps the chunks' memory small: 256 KB at most for each of these tiles.
+    most = max(1, 8 * multiprocessors // key_tiles)
+    splits = [
+        Chunks(heads, queries)
+        for heads in range(1, min(group, most) + 1)
+        if group % heads == 0
+        for queries in range(1, min(query_tiles, most // heads) + 1)
+    ]
+    return min(splits, key=lambda chunks: (time(chunks), chunks.parts, chunks.queries))
