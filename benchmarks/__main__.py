@@ -6,12 +6,13 @@ import json
 import re
 import statistics
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
 
 from benchmarks import attention, blocks
-from benchmarks.case import Measurement, measure
+from benchmarks.case import Measurement, compile_case, measure
 from benchmarks.timing import copy_rate
 
 COLUMNS = (
@@ -32,7 +33,7 @@ def _cells(row: Measurement) -> tuple[str, ...]:
         row.peer_name,
         f"{row.speedup:.2f}x",
         "" if row.share_of_copy_rate is None else f"{row.share_of_copy_rate:.0%}",
-        "met" if row.meets_target else "MISSED",
+        "met" if row.meets_target else "MISSED" if row.agrees else "WRONG RESULT",
     )
 
 
@@ -62,13 +63,15 @@ def main() -> int:
     if not cases:
         parser.error(f"-k {arguments.k!r} matches no case")
 
+    with ThreadPoolExecutor() as pool:
+        programs = list(pool.map(compile_case, cases))
     rate, card = copy_rate(), jax.devices()[0].device_kind
     print(f"{card}, jax {jax.__version__}, copy rate {rate / 1e6:.2f} TB/s\n")
     _print_row(COLUMNS)
     _print_row(("---",) * len(COLUMNS))
     rows = []
-    for case in cases:
-        rows.append(measure(case, rate))
+    for case, compiled in zip(cases, programs, strict=True):
+        rows.append(measure(case, compiled, rate))
         _print_row(_cells(rows[-1]))
     if arguments.json:
         report = {"card": card, "jax": jax.__version__, "rows": list(map(dataclasses.asdict, rows))}

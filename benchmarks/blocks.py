@@ -15,6 +15,7 @@ from benchmarks.case import Case, normal, training
 from jax_fused import reference
 
 MIN_SPEEDUP = 0.95
+DRAM_READ_BYTES = 64  # the least that the GPU fetches, so a row that is cut costs whole pieces
 
 
 def _jax_nn_softmax(
@@ -120,12 +121,13 @@ def _dkv_chunks(chunks: int, total: int = 32768, live: int = 30000) -> Case:
 
 def _padding(dtype: DTypeLike, narrow: int, wide: int) -> Iterator[Case]:
     rows, kind = (65536, 3, 16), jnp.dtype(dtype)
+    kept = -(-narrow * kind.itemsize // DRAM_READ_BYTES) * DRAM_READ_BYTES
     for verb, before, after in (("pad", narrow, wide), ("unpad", wide, narrow)):
         yield _against_reference(
             f"{verb} {kind} {before} to {after}",
             f"{verb}_heads",
             lambda before=before: [(30 * normal(1, (*rows, before))).astype(kind)],
-            math.prod(rows) * (narrow + after) * kind.itemsize,
+            math.prod(rows) * (min(before * kind.itemsize, kept) + after * kind.itemsize),
             size=after,
         )
 

@@ -33,6 +33,7 @@ class Measurement:
     peer_name: str
     speedup: float
     share_of_copy_rate: float | None
+    agrees: bool  # with the first peer's results
     meets_target: bool
 
 
@@ -56,21 +57,31 @@ def training(function: Function, inputs: int) -> Function:
 @jax.jit
 def _worst_row(actual: jax.Array, expected: jax.Array) -> jax.Array:
     actual, expected = actual.astype(jnp.float32), expected.astype(jnp.float32)
-    size = abs(expected).max(-1) + jnp.sqrt(jnp.mean(expected**2))
+    # A row whose terms cancel is held to the size of a typical row.
+    largest = abs(expected).max(-1)
+    size = largest + jnp.sqrt(jnp.mean(largest**2))
     return jnp.nan_to_num(abs(actual - expected).max(-1) / size, nan=jnp.inf).max()
 
 
-def measure(case: Case, copy_rate: float) -> Measurement:
+def compile_case(case: Case) -> dict[str, Any]:
+    shapes = jax.eval_shape(case.arguments)
+    ours = jax.jit(case.ours, donate_argnums=(0,) if case.in_place else ())
+    jitted = {"ours": ours} | {name: jax.jit(peer) for name, peer in case.peers.items()}
+    return {name: function.lower(*shapes).compile() for name, function in jitted.items()}
+
+
+def measure(case: Case, compiled: dict[str, Any], copy_rate: float) -> Measurement:
     arguments = case.arguments()
-    ours = Call(case.ours, arguments, case.in_place)
-    peers = {name: Call(peer, arguments) for name, peer in case.peers.items()}
+    peers = {name: Call(program, arguments) for name, program in compiled.items()}
+    ours = peers.pop("ours")
     errors = jax.tree.leaves(jax.tree.map(_worst_row, ours(), next(iter(peers.values()))()))
-    if max(errors) > case.tolerance:
-        raise ValueError(f"{case.name}: results differ from the peer's by {max(errors):.3g}")
+    agrees = bool(max(errors) <= case.tolerance)
     timings = race({"ours": ours} | peers)
     best = min(peers, key=lambda name: timings[name].kernel_us)
     time = timings["ours"].kernel_us
     speedup = timings[best].kernel_us / time
     share = None if case.needed_bytes is None else case.needed_bytes / time / copy_rate
     meets = speedup >= case.min_speedup and (share is None or share >= MIN_SHARE_OF_COPY_RATE)
-    return Measurement(case.name, timings["ours"], timings[best], best, speedup, share, meets)
+    return Measurement(
+        case.name, timings["ours"], timings[best], best, speedup, share, agrees, agrees and meets
+    )

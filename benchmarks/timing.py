@@ -3,7 +3,7 @@
 import dataclasses
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -23,15 +23,13 @@ class Timing:
 class Call:
     """A compiled function with its arguments. In place, each result is the next call's donation."""
 
-    def __init__(
-        self, function: Callable[..., Any], arguments: Sequence[Any], in_place: bool = False
-    ) -> None:
-        jitted = jax.jit(function, donate_argnums=(0,) if in_place else ())
+    def __init__(self, compiled: Any, arguments: Sequence[Any]) -> None:
+        self._compiled = compiled
+        self._in_place = bool(compiled.donate_argnums)
+        first = jnp.copy(arguments[0]) if self._in_place else arguments[0]
+        self._arguments = [first, *arguments[1:]]
         # With these two, Cupti takes this object as already jitted.
-        self.trace, self.lower = jitted.trace, jitted.lower
-        self._compiled = jitted.lower(*arguments).compile()
-        self._arguments = [jnp.copy(arguments[0]), *arguments[1:]] if in_place else list(arguments)
-        self._in_place = in_place
+        self.trace = self.lower = compiled
 
     def __call__(self) -> Any:
         result = self._compiled(*self._arguments)
@@ -72,4 +70,5 @@ def race(calls: Mapping[str, Call]) -> dict[str, Timing]:
 def copy_rate() -> float:
     """Bytes read and written per microsecond, by a kernel that does next to nothing else."""
     words = jax.random.bits(jax.random.key(0), (2**28,), jnp.uint32)
-    return 2 * words.nbytes / race({"copy": Call(jnp.invert, [words])})["copy"].kernel_us
+    copy = Call(jax.jit(jnp.invert).lower(words).compile(), [words])
+    return 2 * words.nbytes / race({"copy": copy})["copy"].kernel_us

@@ -34,7 +34,11 @@ class Schedule {
 
   JF_HOST_DEVICE Ticket at(int turn) const {
     const int last_unit = units_ - last_.value<int>();
-    if (turn >= last_unit * ranks_) return within(last_, last_unit, turn - last_unit * ranks_);
+    if (turn >= last_unit * ranks_) {
+      const int place = turn - last_unit * ranks_;
+      const bool fits = last_.value<int>() <= section_.value<int>();
+      return fits ? within(last_, last_unit, place) : in_bands(last_unit, place);
+    }
     if (turn < first_units_ * ranks_) return within(first_, 0, turn);
     int section = turn - first_units_ * ranks_;
     const int place = section_tiles_.take_remainder(section);
@@ -45,6 +49,18 @@ class Schedule {
   static JF_HOST_DEVICE Ticket within(const Divisor& units, int first_unit, int place) {
     const int unit = units.take_remainder(place);
     return {first_unit + unit, place};
+  }
+
+  // For a section too large for the cache: a unit's tiles start a band of ranks at a time, and so
+  // read their data together. Bands narrow towards the end.
+  JF_HOST_DEVICE Ticket in_bands(int first_unit, int place) const {
+    for (int rank = 0;;) {
+      const int band = greater((ranks_ - rank) / 4, 1);
+      if (place < band * last_.value<int>())
+        return {first_unit + place / band, rank + place % band};
+      place -= band * last_.value<int>();
+      rank += band;
+    }
   }
 
   int tiles_;

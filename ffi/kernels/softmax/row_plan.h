@@ -7,6 +7,7 @@ namespace jax_fused {
 
 inline constexpr int kMaxRowThreads = 512;
 inline constexpr int kMaxClusterBlocks = 8;  // the most that every card with clusters takes
+inline constexpr int kLineChunks = 8;
 
 template <typename Index>
 struct Row {
@@ -65,8 +66,8 @@ inline RowPlan plan_rows(const RowsShape& shape, const Window& window, ThreadTil
   constexpr int kClusterThreads = 256;
   RowPlan plan = {};
   plan.is_ragged = shape.keys % tile.width != 0 || !is_output_aligned;
-  // A window, like a ragged row, may begin anywhere in a chunk.
-  const int64_t span = lesser(window.most_keys_seen(shape.keys) + tile.width - 1,
+  // Stretches start up to a cache line before the window, and a ragged row inside a chunk.
+  const int64_t span = lesser(window.most_keys_seen(shape.keys) + kLineChunks * tile.width - 1,
                               shape.keys + (plan.is_ragged ? tile.width - 1 : 0));
   // Long rows with a narrow window still need threads to write their zeros.
   const int64_t needed = greater(ceil_div(span, tile.width * tile.chunks),

@@ -191,8 +191,11 @@ class RowSlice {
   JF_DEVICE int chunk_offset(int k) const { return k * plan_.chunk_stride; }
   JF_DEVICE T* output_row() const { return output_ + int64_t{row_.index} * keys(); }
 
-  // The first key of the chunk in which the window begins; negative if the row begins inside it.
-  JF_DEVICE Index origin() const { return ((begin_ + shift_) & -kWidth) - shift_; }
+  // The first key of the cache line in which the window begins, so that stores fill whole lines.
+  // Negative if the row begins inside a chunk.
+  JF_DEVICE Index origin() const {
+    return ((begin_ + shift_) & -lesser(kLineChunks * kWidth, plan_.chunk_stride)) - shift_;
+  }
 
   // How far `key` lies after this thread's first element, cut short where that can't matter.
   JF_DEVICE int from_first(Index key) const {
