@@ -22,6 +22,7 @@ from jax_fused import _native, reference
 
 # A result may be off by this many roundings of its type, relative to its row's largest entry.
 _ROUNDINGS = {"float32": 64, "float16": 4, "bfloat16": 4}
+_FUSED_KERNELS = {"jax_fused_attention", "jax_fused_attention_backward"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +55,25 @@ CHECKS = (
         ((2, 37, 4, 26), (2, 53, 2, 26), (2, 53, 2, 26)),
         {"local_window_size": (19, 5), "precision": "highest"},
         dtypes=("float32",),
+    ),
+    # Half precision takes the fused kernel where it can run. These reach each of its tilings.
+    Check(
+        "dot_product_attention",
+        ((2, 137, 4, 26), (2, 153, 2, 26), (2, 153, 2, 26)),
+        {"local_window_size": (99, 5), "key_value_seq_lengths": np.array([153, 70], np.int32)},
+        dtypes=("float16", "bfloat16"),
+    ),
+    Check(
+        "dot_product_attention",
+        ((1, 197, 4, 128), (1, 261, 1, 128), (1, 261, 1, 128)),
+        {"is_causal": True, "query_offset": 64, "reproducible": True},
+        dtypes=("bfloat16",),
+    ),
+    Check(
+        "dot_product_attention",
+        ((1, 67, 2, 192), (1, 131, 2, 192), (1, 131, 2, 128)),
+        {},
+        dtypes=("float16",),
     ),
 )
 
@@ -101,7 +121,7 @@ def check_device(device: jax.Device) -> tuple[int, set[str]]:
     failures, all_kernels = 0, set()
     for check in CHECKS:
         for dtype in check.dtypes:
-            label = f"  {check.function:<22} {dtype:<9}"
+            label = f"  {check.function:<22} {list(check.shapes[0])!s:<17} {dtype:<9}"
             try:
                 error, kernels = run_check(check, dtype, device)
             except jax.errors.JaxRuntimeError as launch_error:
@@ -180,6 +200,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         failures += device_failures
         if kernels:
             print(f"\nThe CUDA kernels ran on {device}.")
+            if reason := _native.why_not_hopper([device]):
+                print(f"Attention took the composed path: {reason}.")
+            elif not kernels >= _FUSED_KERNELS:
+                print("The fused attention kernel did NOT run, although this GPU can run it.")
+                without_kernels = True
             continue
         without_kernels = True
         print(f"\nThe CUDA kernels did NOT run on {device}.")

@@ -11,6 +11,8 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 import jax
 import pytest
 
+from jax_fused._attention import plan
+
 jax.config.update("jax_num_cpu_devices", 4)
 pytest.register_assert_rewrite("support")
 
@@ -36,3 +38,13 @@ def compile_quickly_for_a_cpu():
     """Each program runs once on little data, and unoptimised code takes half the time to make."""
     if jax.default_backend() == "cpu":
         jax.config.update("jax_disable_most_optimizations", True)
+
+
+@pytest.fixture
+def force_chunks(monkeypatch):
+    """Fixes how the fused backward pass splits its work, which would depend on the GPU."""
+
+    def force(heads, queries):
+        monkeypatch.setattr(plan, "choose_chunks", lambda *_: plan.Chunks(heads, queries))
+
+    return force

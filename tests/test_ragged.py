@@ -2,9 +2,10 @@
 
 import jax
 import numpy as np
+import pytest
 from support.arrays import Random
 from support.problem import Problem, with_gradients
-from support.strategies import dkv_problem, softmax_problem
+from support.strategies import attention_problem, dkv_problem, softmax_problem
 
 
 def check_in_one_program(problems):
@@ -99,4 +100,47 @@ def test_row_pitches():
     ]
     check_in_one_program(
         [Problem("pad_heads", x=random.normal((11, 3, n), t), size=size) for n, size, t in cases]
+    )
+
+
+def fused_problems(**options):
+    """One for each tiling. Lengths end inside a tile, on its edge, and out of range."""
+    random = Random()
+    lengths = {
+        "query_seq_lengths": np.int32([2**31 - 1, 65, -3]),
+        "key_value_seq_lengths": np.int32([128, 999, 70]),
+    }
+    offsets = {"query_offset": np.int32([-(2**31), 2**31 - 1, -9]), "is_causal": True}
+    window = {"local_window_size": (70, 3), "scale": np.array(-0.1, np.float32)}
+    cases = [
+        ((3, 131, 2, 26), (3, 257, 1, 40), "float16", lengths | {"return_residual": True}),
+        ((3, 131, 2, 72), (3, 133, 1, 128), "bfloat16", offsets),
+        ((3, 67, 2, 256), (3, 131, 1, 136), "bfloat16", lengths | window),
+    ]
+    return [attention_problem(random, *case, **own, **options) for *case, own in cases]
+
+
+@pytest.mark.parametrize(
+    ("chunks", "reproducible"),
+    [
+        ((1, 1), False),
+        pytest.param((1, 1), True, marks=pytest.mark.gpu),
+        pytest.param((2, 2), False, marks=pytest.mark.gpu),
+        pytest.param((1, 2), True, marks=pytest.mark.gpu),
+    ],
+    ids=["plain", "reproducible", "chunks", "reproducible-chunks"],
+)
+def test_fused_attention(chunks, reproducible, force_chunks):
+    force_chunks(*chunks)
+    check_in_one_program(fused_problems(reproducible=reproducible))
+
+
+def test_fused_attention_of_one_row_and_of_more_tiles_than_multiprocessors():
+    random = Random()
+    shape, lengths = (70, 5, 3, 8), random.integers(70, -1, 6)
+    check_in_one_program(
+        [
+            attention_problem(random, (1, 1, 8), (1, 1, 8), "float16"),
+            attention_problem(random, shape, shape, "float16", key_value_seq_lengths=lengths),
+        ]
     )

@@ -86,3 +86,20 @@ def test_names_a_checkout_that_hides_the_installed_extension(tmp_path, monkeypat
     monkeypatch.setattr(_native, "build_info", lambda: None)
     reason = self_check.explain_absence(jax.devices("cpu")[0])[0]
     assert f"hides the installed package in {tmp_path}" in reason
+
+
+def test_says_why_only_the_fused_kernel_did_not_run(monkeypatch, capsys):
+    monkeypatch.setattr(self_check, "check_device", lambda device: (0, {"jax_fused_softmax"}))
+    monkeypatch.setattr(_native, "why_not_hopper", lambda devices: "this is no Hopper")
+    assert self_check.main(["--require-kernels"]) == 0
+    assert "composed path: this is no Hopper" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("fused_ran", [False, True])
+def test_the_fused_kernel_is_required_where_it_can_run(monkeypatch, fused_ran):
+    kernels = {"jax_fused_softmax"}
+    if fused_ran:
+        kernels |= {"jax_fused_attention", "jax_fused_attention_backward"}
+    monkeypatch.setattr(self_check, "check_device", lambda device: (0, kernels))
+    monkeypatch.setattr(_native, "why_not_hopper", lambda devices: None)
+    assert self_check.main(["--require-kernels"]) == (0 if fused_ran else 1)
