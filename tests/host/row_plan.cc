@@ -7,14 +7,15 @@
 
 using namespace jax_fused;
 
-// The most elements from the start of the chunk in which a window begins to that window's end.
-int64_t longest_stretch(int64_t keys, const Window& window, int width, bool is_aligned) {
+// The most elements from RowSlice::origin, the start of the `line` in which a window begins, to
+// that window's end.
+int64_t longest_stretch(int64_t keys, const Window& window, int width, int line, bool is_aligned) {
   int64_t longest = 0;
   const int shifts = is_aligned && keys % width == 0 ? 1 : width;
   for (int shift = 0; shift < shifts; ++shift) {
-    for (int64_t begin = 0; begin < lesser<int64_t>(keys, width); ++begin) {
+    for (int64_t begin = 0; begin < lesser<int64_t>(keys, line); ++begin) {
       const int64_t seen = lesser(window.left, keys) + 1 + lesser(window.right, keys);
-      longest = greater(longest, (begin + shift) % width + lesser(seen, keys - begin));
+      longest = greater(longest, (begin + shift) % line + lesser(seen, keys - begin));
     }
   }
   return longest;
@@ -25,9 +26,10 @@ void check_plan(int64_t keys, const Window& window, ThreadTile tile, bool aligne
   const int blocks = 1 << plan.blocks_log2, threads = plan.threads;
   const int64_t held = int64_t{plan.rounds} * blocks * threads * tile.chunks * tile.width;
   const int64_t rows = plan.blocks() / blocks * plan.rows_per_block;
+  const int line = lesser(kLineChunks * tile.width, plan.chunk_stride);
 #define CHECK_PLAN(condition) \
   CHECK(condition, keys, window.left, window.right, tile.width, aligned, clusters)
-  CHECK_PLAN(held >= longest_stretch(keys, window, tile.width, aligned));
+  CHECK_PLAN(held >= longest_stretch(keys, window, tile.width, line, aligned));
   CHECK_PLAN(105 <= rows && rows < 105 + plan.rows_per_block);
   CHECK_PLAN(threads > 0 && threads * plan.rows_per_block <= 512);
   // The slots of RowReduction.
