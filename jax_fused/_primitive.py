@@ -193,7 +193,8 @@ def _jvp(
     return list(kernel.bind(x).values()), d_out
 
 
-def _remove_dead_results(used: Sequence[bool], eqn: Any) -> tuple[list[bool], Any]:
+def _remove_dead_results(used: Sequence[bool], *context: Any) -> tuple[list[bool], Any]:
+    eqn = context[-1]  # JAX 0.12 passes the live inputs before it
     if not any(used):
         return [False] * len(eqn.invars), None
     kernel = eqn.params["kernel"]

@@ -70,7 +70,7 @@ def choose_chunks(sizes: Sizes, window: Window, multiprocessors: int) -> Chunks:
             return max(1.3 * steps + overhead, tiles / multiprocessors * (steps / 2 + overhead))
         return _ceil_div(tiles, multiprocessors) * (steps + overhead)
 
-    # The limit keeps the chunks' memory small: 256 KB at most for each of these tiles.
+    # The limit keeps the chunks' memory small: 128 KB at most for each of these tiles.
     most = max(1, 8 * multiprocessors // key_tiles)
     splits = [
         Chunks(heads, queries)
