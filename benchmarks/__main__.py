@@ -11,7 +11,7 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import attention, blocks
+from benchmarks import attention, blocks, options
 from benchmarks.case import Measurement, compile_case, measure
 from benchmarks.timing import copy_rate
 
@@ -58,7 +58,9 @@ def main() -> int:
     if jax.default_backend() != "gpu":
         parser.error(f"the benchmarks need a CUDA device, and JAX found {jax.devices()}")
     cases = [
-        case for case in (*blocks.cases(), *attention.cases()) if re.search(arguments.k, case.name)
+        case
+        for case in (*blocks.cases(), *attention.cases(), *options.cases())
+        if re.search(arguments.k, case.name)
     ]
     if not cases:
         parser.error(f"-k {arguments.k!r} matches no case")

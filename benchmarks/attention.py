@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 import jax_fused
-from benchmarks.case import Case, Function, normal, training
+from benchmarks.case import Case, Function, forward_and_train, normal
 
 Shape = tuple[int, int, int, int]  # [B, S, N, H]
 
@@ -24,13 +24,15 @@ DENSE: tuple[Shape, ...] = (
 )
 # The least geometric mean of the dense cases' speed-ups.
 MIN_MEAN_SPEEDUP = {"forward": 1.0, "train": 1.05}
-_USUAL: Shape = (4, 4096, 16, 128)
+USUAL: Shape = (4, 4096, 16, 128)
+LENGTHS = np.random.default_rng(0).integers(32, 513, 64, np.int32)
 
-_fused = functools.partial(jax_fused.dot_product_attention, implementation="cuda")
+fused = functools.partial(jax_fused.dot_product_attention, implementation="cuda")
+cudnn = functools.partial(jax.nn.dot_product_attention, implementation="cudnn")
 _PEERS: dict[str, Function] = {
-    "cuDNN": functools.partial(jax.nn.dot_product_attention, implementation="cudnn"),
+    "cuDNN": cudnn,
     "XLA": functools.partial(jax.nn.dot_product_attention, implementation="xla"),
-    "default": _fused,
+    "default": fused,
 }
 
 
@@ -60,27 +62,18 @@ def _attention(
         arrays = [normal(i, own, dtype) for i, own in enumerate((shape, key_shape, key_shape))]
         return arrays if lengths is None else [*arrays, jnp.asarray(lengths)]
 
-    ours, theirs = bound(_fused, reproducible=reproducible), bound(_PEERS[peer])
+    ours, theirs = bound(fused, reproducible=reproducible), bound(_PEERS[peer])
     name = f"{name} {list(shape)}{' causal' * options.get('is_causal', False)}"
-    yield Case(f"{name}, forward", arguments, ours, {peer: theirs}, min_speedup)
-    yield Case(
-        f"{name}, train",
-        lambda: [normal(3, shape, dtype), *arguments()],
-        training(ours, 3),
-        {peer: training(theirs, 3)},
-        min_speedup,
-        tolerance=0.1,
-    )
+    return forward_and_train(name, arguments, ours, {peer: theirs}, min_speedup)
 
 
 def cases() -> Iterator[Case]:
     for shape in DENSE:
         for is_causal in (False, True):
             yield from _attention("dense", shape, 0.9, is_causal=is_causal)
-    yield from _attention("4 key heads", _USUAL, 1.0, key_heads=4, is_causal=True)
-    yield from _attention("window 512", _USUAL, 1.1, is_causal=True, local_window_size=(512, 0))
-    lengths = np.random.default_rng(0).integers(32, 513, 64, np.int32)
-    yield from _attention("lengths", (64, 512, 16, 64), 1.1, dtype=jnp.float16, lengths=lengths)
+    yield from _attention("4 key heads", USUAL, 1.0, key_heads=4, is_causal=True)
+    yield from _attention("window 512", USUAL, 1.1, is_causal=True, local_window_size=(512, 0))
+    yield from _attention("lengths", (64, 512, 16, 64), 1.1, dtype=jnp.float16, lengths=LENGTHS)
     for shape in ((8, 4096, 8, 40), (16, 1024, 16, 72)):
         yield from _attention("odd size", shape, 0.95)
     for shape in ((64, 512, 12, 26), (256, 197, 12, 64)):
@@ -88,5 +81,5 @@ def cases() -> Iterator[Case]:
     ordered = functools.partial(
         _attention, min_speedup=1 / 1.3, peer="default", reproducible=True, is_causal=True
     )
-    yield from ordered("reproducible", _USUAL)
+    yield from ordered("reproducible", USUAL)
     yield from ordered("reproducible, 1 key head", (1, 8192, 16, 128), key_heads=1)

@@ -1,7 +1,7 @@
 """What a row of the benchmark is, and how it is checked and measured."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -23,6 +23,8 @@ class Case:
     needed_bytes: int | None = None  # given where the job is to reach the copy rate
     in_place: bool = False
     tolerance: float = 0.03
+    # Given where the peers solve another problem, so that the results can't be compared.
+    peer_arguments: Callable[[], Sequence[Any]] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +56,34 @@ def training(function: Function, inputs: int) -> Function:
     return step
 
 
+def forward_and_train(
+    name: str,
+    arguments: Callable[[], Sequence[Any]],
+    ours: Function,
+    peers: dict[str, Function],
+    min_speedup: float,
+    peer_arguments: Callable[[], Sequence[Any]] | None = None,
+) -> Iterator[Case]:
+    """Two cases of attention, whose first three arguments are queries, keys and values."""
+
+    def with_cotangent(make: Callable[[], Sequence[Any]]) -> list[Any]:
+        query, *others = make()
+        return [normal(3, query.shape, query.dtype), query, *others]
+
+    yield Case(
+        f"{name}, forward", arguments, ours, peers, min_speedup, peer_arguments=peer_arguments
+    )
+    yield Case(
+        f"{name}, train",
+        lambda: with_cotangent(arguments),
+        training(ours, 3),
+        {peer: training(function, 3) for peer, function in peers.items()},
+        min_speedup,
+        tolerance=0.1,
+        peer_arguments=peer_arguments and (lambda: with_cotangent(peer_arguments)),
+    )
+
+
 @jax.jit
 def _worst_row(actual: jax.Array, expected: jax.Array) -> jax.Array:
     actual, expected = actual.astype(jnp.float32), expected.astype(jnp.float32)
@@ -64,18 +94,23 @@ def _worst_row(actual: jax.Array, expected: jax.Array) -> jax.Array:
 
 
 def compile_case(case: Case) -> dict[str, Any]:
-    shapes = jax.eval_shape(case.arguments)
     ours = jax.jit(case.ours, donate_argnums=(0,) if case.in_place else ())
-    jitted = {"ours": ours} | {name: jax.jit(peer) for name, peer in case.peers.items()}
-    return {name: function.lower(*shapes).compile() for name, function in jitted.items()}
+    shapes = jax.eval_shape(case.peer_arguments or case.arguments)
+    peers = {name: jax.jit(peer).lower(*shapes).compile() for name, peer in case.peers.items()}
+    return peers | {"ours": ours.lower(*jax.eval_shape(case.arguments)).compile()}
 
 
 def measure(case: Case, compiled: dict[str, Any], copy_rate: float) -> Measurement:
     arguments = case.arguments()
-    peers = {name: Call(program, arguments) for name, program in compiled.items()}
-    ours = peers.pop("ours")
-    errors = jax.tree.leaves(jax.tree.map(_worst_row, ours(), next(iter(peers.values()))()))
-    agrees = bool(max(errors) <= case.tolerance)
+    ours = Call(compiled["ours"], arguments)
+    arguments = case.peer_arguments() if case.peer_arguments else arguments
+    peers = {name: Call(compiled[name], arguments) for name in case.peers}
+    result = ours()
+    # With nothing to compare with, a result still has to be finite.
+    expected = result if case.peer_arguments else next(iter(peers.values()))()
+    agrees = bool(
+        max(jax.tree.leaves(jax.tree.map(_worst_row, result, expected))) <= case.tolerance
+    )
     timings = race({"ours": ours} | peers)
     best = min(peers, key=lambda name: timings[name].kernel_us)
     time = timings["ours"].kernel_us

@@ -28,6 +28,7 @@ NB_MODULE(_ffi, module) {
     add("jax_fused_reduce_split_k", jax_fused::reduce_split_k_handler());
     add("jax_fused_reduce_dkv_chunks", jax_fused::reduce_dkv_chunks_handler());
     add("jax_fused_resize_rows", jax_fused::resize_rows_handler());
+    add("jax_fused_tile_map", jax_fused::tile_map_handler());
 #ifdef JAX_FUSED_HOPPER
     add("jax_fused_attention", jax_fused::attention_handler());
     add("jax_fused_attention_backward", jax_fused::attention_backward_handler());

@@ -1,7 +1,7 @@
 """Fast attention for JAX, and the CUDA kernels that surround it."""
 
 from jax_fused import reference
-from jax_fused._attention import dot_product_attention
+from jax_fused._attention import dot_product_attention, packed_attention
 from jax_fused._dkv_chunks import reduce_dkv_chunks
 from jax_fused._logits import alibi_slopes
 from jax_fused._native import export_checks
@@ -16,6 +16,7 @@ __all__ = [
     "dot_product_attention",
     "export_checks",
     "masked_softmax",
+    "packed_attention",
     "pad_heads",
     "reduce_dkv_chunks",
     "reduce_split_k",

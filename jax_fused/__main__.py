@@ -75,6 +75,26 @@ CHECKS = (
         {},
         dtypes=("float16",),
     ),
+    Check(
+        "dot_product_attention",
+        ((2, 137, 2, 40), (2, 261, 1, 40), (2, 261, 1, 40), (2, 137, 261)),
+        {
+            "mask": np.tri(137, 261, 127, bool),
+            "segment_ids": (np.arange(137) // 130, np.arange(261) // 200),
+            "alibi_slopes": np.array([0.01, 0.002], np.float32),
+            "sinks": np.array([1, -1], np.float32),
+            "logits_soft_cap": 5.0,
+            "dropout_rate": 0.1,
+            "dropout_rng": np.array([1, 2], np.uint32),
+        },
+        dtypes=("bfloat16",),
+    ),
+    Check(
+        "packed_attention",
+        ((201, 4, 64), (201, 2, 64), (201, 2, 64)),
+        {"cu_seqlens": np.array([0, 37, 37, 190], np.int32), "is_causal": True},
+        dtypes=("bfloat16",),
+    ),
 )
 
 

@@ -19,15 +19,15 @@ def call(
     results: dict[str, jax.ShapeDtypeStruct | None],
     *,
     in_place: bool = False,
-    **attributes: int,
+    **attributes: int | np.float32,
 ) -> Arrays:
-    """`in_place` gives the first result the first operand's buffer. Attributes are int64."""
+    """`in_place` gives the first result the first operand's buffer. Integers go as int64."""
     shapes: list[Any] = [_ABSENT if like is None else like for like in results.values()]
     arrays = jax.ffi.ffi_call(
         f"jax_fused_{name}", shapes, input_output_aliases={0: 0} if in_place else {}
     )(
         *(_ABSENT if operand is None else operand for operand in operands),
-        **{key: np.int64(value) for key, value in attributes.items()},
+        **{key: np.int64(x) if isinstance(x, int) else x for key, x in attributes.items()},
     )
     named = zip(results, arrays, strict=True)
     return {key: array for key, array in named if results[key] is not None}
@@ -44,6 +44,12 @@ def indexable(x: jax.Array, full: Sequence[int], start: int = 0) -> jax.Array:
     for axis in range(kept[0], kept[-1]) if kept else ():
         shape[start + axis] = full[axis]
     return jnp.broadcast_to(x, shape)
+
+
+def summed_to(x: jax.Array, shape: Sequence[int]) -> jax.Array:
+    """The reverse of broadcasting, for a gradient."""
+    axes = [axis for axis, size in enumerate(shape) if size != x.shape[axis]]
+    return x.sum(axes, keepdims=True) if axes else x
 
 
 def batch_indexable(x: Arrays, batch: Sequence[int]) -> Arrays:

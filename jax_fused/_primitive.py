@@ -19,7 +19,7 @@ from jax.interpreters import ad, batching, mlir, partial_eval, xla
 from jax.sharding import ManualAxisType, NamedSharding
 from jax.typing import DTypeLike
 
-from jax_fused import _native, _sharding
+from jax_fused import _handler, _native, _sharding
 from jax_fused._sharding import Arrays, Axes
 
 Shapes = dict[str, tuple[tuple[int, ...], DTypeLike]]
@@ -131,7 +131,7 @@ def _apply(op: Op, names: tuple[str, ...], *arrays: jax.Array) -> Arrays:
         }
         grads = op.backward(saved, d_out, types) if d_out else {}
         return tuple(
-            _unbroadcast(grads[name], like)
+            _handler.summed_to(grads[name], like.shape).astype(like.dtype)
             if name in grads and jnp.issubdtype(like.dtype, jnp.inexact)
             else None
             for name, like in types.items()
@@ -140,11 +140,6 @@ def _apply(op: Op, names: tuple[str, ...], *arrays: jax.Array) -> Arrays:
     differentiable = jax.custom_vjp(lambda *arrays: op.bind(dict(zip(names, arrays, strict=True))))
     differentiable.defvjp(forward, backward, symbolic_zeros=True)
     return differentiable(*x.values())
-
-
-def _unbroadcast(gradient: jax.Array, like: Any) -> jax.Array:
-    axes = [axis for axis, size in enumerate(like.shape) if size != gradient.shape[axis]]
-    return (gradient.sum(axes, keepdims=True) if axes else gradient).astype(like.dtype)
 
 
 def _abstract_eval(*avals: Any, kernel: Kernel, names: tuple[str, ...]) -> list[Any]:

@@ -15,6 +15,7 @@ __all__ = [
     "alibi_slopes",
     "dot_product_attention",
     "masked_softmax",
+    "packed_attention",
     "pad_heads",
     "reduce_dkv_chunks",
     "reduce_split_k",
@@ -82,8 +83,16 @@ def unpad_heads(x: ArrayLike, size: int) -> jax.Array:
     return op.plain(operands)["rows"]
 
 
+def _in_plain_jax(options: dict[str, Any]) -> dict[str, Any]:
+    is_known = options.get("implementation") in (None, "cuda")
+    return options | {"implementation": "xla"} if is_known else options
+
+
 def dot_product_attention(*arguments: Any, **options: Any) -> Any:
     """`jax_fused.dot_product_attention` with `implementation="xla"`, whichever is asked for."""
-    if options.get("implementation") in (None, "cuda"):
-        options["implementation"] = "xla"
-    return _attention.dot_product_attention(*arguments, **options)
+    return _attention.dot_product_attention(*arguments, **_in_plain_jax(options))
+
+
+def packed_attention(*arguments: Any, **options: Any) -> Any:
+    """`jax_fused.packed_attention` with `implementation="xla"`, whichever is asked for."""
+    return _attention.packed_attention(*arguments, **_in_plain_jax(options))

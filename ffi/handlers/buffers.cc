@@ -55,6 +55,26 @@ BatchOperand Call::operand(const Buffer& buffer, Dims batch, size_t trailing_cou
           dtype(buffer, allowed)};
 }
 
+RowsOperand Call::table(const Buffer& buffer, Dims batch, const RowsShape& shape, DTypes allowed) {
+  if (!is_given(buffer)) return {};
+  const BatchOperand batched = operand(buffer, batch, 3, allowed);
+  const Dims dims = trailing(buffer, 3);
+  const auto stride = [&](int axis, int64_t full, int64_t rows_within) {
+    require(dims[axis] == 1 || dims[axis] == full, "a buffer doesn't broadcast");
+    return dims[axis] == 1 ? 0 : rows_within;
+  };
+  RowsOperand rows;
+  rows.data = batched.data;
+  rows.dtype = batched.dtype;
+  rows.rows = buffer.element_count() / dims[2];
+  rows.batch = batched.batch;
+  rows.batch_stride = batched.batch.run.value() == 1 ? 0 : dims[0] * dims[1];
+  rows.head_stride = stride(0, shape.heads, dims[1]);
+  rows.query_stride = stride(1, shape.queries, 1);
+  rows.key_stride = stride(2, shape.keys, 1);
+  return rows;
+}
+
 ffi::Error Call::fault() const {
   return ffi::Error::InvalidArgument(std::string("jax_fused_") + name_ + ": " + fault_);
 }

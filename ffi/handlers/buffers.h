@@ -78,12 +78,16 @@ class Call {
   // An operand whose first axes broadcast to `batch`, followed by `trailing_count` others.
   BatchOperand operand(const Buffer& buffer, Dims batch, size_t trailing_count, DTypes allowed);
 
+  // An operand that broadcasts to [*batch, heads, queries, keys].
+  RowsOperand table(const Buffer& buffer, Dims batch, const RowsShape& shape, DTypes allowed);
+
+  bool has_fault() const { return fault_ != nullptr; }
   ffi::Error fault() const;
 
   template <typename Params>
   ffi::Error launch(cudaError_t (*launcher)(const Params&, cudaStream_t), const Params& params,
                     cudaStream_t stream) const {
-    return fault_ != nullptr ? fault() : outcome(launcher(params, stream));
+    return has_fault() ? fault() : outcome(launcher(params, stream));
   }
 
  private:

@@ -10,6 +10,7 @@ XLA_FFI_Handler* softmax_backward_handler();
 XLA_FFI_Handler* reduce_split_k_handler();
 XLA_FFI_Handler* reduce_dkv_chunks_handler();
 XLA_FFI_Handler* resize_rows_handler();
+XLA_FFI_Handler* tile_map_handler();
 XLA_FFI_Handler* attention_handler();
 XLA_FFI_Handler* attention_backward_handler();
 

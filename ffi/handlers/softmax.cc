@@ -21,23 +21,7 @@ class RowsCall : public Call {
   DType real() const { return compute_dtype(dtype_); }
 
   RowsOperand table(const Buffer& buffer, DTypes allowed) {
-    if (!is_given(buffer)) return {};
-    const BatchOperand batched = operand(buffer, batch_, 3, allowed);
-    const Dims dims = trailing(buffer, 3);
-    const auto stride = [&](int axis, int64_t full, int64_t rows_within) {
-      require(dims[axis] == 1 || dims[axis] == full, "a buffer doesn't broadcast");
-      return dims[axis] == 1 ? 0 : rows_within;
-    };
-    RowsOperand rows;
-    rows.data = batched.data;
-    rows.dtype = batched.dtype;
-    rows.rows = buffer.element_count() / dims[2];
-    rows.batch = batched.batch;
-    rows.batch_stride = batched.batch.run.value() == 1 ? 0 : dims[0] * dims[1];
-    rows.head_stride = stride(0, shape_.heads, dims[1]);
-    rows.query_stride = stride(1, shape_.queries, 1);
-    rows.key_stride = stride(2, shape_.keys, 1);
-    return rows;
+    return Call::table(buffer, batch_, shape_, allowed);
   }
 
   RowsOperand rows(const Buffer& buffer) { return required(table(buffer, {dtype_})); }

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_fused import _checks, _logits
-from jax_fused._attention import dropout
+from jax_fused._attention import dropout, packing
 from jax_fused._attention.problem import Options
 from jax_fused._primitive import Arrays, present
 from jax_fused._softmax import Softmax
@@ -26,6 +26,7 @@ def with_softmax_kernel(options: Options, x: Arrays, reason: str) -> Arrays:
 
 def _attend(options: Options, x: Arrays, softmax: Callable[[Arrays], Arrays]) -> Arrays:
     """`output` `[*B, T, N, Hv]`, `lse` `[*B, T, N]` and, before dropout, `weights`."""
+    x = packing.as_segments(x)
     query = zero_beyond(x["query"], x.get("query_lengths"))
     key, value = (zero_beyond(x[name], x.get("key_lengths")) for name in ("key", "value"))
     queries, heads = query.shape[-3:-1]
@@ -43,7 +44,9 @@ def _attend(options: Options, x: Arrays, softmax: Callable[[Arrays], Arrays]) ->
     if options.soft_cap is not None:
         scores = jnp.tanh(scores * (scale / options.soft_cap))
         scale = jnp.full((1,) * scores.ndim, options.soft_cap, scores.dtype)
-    positional = "slopes" in x or not options.window.is_open
+    positions = None
+    if "slopes" in x or not options.window.is_open:
+        positions = x.get("positions", _logits.query_positions(x["offset"], queries))
     out = softmax(
         present(
             scores=scores,
@@ -52,7 +55,7 @@ def _attend(options: Options, x: Arrays, softmax: Callable[[Arrays], Arrays]) ->
             mask=x.get("mask"),
             second_mask=_same_sequence(x, queries, keys),
             slopes=x.get("slopes"),
-            positions=_logits.query_positions(x["offset"], queries) if positional else None,
+            positions=positions,
         )
     )
     weights, lse = out["weights"], out["lse"]
@@ -62,7 +65,7 @@ def _attend(options: Options, x: Arrays, softmax: Callable[[Arrays], Arrays]) ->
         weights *= shares[..., :1]
     dropped = weights
     if options.dropout is not None:
-        dropped = dropout.apply(weights, x["seed"], options.dropout)
+        dropped = dropout.apply(weights, x, options.dropout)
     grouped = _split(dropped.astype(value.dtype), -3, group)
     output = _merge(product("...kgts,...skh->...tkgh", grouped, value), -3).astype(value.dtype)
     return {

@@ -8,13 +8,14 @@ of a tensor-core product hold, whether it forms the scores or their transpose.
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jax_fused import _checks, _logits
+from jax_fused._primitive import Arrays
 
 _ROUNDS = 7
 _MULTIPLIERS = np.uint32(0xD2511F53), np.uint32(0xCD9E8D57)
@@ -25,7 +26,6 @@ _TILE = 16
 @dataclasses.dataclass(frozen=True)
 class Dropout:
     threshold: int  # a weight is kept if its random byte is below this
-    broadcast: bool
 
 
 def _high_word(x: jax.Array, multiplier: np.uint32) -> jax.Array:
@@ -50,14 +50,19 @@ def philox(counter: Sequence[jax.Array], key: Sequence[jax.Array]) -> list[jax.A
     return words
 
 
-def check(rate: Any, rng: Any, broadcast: Any) -> tuple[Dropout | None, jax.Array | None]:
-    """The static options and the `[2]` seed, or Nones if nothing is dropped."""
+def check(
+    rate: Any, rng: Any, broadcast: Any, batch: tuple[int, ...], heads: int
+) -> tuple[Dropout | None, Arrays]:
+    """The static options and the operands, if anything is dropped.
+
+    Examples and heads are numbered by operands, so that their numbers survive sharding.
+    """
     rate = _checks.number("dropout_rate", rate)
     broadcast = _checks.flag("broadcast_dropout", broadcast)
     if not 0 <= rate < 1:
         raise ValueError(f"dropout_rate must lie in [0, 1), got {rate}")
     if rate == 0:
-        return None, None
+        return None, {}
     wanted = f"dropout_rng must be one random key when dropout_rate is {rate}"
     try:
         data = jax.random.key_data(rng)
@@ -67,44 +72,67 @@ def check(rate: Any, rng: Any, broadcast: Any) -> tuple[Dropout | None, jax.Arra
         raise ValueError(f"{wanted}, got key data of shape {data.shape}")
     # Keys have one to four words, and jax.random's own bits may depend on the device.
     seed = philox(list(jnp.pad(data, (0, 4 - data.size))), [jnp.uint32(0)] * 2)
-    return Dropout(max(1, round(256 * (1 - rate))), broadcast), jnp.stack(seed[:2])
+    x = {"seed": _checks.with_rank(jnp.stack(seed[:2]), len(batch) + 1)}
+    if not broadcast:
+        x["examples"] = jnp.arange(math.prod(batch), dtype=jnp.int32).reshape(batch)
+        x["head_ids"] = _logits.indices(heads, -3, len(batch) + 3)
+    return Dropout(max(1, round(256 * (1 - rate)))), x
 
 
-def kept(seed: jax.Array, shape: tuple[int, ...], dropout: Dropout) -> jax.Array:
-    """Which of the weights `[*B, N, T, S]` survive; the result broadcasts to them."""
-    *leading, queries, keys = shape
-    *batch, heads = [1] * len(leading) if dropout.broadcast else leading
-    down, across = -(-queries // _TILE), -(-keys // _TILE)
-    # Axes: *B, N, then tile, half, pair and parity of the queries, and the same of the keys.
-    rank = len(leading) + 8
+class _Place(NamedTuple):
+    """Of a query or key: the draw that it shares with three others, and which of the four it is."""
 
-    def along(size: int, axis: int) -> jax.Array:
-        return _logits.indices(size, axis, rank).astype(jnp.uint32)
+    block: jax.Array
+    half: jax.Array
+    parity: jax.Array
 
-    example = along(1, 0)
-    for axis, size in enumerate(batch):
-        example += along(size, axis) * math.prod(batch[axis + 1 :])
-    counter = [
-        4 * along(across, -4) + along(4, -2),
-        4 * along(down, -8) + along(4, -6),
-        along(heads, -9),
-        example,
-    ]
-    words = philox(counter, list(seed))
-    odd = along(2, -5) == 1
-    word = jnp.where(
-        along(2, -7) == 1, jnp.where(odd, words[3], words[2]), jnp.where(odd, words[1], words[0])
+
+def _random_bytes(x: Arrays, query: _Place, key: _Place, sequence: Any = 0) -> jax.Array:
+    """The places have all axes of the result, `[*B, N, ...]`."""
+
+    def spread(array: jax.Array) -> jax.Array:
+        return array[(..., *(None,) * (query.block.ndim - array.ndim))]
+
+    counter = [key.block, query.block, jnp.zeros_like(key.block), jnp.zeros_like(key.block)]
+    if "head_ids" in x:
+        counter[2:] = spread(x["head_ids"]), spread(x["examples"]) + sequence
+    seed = [spread(x["seed"][..., word]) for word in range(2)]
+    words = philox([number.astype(jnp.uint32) for number in counter], seed)
+    lower, upper = (jnp.where(query.parity == 1, words[w + 1], words[w]) for w in (0, 2))
+    shift = (16 * key.half + 8 * key.parity).astype(jnp.uint32)
+    return jnp.where(query.half == 1, upper, lower) >> shift & 0xFF
+
+
+def _dense_bytes(x: Arrays, queries: int, keys: int) -> jax.Array:
+    """Gives tile, half, pair and parity an axis each, so that 16 weights share their draw."""
+    rank = x["seed"].ndim + 8
+
+    def place(size: int, first: int) -> _Place:
+        sizes = (-(-size // _TILE), 2, 4, 2)
+        tile, half, pair, parity = (
+            _logits.indices(n, first + i, rank) for i, n in enumerate(sizes)
+        )
+        return _Place(4 * tile + pair, half, parity)
+
+    drawn = _random_bytes(x, place(queries, -8), place(keys, -4))
+    shape = (*drawn.shape[:-8], math.prod(drawn.shape[-8:-4]), math.prod(drawn.shape[-4:]))
+    return drawn.reshape(shape)[..., :queries, :keys]
+
+
+def _packed_bytes(x: Arrays) -> jax.Array:
+    """Each sequence gets the pattern that it would have as an example of a batch."""
+    query, key = (
+        _Place(index // _TILE * 4 + index % 8 // 2, index // 8 % 2, index % 2)
+        for index in (x["query_places"][..., None, :, None], x["key_places"][..., None, None, :])
     )
-    byte = (word >> (16 * along(2, -3) + 8 * along(2, -1))) & 0xFF
-    tiled = (byte < dropout.threshold).reshape(*batch, heads, down * _TILE, across * _TILE)
-    return tiled[..., :queries, :keys]
+    return _random_bytes(x, query, key, x["query_segments"][..., None, :, None])
 
 
-def apply(weights: jax.Array, seed: jax.Array, dropout: Dropout) -> jax.Array:
+def apply(weights: jax.Array, x: Arrays, dropout: Dropout) -> jax.Array:
     @jax.checkpoint  # the backward pass draws the pattern again
-    def drop(weights: jax.Array, seed: jax.Array) -> jax.Array:
-        survivors = kept(seed, weights.shape, dropout)
-        return jnp.where(survivors, weights * (256 / dropout.threshold), 0)
+    def drop(weights: jax.Array, x: Arrays) -> jax.Array:
+        drawn = _packed_bytes(x) if "query_places" in x else _dense_bytes(x, *weights.shape[-2:])
+        return jnp.where(drawn < dropout.threshold, weights * (256 / dropout.threshold), 0)
 
-    dropped: jax.Array = drop(weights, seed)
+    dropped: jax.Array = drop(weights, x)
     return dropped

@@ -4,16 +4,16 @@ import abc
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from jax_fused import _handler, _native
-from jax_fused._attention import composed, plan
-from jax_fused._attention.problem import AXES, Options
-from jax_fused._pad import ResizeRows, resize_rows
+from jax_fused import _native
+from jax_fused._attention import composed, handlers, packing, plan, tile_map
+from jax_fused._attention.problem import AXES, WHOLE, Options
+from jax_fused._pad import resize_rows
 from jax_fused._primitive import Arrays, Kernel, Op, Shapes, present
 
 MAX_HEAD_SIZE = 256
@@ -21,44 +21,43 @@ MAX_LENGTH = 2**28
 MAX_ROWS = 2**30
 
 _HEADS = ("query", "key", "value")
-_INPUTS = (*_HEADS, "scale", "offset", "query_lengths", "key_lengths")
-_AXES = AXES | {"output": "tnv", "lse": "tn"}
-_UNFUSED = {
-    "bias": "bias",
-    "mask": "mask",
-    "slopes": "alibi_slopes",
-    "sinks": "sinks",
-    "query_segments": "segment_ids",
-    "seed": "dropout",
-}
+_TERMS = ("bias", "slopes", "sinks")
+_OUTPUTS = {"output": "tnv", "lse": "tn", "split_lse": "tn2"}
+_AXES = AXES | tile_map.AXES | _OUTPUTS
 
 Attend = Callable[[Options, Arrays], Arrays]
 
 
-def why_unsuited(options: Options, x: Arrays) -> str | None:
+def why_unsuited(x: Arrays) -> str | None:
     """Why the fused kernel can't take this problem on any device."""
-    given = [argument for name, argument in _UNFUSED.items() if name in x]
-    given += ["logits_soft_cap"] * (options.soft_cap is not None)
     size = max(x["query"].shape[-1], x["value"].shape[-1])
     if x["query"].dtype not in (jnp.float16, jnp.bfloat16):
         return f"the fused kernel takes float16 and bfloat16, not {x['query'].dtype}"
     if size > MAX_HEAD_SIZE:
         return f"the fused kernel takes head sizes up to {MAX_HEAD_SIZE}, not {size}"
-    return f"the fused kernel doesn't take {', '.join(given)}" if given else None
+    if "query_segments" in x and x["query_segments"].dtype != jnp.int32:
+        return "the fused kernel takes segment_ids of up to 32 bits"
+    return None
 
 
 def attend(options: Options, x: Arrays, *, required: bool) -> Arrays:
     # The TMA needs heads that start every 16 bytes. The scale was taken from the true size.
     padded = {name: resize_rows(x[name], -(-x[name].shape[-1] // 8) * 8) for name in _HEADS}
-    out = Attention(options, required)(x | padded)
-    return out | {"output": resize_rows(out["output"], x["value"].shape[-1])}
+    out = Attention(options, required)(tile_map.with_map(x | padded))
+    return {"output": resize_rows(out["output"], x["value"].shape[-1]), "lse": out["lse"]}
 
 
 def named_for_checkpoint(out: Arrays) -> Arrays:
     return {
-        "output": checkpoint_name(out["output"], "attention_output"),
-        "lse": checkpoint_name(out["lse"], "attention_residual"),
+        name: checkpoint_name(array, f"attention_{'output' if name == 'output' else 'residual'}")
+        if name in _OUTPUTS
+        else array
+        for name, array in out.items()
     }
+
+
+def refusal(reason: str) -> ValueError:
+    return ValueError(f"implementation='cuda' can't run this call: {reason}")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,18 +66,29 @@ class _FusedKernel(Kernel):
 
     options: Options
     required: bool  # raises, where it would otherwise take the composed path
+    unused: frozenset[str] = frozenset()
 
-    whole = "tshv"
+    optional: ClassVar[frozenset[str]]  # the results that can be spared
+    whole = WHOLE + "tw"
 
-    def axes(self, name: str) -> str:
-        return _AXES[name.removeprefix("d_")]
+    @abc.abstractmethod
+    def all_results(self, x: Arrays) -> Shapes: ...
 
     @abc.abstractmethod
     def through(self, attend: Attend, x: Arrays) -> Arrays:
         """The results, by way of a composed forward pass."""
 
+    def axes(self, name: str) -> str:
+        return _AXES[name.removeprefix("d_")]
+
+    def results(self, x: Arrays) -> Shapes:
+        return {name: like for name, like in self.all_results(x).items() if name not in self.unused}
+
+    def without(self, unused: set[str]) -> Kernel:
+        return dataclasses.replace(self, unused=self.unused | (unused & self.optional))
+
     def plain(self, x: Arrays) -> Arrays:
-        return self.through(composed.plain, self._with_whole_batch(x))
+        return self.through(composed.plain, tile_map.with_mask(x))
 
     def lower_for_other(self, x: Arrays, platforms: Sequence[str]) -> Arrays:
         self._refuse_if_required(f"it needs a Hopper GPU, not {' or '.join(platforms)}")
@@ -87,69 +97,52 @@ class _FusedKernel(Kernel):
     def lower_for_cuda(self, x: Arrays, devices: Sequence[jax.Device]) -> Arrays:
         if reason := _native.why_any_unusable(devices):
             self._refuse_if_required(reason)
-        elif reason := _native.why_not_hopper(devices) or self._why_too_large(x):
+        elif reason := _native.why_not_hopper(devices) or self.why_not_this_shard(x):
             self._refuse_if_required(reason)
             return self.through(
                 lambda options, x: composed.with_softmax_kernel(options, x, reason),
-                self._with_whole_batch(x),
+                tile_map.with_mask(x),
             )
         return super().lower_for_cuda(x, devices)
 
-    def _refuse_if_required(self, reason: str) -> None:
-        if self.required:
-            raise refusal(reason)
-
-    def _why_too_large(self, x: Arrays) -> str | None:
-        sizes = self.sizes(x)
-        longest = max(sizes.queries, sizes.keys)
+    def why_not_this_shard(self, x: Arrays) -> str | None:
+        sizes = handlers.sizes_of(x, self.batch(x))
+        longest = max(sizes.queries, sizes.keys, sizes.sequences * tile_map.TILE)
         if longest > MAX_LENGTH or sizes.batch * sizes.heads * longest > MAX_ROWS:
             return (
                 "the fused kernel takes lengths up to 2^28, and batch x heads x length up to 2^30"
             )
         return None
 
-    def _with_whole_batch(self, x: Arrays) -> Arrays:
-        """Under `vmap` every example has gradients of its own, also for a shared operand."""
-        batch = self.batch(x)
-        return x | {name: jnp.broadcast_to(x[name], batch + x[name].shape[-3:]) for name in _HEADS}
-
-    def sizes(self, x: Arrays) -> plan.Sizes:
-        (queries, heads, size), (keys, key_heads, value_size) = (
-            x["query"].shape[-3:],
-            x["value"].shape[-3:],
-        )
-        return plan.Sizes(
-            math.prod(self.batch(x)), queries, keys, heads, key_heads, max(size, value_size)
-        )
-
-
-def refusal(reason: str) -> ValueError:
-    return ValueError(f"implementation='cuda' can't run this call: {reason}")
+    def _refuse_if_required(self, reason: str) -> None:
+        if self.required:
+            raise refusal(reason)
 
 
 @dataclasses.dataclass(frozen=True)
 class Attention(_FusedKernel, Op, name="attention"):
-    with_lse: bool = True
+    """`split_lse` is the base-2 log-sum-exp as two terms, which a large bias can't blur."""
 
-    def results(self, x: Arrays) -> Shapes:
+    optional = frozenset({"lse", "split_lse"})
+
+    def all_results(self, x: Arrays) -> Shapes:
         rows = x["query"].shape[-3:-1]
-        shapes: Shapes = {"output": ((*rows, x["value"].shape[-1]), x["query"].dtype)}
-        return shapes | {"lse": (rows, jnp.float32)} if self.with_lse else shapes
-
-    def without(self, unused: set[str]) -> Kernel:
-        return dataclasses.replace(self, with_lse=False) if "lse" in unused else self
+        shapes: Shapes = {
+            "output": ((*rows, x["value"].shape[-1]), x["query"].dtype),
+            "lse": (rows, jnp.float32),
+        }
+        if "bias" in x or "slopes" in x:
+            shapes["split_lse"] = ((*rows, 2), jnp.float32)
+        return shapes
 
     def through(self, attend: Attend, x: Arrays) -> Arrays:
-        return attend(self.options, x)
+        query = jnp.broadcast_to(x["query"], self.batch(x) + x["query"].shape[-3:])
+        out = attend(self.options, x | {"query": query})
+        top = out["lse"] * math.log2(math.e)
+        return out | {"split_lse": jnp.stack([top, jnp.zeros_like(top)], -1)}
 
     def cuda(self, x: Arrays, out: dict[str, jax.ShapeDtypeStruct]) -> Arrays:
-        x = _handler.batch_indexable(x, self.batch(x))
-        return _handler.call(
-            "attention",
-            [x.get(name) for name in _INPUTS],
-            {"output": out["output"], "lse": out.get("lse"), "workspace": _words(1)},
-            **self.options.window.attributes(),
-        )
+        return handlers.forward(self.options, x, out)
 
     def forward(self, x: Arrays) -> tuple[Arrays, Arrays]:
         out = named_for_checkpoint(self.bind(x))
@@ -158,11 +151,11 @@ class Attention(_FusedKernel, Op, name="attention"):
     def backward(self, saved: Arrays, d_out: Arrays, types: dict[str, Any]) -> Arrays:
         d_output = d_out["output"] if "output" in d_out else jnp.zeros_like(saved["output"])
         x = saved | present(d_output=d_output, d_lse=d_out.get("lse"))
-        out = AttentionBackward(self.options, self.required).bind(x)
-        grads = {name: out[f"d_{name}"] for name in _HEADS}
+        shared = tuple(size == 1 for size in types["bias"].shape[:-3]) if "bias" in types else ()
+        out = AttentionBackward(self.options, self.required, bias_is_shared=shared).bind(x)
+        grads = {name.removeprefix("d_"): gradient for name, gradient in out.items()}
         if self.options.traced_scale:
-            query = composed.zero_beyond(x["query"], x.get("query_lengths")).astype(jnp.float32)
-            grads["scale"] = (out["d_query"] * query).sum((-3, -2, -1))
+            grads["scale"] = (out["d_query"] * _live_queries(x)).sum((-3, -2, -1))
             grads["query"] = out["d_query"] * x["scale"][..., None, None, None]
         return grads
 
@@ -171,41 +164,66 @@ class Attention(_FusedKernel, Op, name="attention"):
 class AttentionBackward(_FusedKernel, name="attention_backward"):
     """With a traced scale, `d_query` is float32 and lacks that factor: it gives both gradients."""
 
+    # `d_bias` is summed over these of the call's own batch axes, but never over those of `vmap`.
+    bias_is_shared: tuple[bool, ...] = ()
     multiprocessors: int = plan.HOPPER_MULTIPROCESSORS
 
-    def results(self, x: Arrays) -> Shapes:
-        shapes: Shapes = {f"d_{name}": (x[name].shape[-3:], x[name].dtype) for name in _HEADS}
-        if self.options.traced_scale:
-            shapes["d_query"] = (x["query"].shape[-3:], jnp.float32)
+    optional = frozenset(f"d_{name}" for name in _TERMS)
+
+    def all_results(self, x: Arrays) -> Shapes:
+        wide = {*_TERMS, "query"} if self.options.traced_scale else _TERMS
+        return {
+            f"d_{name}": (x[name].shape[-3:], jnp.float32 if name in wide else x[name].dtype)
+            for name in (*_HEADS, *_TERMS)
+            if name in x
+        }
+
+    def shapes(self, x: Arrays) -> dict[str, jax.ShapeDtypeStruct]:
+        shapes = super().shapes(x)
+        if "d_bias" in shapes:
+            shape = list(shapes["d_bias"].shape)
+            for axis, is_shared in enumerate(self.bias_is_shared, -3 - len(self.bias_is_shared)):
+                shape[axis] = 1 if is_shared else shape[axis]
+            shapes["d_bias"] = jax.ShapeDtypeStruct(tuple(shape), jnp.float32)
         return shapes
 
     def through(self, attend: Attend, x: Arrays) -> Arrays:
-        inputs = {name: x[name] for name in _INPUTS if name in x}
+        shapes = self.shapes(x)
+        if self.options.traced_scale:
+            # Scaling the queries beforehand gives their gradient without that factor.
+            scaled = _live_queries(x) * x["scale"][..., None, None, None]
+            x = x | {name: x[name].astype(jnp.float32) for name in _HEADS}
+            x |= {"query": scaled, "scale": jnp.ones_like(x["scale"])}
 
-        def outputs(*heads: jax.Array) -> Arrays:
-            out = attend(self.options, inputs | dict(zip(_HEADS, heads, strict=True)))
+        def outputs(moved: Arrays) -> Arrays:
+            out = attend(self.options, x | moved)
             return {name: out[name] for name in ("output", "lse") if f"d_{name}" in x}
 
-        def gradients(*heads: jax.Array) -> tuple[jax.Array, ...]:
-            out, pull = jax.vjp(outputs, *heads)
-            return pull(
-                {
-                    name: jnp.broadcast_to(x[f"d_{name}"], like.shape).astype(like.dtype)
-                    for name, like in out.items()
-                }
-            )
-
-        query, key, value = (x[name] for name in _HEADS)
-        if not self.options.traced_scale:
-            return dict(zip(self.results(x), gradients(query, key, value), strict=True))
-        # Scaling the queries beforehand gives their gradient without that factor.
-        scale = inputs["scale"][..., None, None, None]
-        inputs["scale"] = jnp.ones_like(inputs["scale"])
-        query = composed.zero_beyond(query, x.get("query_lengths")).astype(jnp.float32) * scale
-        d_query, *others = gradients(query, key.astype(jnp.float32), value.astype(jnp.float32))
-        return dict(
-            zip(self.results(x), [d_query, *(d.astype(key.dtype) for d in others)], strict=True)
+        # Under `vmap` every example has gradients of its own, also for a shared operand.
+        moving = {
+            name[2:]: jnp.broadcast_to(x[name[2:]], like.shape) for name, like in shapes.items()
+        }
+        if "bias" in moving:
+            moving["bias"] = moving["bias"].astype(jnp.float32)
+        out, pull = jax.vjp(outputs, moving)
+        (grads,) = pull(
+            {
+                name: jnp.broadcast_to(x[f"d_{name}"], y.shape).astype(y.dtype)
+                for name, y in out.items()
+            }
         )
+        return {name: grads[name[2:]].astype(like.dtype) for name, like in shapes.items()}
+
+    def why_not_this_shard(self, x: Arrays) -> str | None:
+        shapes, sizes = self.shapes(x), handlers.sizes_of(x, self.batch(x))
+        scores = sizes.batch * sizes.heads * sizes.queries * sizes.keys
+        is_summed = "d_slopes" in shapes or ("d_bias" in shapes and shapes["d_bias"].size < scores)
+        if self.options.reproducible and is_summed:
+            return (
+                "the fused kernel sums the gradients of alibi_slopes and of a broadcast bias in no "
+                "fixed order, and reproducible=True asks for one"
+            )
+        return super().why_not_this_shard(x)
 
     def lower_for_cuda(self, x: Arrays, devices: Sequence[jax.Device]) -> Arrays:
         count = devices[0].core_count if devices else self.multiprocessors
@@ -214,32 +232,9 @@ class AttentionBackward(_FusedKernel, name="attention_backward"):
         )
 
     def cuda(self, x: Arrays, out: dict[str, jax.ShapeDtypeStruct]) -> Arrays:
-        batch, sizes = self.batch(x), self.sizes(x)
-        chunks = plan.choose_chunks(sizes, self.options.window, self.multiprocessors)
-        results: dict[str, jax.ShapeDtypeStruct | None] = {**out, "chunks": None}
-        if chunks.parts > 1:
-            # The chunk reduction wants dK and dV of one width.
-            row = (sizes.key_heads, sizes.head_size)
-            wide = jax.ShapeDtypeStruct((*batch, sizes.keys, *row), x["key"].dtype)
-            partial = jax.ShapeDtypeStruct((*batch, sizes.keys, chunks.parts, 2, *row), jnp.float32)
-            results |= {"d_key": wide, "d_value": wide, "chunks": partial}
-        x = _handler.batch_indexable(x, batch)
-        grads = _handler.call(
-            "attention_backward",
-            [x.get(name) for name in (*_INPUTS, "output", "lse", "d_output", "d_lse")],
-            results | {"workspace": _words(plan.workspace_words(sizes))},
-            **self.options.window.attributes(),
-            reproducible=self.options.reproducible,
-            head_chunks=chunks.heads,
-            query_chunks=chunks.queries,
-        )
-        for name, like in out.items():
-            if grads[name].shape != like.shape:
-                grads[name] = ResizeRows(like.shape[-1]).cuda(
-                    {"rows": grads[name]}, {"rows": like}
-                )["rows"]
-        return grads
+        return handlers.backward(self.options, x, out, self.multiprocessors)
 
 
-def _words(count: int) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct((count,), jnp.uint32)
+def _live_queries(x: Arrays) -> jax.Array:
+    lengths = packing.as_segments(x).get("query_lengths")
+    return composed.zero_beyond(x["query"], lengths).astype(jnp.float32)

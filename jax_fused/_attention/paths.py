@@ -8,7 +8,7 @@ import jax
 
 from jax_fused import _sharding
 from jax_fused._attention import composed, fused
-from jax_fused._attention.problem import AXES, Options
+from jax_fused._attention.problem import AXES, WHOLE, Options
 from jax_fused._primitive import Arrays
 
 
@@ -25,11 +25,7 @@ def attend(options: Options, x: Arrays, implementation: Any, *, with_weights: bo
 
 @functools.partial(jax.jit, static_argnums=(0, 2, 3), inline=True)
 def _attend(options: Options, x: Arrays, implementation: str | None, with_weights: bool) -> Arrays:
-    reason = (
-        "sow_weights needs the weights in memory"
-        if with_weights
-        else fused.why_unsuited(options, x)
-    )
+    reason = "sow_weights needs the weights in memory" if with_weights else fused.why_unsuited(x)
     if implementation == "xla":
         out = composed.plain(options, _aligned(x))
     elif reason is None:
@@ -38,8 +34,9 @@ def _attend(options: Options, x: Arrays, implementation: str | None, with_weight
         raise fused.refusal(reason)
     else:
         out = composed.with_softmax_kernel(options, _aligned(x), reason)
-    named = fused.named_for_checkpoint(out)
-    return named | {"weights": out["weights"]} if with_weights else named
+    if not with_weights:
+        del out["weights"]
+    return fused.named_for_checkpoint(out)
 
 
 def _aligned(x: Arrays) -> Arrays:
@@ -51,9 +48,8 @@ def _aligned(x: Arrays) -> Arrays:
         # Every shard needs key heads of its own.
         copies = math.lcm(key_heads, shards) // key_heads
         x = x | {name: _repeat_heads(x[name], copies) for name in ("key", "value")}
-    labelled = {name: x[name] for name in AXES if name in x}
-    axes = {name: _sharding.label_axes(a.shape, AXES[name], "shv") for name, a in labelled.items()}
-    return x | _sharding.align(labelled, axes)
+    axes = {name: _sharding.label_axes(a.shape, AXES[name], WHOLE) for name, a in x.items()}
+    return _sharding.align(x, axes)
 
 
 def _repeat_heads(rows: jax.Array, copies: int) -> jax.Array:

@@ -18,6 +18,7 @@ class Sizes(NamedTuple):
     heads: int
     key_heads: int
     head_size: int  # the larger of the two
+    sequences: int = 0  # packed in each batch entry
 
     @property
     def padded_head_size(self) -> int:
@@ -45,9 +46,9 @@ def _ceil_div(a: int, b: int) -> int:
 
 
 def workspace_words(sizes: Sizes) -> int:
-    """For each query: float32 dQ, two terms, and room for the counters."""
-    rows = sizes.batch * sizes.heads * _ceil_div(sizes.queries, 128) * 128
-    return rows * (sizes.padded_head_size + 3)
+    """For each query: float32 dQ, three terms, and room for the counters."""
+    rows = sizes.batch * sizes.heads * (_ceil_div(sizes.queries, 128) + sizes.sequences) * 128
+    return rows * (sizes.padded_head_size + 4)
 
 
 def choose_chunks(sizes: Sizes, window: Window, multiprocessors: int) -> Chunks:
@@ -55,11 +56,11 @@ def choose_chunks(sizes: Sizes, window: Window, multiprocessors: int) -> Chunks:
     tile_queries, tile_keys = sizes.tile
     group = sizes.heads // sizes.key_heads
     key_tiles = sizes.batch * sizes.key_heads * _ceil_div(sizes.keys, tile_keys)
-    reach = sizes.queries
+    reach = length = _ceil_div(sizes.queries, max(sizes.sequences - 1, 1))
     if window.left is not None and window.right is not None:
         reach = min(reach, window.left + window.right + tile_keys + tile_queries)
     query_tiles = _ceil_div(reach, tile_queries)
-    is_triangle = not window.is_open and reach == sizes.queries
+    is_triangle = not window.is_open and reach == length
 
     def time(chunks: Chunks) -> float:
         steps = group // chunks.heads * _ceil_div(query_tiles, chunks.queries)

@@ -9,7 +9,7 @@ import numpy as np
 
 from jax_fused import _checks, _logits
 from jax_fused._attention import dropout
-from jax_fused._primitive import Arrays, present
+from jax_fused._primitive import Arrays
 
 # The trailing axes of each operand, after the batch axes. Key heads share the label of the query
 # heads, as they are sharded with them.
@@ -27,7 +27,13 @@ AXES = {
     "sinks": "nts",
     "query_segments": "t",
     "key_segments": "s",
+    "query_starts": "b",
+    "key_starts": "b",
+    "seed": "2",
+    "examples": "",
+    "head_ids": "nts",
 }
+WHOLE = "shvb2"  # the axes that no path can shard
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +71,7 @@ def check(
     precision: Any = None,
     reproducible: Any = False,
 ) -> tuple[Options, Arrays]:
-    """The operands are those of `AXES`, and `seed` with dropout."""
+    """The operands are those of `AXES`."""
     x = check_inputs(query, key, value)
     *leading, queries, heads, size = x["query"].shape
     batch, keys = tuple(leading), x["key"].shape[-3]
@@ -88,7 +94,7 @@ def check(
         x["sinks"] = _checks.with_rank(_sinks(sinks, heads).astype(compute), len(scores))
     if segment_ids is not None:
         x["query_segments"], x["key_segments"] = _segments(segment_ids, batch, queries, keys)
-    dropping, seed = dropout.check(dropout_rate, dropout_rng, broadcast_dropout)
+    dropping, counters = dropout.check(dropout_rate, dropout_rng, broadcast_dropout, batch, heads)
     options = Options(
         _logits.check_window(is_causal, local_window_size),
         _checks.is_traced(scale),
@@ -97,7 +103,7 @@ def check(
         _precision(precision),
         _checks.flag("reproducible", reproducible),
     )
-    return options, x | present(seed=seed)
+    return options, x | counters
 
 
 def check_inputs(query: Any, key: Any, value: Any) -> Arrays:
@@ -152,8 +158,11 @@ def _segments(ids: Any, batch: tuple[int, ...], queries: int, keys: int) -> list
                 f"segment_ids must be {axes} = {(*batch, size)} (a pair for queries and keys "
                 f"where T and S differ), got shape {x.shape}"
             )
-        if isinstance(x, np.ndarray) and jax.dtypes.canonicalize_dtype(x.dtype) != x.dtype:
-            # JAX would wrap wide ids, and so merge segments.
+        is_wide = isinstance(x, np.ndarray) and x.dtype.itemsize == 8
+        # Without x64, JAX would wrap ids that don't fit, and so merge segments.
+        if is_wide and (
+            jax.dtypes.canonicalize_dtype(x.dtype) != x.dtype or (x == x.astype(np.int32)).all()
+        ):
             x = _checks.within("segment_ids", x, -_checks.INT32_MAX - 1, _checks.INT32_MAX)
         checked.append(_checks.broadcastable("segment_ids", jnp.asarray(x), (*batch, size), axes))
     common = jnp.int64 if any(x.dtype.itemsize == 8 for x in checked) else jnp.int32

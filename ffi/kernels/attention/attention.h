@@ -3,6 +3,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include "kernels/attention/tile_map.h"
 #include "kernels/common/logits.h"
 #include "kernels/common/operand.h"
 
@@ -23,34 +24,91 @@ struct AttentionShape {
   int value_size;
 };
 
+// What there is for the queries, and again for the keys. All of it is int32 and may be null.
+struct AttentionSide {
+  BatchOperand lengths;         // [batch]
+  BatchOperand starts;          // [batch, sequences + 1], rising from 0 to the number of rows
+  BatchOperand segments;        // [batch, tiles, kMapTile]
+  BatchOperand segment_ranges;  // [batch, tiles, 2]: each tile's least and greatest id
+};
+
+// A bias or its gradient, in whole tiles so that no access needs a check. It has one row, or one
+// for each query; and a width of one tile, which repeats, or one column for each key.
+struct TiledTable {
+  RowsOperand rows;
+  int width;
+};
+
+struct Dropout {
+  BatchOperand seed;      // [batch, 2] of uint32; null without dropout
+  BatchOperand examples;  // [batch] of int32, counted over all devices; null for a shared pattern
+  RowsOperand heads;      // likewise
+  int threshold;          // a weight is kept if its random byte is below this
+  float boost;            // what kept weights are multiplied by; 1 without dropout
+};
+
 struct AttentionInputs {
   AttentionShape shape;
   Window window;
-  BatchOperand query;          // [batch, queries, heads, head_size]
-  BatchOperand key;            // [batch, keys, key_heads, head_size]
-  BatchOperand value;          // [batch, keys, key_heads, value_size]
-  BatchOperand scale;          // [batch] of float32
-  BatchOperand offset;         // [batch] of int32, like the lengths
-  BatchOperand query_lengths;  // may be null
-  BatchOperand key_lengths;    // may be null
+  BatchOperand query;   // [batch, queries, heads, head_size]
+  BatchOperand key;     // [batch, keys, key_heads, head_size]
+  BatchOperand value;   // [batch, keys, key_heads, value_size]
+  BatchOperand scale;   // [batch] of float32
+  BatchOperand offset;  // [batch] of int32
+  AttentionSide queries;
+  AttentionSide keys;
+  int sequences;  // packed in each batch entry, the last being the unused rows; 0 if not packed
+
+  // The rest may be null.
+  RowsOperand mask_classes;  // its queries and keys are tiles
+  const TileBits* mask_bits;
+  TiledTable bias;
+  RowsOperand slopes;  // float32, like the sinks
+  RowsOperand sinks;
+  float soft_cap;  // 0 for none
+  Dropout dropout;
+
+  JF_HOST_DEVICE bool has_map() const { return mask_classes.data || queries.segments.data; }
+  JF_HOST_DEVICE bool has_terms() const { return bias.rows.data || slopes.data; }
+
+  // Whether weights are more than the softmax of scaled scores.
+  bool is_general() const { return has_terms() || soft_cap != 0 || dropout.seed.data; }
+
+  // Whether all tiles take the same time.
+  bool is_even() const {
+    return window.is_open() && !queries.lengths.data && !keys.lengths.data && !sequences &&
+           !has_map();
+  }
+};
+
+// A log-sum-exp in base 2, in two parts: beside a large bias, one float can't hold both.
+struct alignas(8) SplitLse {
+  float top;
+  float rest;
 };
 
 struct AttentionParams {
   AttentionInputs inputs;
-  void* output;  // [batch, queries, heads, value_size]
-  float* lse;    // [batch, queries, heads]; may be null
-  int* counter;  // workspace
+  void* output;         // [batch, queries, heads, value_size]
+  float* lse;           // [batch, queries, heads]; may be null
+  SplitLse* split_lse;  // likewise
+  int* counter;         // workspace
 };
 
 struct AttentionBackwardParams {
   AttentionInputs inputs;
   BatchOperand output;
   BatchOperand lse;
+  BatchOperand split_lse;  // given with a bias or slopes
   BatchOperand d_output;
   BatchOperand d_lse;  // may be null
   void* d_query;
   void* d_key;  // with chunks, it and d_value both have the larger head size
   void* d_value;
+  // Float32, and null if not wanted. The first two are added to, in no fixed order.
+  TiledTable d_bias;
+  RowsOperand d_slopes;
+  float* delta;  // [batch, queries, heads]: rowsum(O * dO) - dLSE, which gives the sinks' gradient
   bool unscaled_d_query;  // float32, and not multiplied by the scale
   bool reproducible;
   // A key tile's work is split so many ways over its group's heads, and over the queries.
@@ -59,6 +117,10 @@ struct AttentionBackwardParams {
   float* chunks;  // workspace, [batch, keys, chunks, 2, key_heads, larger head size]; or null
   void* workspace;
   int64_t workspace_bytes;
+
+  // Bias and slopes come after the cap, and there are no registers for gradients on both sides of
+  // it. So with a cap, a launch that gives theirs gives no true dQ and dK.
+  JF_HOST_DEVICE bool wants_terms() const { return d_bias.rows.data || d_slopes.data; }
 };
 
 cudaError_t launch_hopper_attention(const AttentionParams& params, cudaStream_t stream);

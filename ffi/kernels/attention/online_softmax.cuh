@@ -1,7 +1,7 @@
 // The softmax of a thread's two rows, as their scores arrive tile by tile. Logits are in base 2.
 #pragma once
 
-#include "kernels/common/logits.cuh"
+#include "kernels/attention/logit_terms.cuh"
 
 namespace jax_fused {
 
@@ -14,7 +14,7 @@ class OnlineSoftmax {
   };
 
   // Turns scores into weights that aren't normalised. `scale` is positive.
-  template <bool kFirst, typename Fragment>
+  template <bool kFirst, bool kBiased, typename Fragment>
   JF_DEVICE Correction absorb(Fragment& scores, float scale) {
     Correction correction;
     bool grew = false;
@@ -24,8 +24,9 @@ class OnlineSoftmax {
       float tops[2] = {scores.at(r, 0), scores.at(r, 1)};
 #pragma unroll
       for (int c = 2; c < Fragment::kPerRow; ++c) tops[c % 2] = fmaxf(tops[c % 2], scores.at(r, c));
-      const float top =
+      float top =
           scale * across_row(fmaxf(tops[0], tops[1]), [](float a, float b) { return fmaxf(a, b); });
+      if (kBiased && hides_row(top)) top = -kInfinity<float>;
       if constexpr (kFirst) {
         top_[r] = top;
       } else {
@@ -44,16 +45,20 @@ class OnlineSoftmax {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       total_[r] = kFirst ? sums[r] : fmaf(total_[r], correction.factors[r], sums[r]);
+      asm volatile("" : "+f"(total_[r]));  // summed here, so that no copy of the weights lives on
     }
     correction.is_needed = !kFirst && __any_sync(~0u, grew);
     return correction;
   }
 
-  // Gives the factor that normalises row r, and its log-sum-exp: 0 and -inf if it saw no key.
-  JF_DEVICE void finish(int r, float& factor, float& lse) const {
-    const float total = across_row(total_[r], [](float a, float b) { return a + b; });
-    factor = total == 0 ? 0 : reciprocal(total);
-    lse = (top_[r] + __log2f(total)) * (1 / kLog2E);
+  // Gives the factor that normalises row r, 0 if it saw no key. `sink` is -inf if there is none.
+  JF_DEVICE float finish(int r, float sink, SplitLse& lse) const {
+    lse.top = fmaxf(top_[r], sink);
+    const float base = exponent_base(lse.top), share = fast_exp2(top_[r] - base);
+    const float own = across_row(total_[r], [](float a, float b) { return a + b; });
+    const float total = fmaf(own, share, fast_exp2(sink - base));
+    lse.rest = __log2f(total);
+    return total == 0 ? 0 : share * reciprocal(total);
   }
 
  private:

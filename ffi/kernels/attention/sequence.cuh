@@ -1,50 +1,118 @@
-// What one batch entry's options say about its scores.
+// Finds the sequence that a tile belongs to: a batch entry, or one of those packed in it.
 #pragma once
 
 #include "kernels/attention/attention.h"
 #include "kernels/attention/band.h"
+#include "kernels/common/in_runs.cuh"
 #include "kernels/common/logits.cuh"
 
 namespace jax_fused {
 
 template <typename Value>
+JF_DEVICE const Value* entries_of(const BatchOperand& operand, int batch, int count) {
+  return static_cast<const Value*>(operand.data) + int64_t{operand.batch(batch)} * count;
+}
+
+template <typename Value>
 JF_DEVICE Value entry_of(const BatchOperand& operand, int batch) {
-  return __ldg(static_cast<const Value*>(operand.data) + operand.batch(batch));
+  return __ldg(entries_of<Value>(operand, batch, 1));
 }
 
-JF_DEVICE int length_of(const BatchOperand& lengths, int batch, int limit) {
-  return lengths.data == nullptr ? limit : clamped(entry_of<int>(lengths, batch), 0, limit);
+template <typename Value>
+JF_DEVICE Value entry_of(const RowsOperand& operand, int batch, int head) {
+  return __ldg(static_cast<const Value*>(operand.data) + operand.row(batch, head, 0));
 }
 
-JF_DEVICE Band band_of(const AttentionInputs& inputs, int batch) {
-  return Band::of(inputs.window, entry_of<int>(inputs.offset, batch),
-                  length_of(inputs.query_lengths, batch, inputs.shape.queries),
-                  length_of(inputs.key_lengths, batch, inputs.shape.keys));
+// A sequence's queries or keys, among the rows of its batch entry.
+struct Extent {
+  int start;
+  int size;  // padding included
+};
+
+struct Sequence {
+  int batch;
+  int index;  // among those packed
+  int offset;
+  Extent queries;
+  Extent keys;
+  Band band;  // with queries for rows
+};
+
+// Tiles start with their sequence, and so have slots with gaps between sequences. The first slot of
+// each follows from its start alone, with no sum over the earlier ones.
+JF_HOST_DEVICE int first_slot(int start, int sequence, int tile_size) {
+  return start / tile_size + sequence;
 }
 
-// Whether all tiles take the same time.
-inline bool is_even(const AttentionInputs& inputs) {
-  return inputs.window.is_open() && !inputs.query_lengths.data && !inputs.key_lengths.data;
+inline int count_slots(int rows, int sequences, int tile_size) {
+  return sequences == 0 ? ceil_div(rows, tile_size) : first_slot(rows, sequences, tile_size);
 }
 
-// Sets what `band` hides to `fill`, in a fragment whose corner is at (row, column). Each of a
-// thread's rows gets a mask of bits, which costs one instruction an entry to apply.
-template <typename Fragment>
-JF_DEVICE void hide_outside(const Band& band, int row, int column, float fill, Fragment& scores) {
-  static_assert(Fragment::kPerRow <= 32);
-  const auto before = [&](int limit) -> uint32_t {
-    const int ahead = clamped(limit - column - Fragment::column(0), 0, 4 * Fragment::kPerRow);
-    return (uint64_t{1} << (ahead / 8 * 2 + lesser(ahead % 8, 2))) - 1;
-  };
+// For a whole warp. Turns a slot of `side` into a tile of the sequence that it returns.
+JF_DEVICE Sequence locate(const AttentionInputs& inputs, const AttentionSide& side, int tile_size,
+                          int batch, int& slot) {
+  Sequence sequence = {batch, 0, 0, {0, inputs.shape.queries}, {0, inputs.shape.keys}};
+  int queries, keys;
+  if (inputs.sequences == 0) {
+    const auto length = [&](const BatchOperand& lengths, int limit) {
+      return lengths.data == nullptr ? limit : clamped(entry_of<int>(lengths, batch), 0, limit);
+    };
+    sequence.offset = entry_of<int>(inputs.offset, batch);
+    queries = length(inputs.queries.lengths, inputs.shape.queries);
+    keys = length(inputs.keys.lengths, inputs.shape.keys);
+  } else {
+    const int* starts = entries_of<int>(side.starts, batch, inputs.sequences + 1);
+    int& index = sequence.index;
+    for (int left = inputs.sequences; left > 1;) {
+      const int step = ceil_div(left, kWarpSize), ahead = threadIdx.x % kWarpSize * step;
+      const bool is_before = ahead < left && first_slot(__ldg(starts + index + ahead),
+                                                        index + ahead, tile_size) <= slot;
+      const int skipped = (__popc(__ballot_sync(~0u, is_before)) - 1) * step;
+      index += skipped;
+      left = lesser(step, left - skipped);
+    }
+    slot -= first_slot(__ldg(starts + index), index, tile_size);
+    const auto extent = [&](const AttentionSide& own) {
+      const int* ends = entries_of<int>(own.starts, batch, inputs.sequences + 1) + index;
+      return Extent{__ldg(ends), __ldg(ends + 1) - __ldg(ends)};
+    };
+    sequence.queries = extent(inputs.queries);
+    sequence.keys = extent(inputs.keys);
+    const bool is_unused = index == inputs.sequences - 1;
+    queries = is_unused ? 0 : sequence.queries.size;
+    keys = is_unused ? 0 : sequence.keys.size;
+    sequence.offset = keys - queries;
+  }
+  sequence.band = Band::of(inputs.window, sequence.offset, queries, keys);
+  return sequence;
+}
+
+// Where a fragment of scores lies. Its rows are queries, or keys if it is transposed.
+template <bool kTransposed>
+struct Corner {
+  const Sequence& sequence;
+  int head;
+  int row;
+  int column;
+
+  JF_DEVICE int query() const { return kTransposed ? column : row; }
+  JF_DEVICE int key() const { return kTransposed ? row : column; }
+};
+
+// A set of a thread's entries in a fragment: bit c of each of its two rows.
+struct alignas(8) EntrySet {
+  uint32_t rows[2];
+
+  // Costs one instruction an entry.
+  template <typename Fragment>
+  JF_DEVICE void fill_others(Fragment& fragment, float fill) const {
+    static_assert(Fragment::kPerRow <= 32);
 #pragma unroll
-  for (int r = 0; r < 2; ++r) {
-    const Span seen = band.seen_by_any(row + Fragment::row(r), 1);
-    const uint32_t visible = before(seen.end) & ~before(seen.begin);
-#pragma unroll
-    for (int c = 0; c < Fragment::kPerRow; ++c) {
-      if (!(visible >> c & 1)) scores.at(r, c) = fill;
+    for (int i = 0; i < 2 * Fragment::kPerRow; ++i) {
+      const int r = i / Fragment::kPerRow, c = i % Fragment::kPerRow;
+      if (!(rows[r] >> c & 1)) fragment.at(r, c) = fill;
     }
   }
-}
+};
 
 }  // namespace jax_fused

@@ -23,7 +23,10 @@ struct Cursor {
   }
 };
 
-template <int kStages>
+// Who reads a stage. The tensor cores read for a whole warp, so one lane can say that they have.
+enum class Readers { kTensorCores, kLanes };
+
+template <int kStages, Readers kReaders = Readers::kTensorCores>
 class Pipeline {
  public:
   using Place = Cursor<kStages>;
@@ -31,7 +34,7 @@ class Pipeline {
   JF_DEVICE void init(int reading_warps) {
     for (int stage = 0; stage < kStages; ++stage) {
       full_[stage].init(1);
-      empty_[stage].init(reading_warps);
+      empty_[stage].init(reading_warps * (kReaders == Readers::kLanes ? kWarpSize : 1));
     }
   }
 
@@ -46,9 +49,9 @@ class Pipeline {
 
   JF_DEVICE void wait_full(Place at) { full_[at.stage()].wait(at.parity()); }
 
-  // For each reading warp, once all its lanes have finished with the stage.
+  // For each reading warp, once it has finished with the stage.
   JF_DEVICE void release(Place at) {
-    if (elect_one()) empty_[at.stage()].arrive();
+    if (kReaders == Readers::kLanes || elect_one()) empty_[at.stage()].arrive();
   }
 
  private:

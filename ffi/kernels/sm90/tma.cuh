@@ -47,6 +47,9 @@ JF_DEVICE void wait_until_sources_are_read() {
 
 JF_DEVICE void wait_until_added() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 
+// Orders this thread's bulk accesses to global memory with its ordinary ones.
+JF_DEVICE void order_global_copies() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+
 // Lets the TMA and the tensor cores see what this thread has stored to shared memory.
 JF_DEVICE void publish_shared_stores() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");

@@ -12,8 +12,15 @@ inline constexpr int kWarpRows = 16;
 // Tells the compiler that all lanes agree on a value, so that it can use the uniform registers.
 JF_DEVICE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
 
-JF_DEVICE int lane_index() { return threadIdx.x % kWarpSize; }
-JF_DEVICE int warp_in_group() { return threadIdx.x / kWarpSize % 4; }
+// Read anew each time. What depends on it would otherwise be kept in registers through main loops.
+JF_DEVICE uint32_t thread_index() {
+  uint32_t index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
+
+JF_DEVICE int lane_index() { return thread_index() % kWarpSize; }
+JF_DEVICE int warp_in_group() { return thread_index() / kWarpSize % 4; }
 
 // True in one lane of a converged warp, and always the same one.
 JF_DEVICE bool elect_one() {

@@ -203,9 +203,7 @@ class RowSlice {
   }
 
   JF_DEVICE Index row_in(const RowsOperand& operand) const {
-    return operand.batch(row_.batch) * static_cast<Index>(operand.batch_stride) +
-           row_.head * static_cast<Index>(operand.head_stride) +
-           row_.query * static_cast<Index>(operand.query_stride);
+    return operand.row(row_.batch, row_.head, row_.query);
   }
 
   template <typename Element>

@@ -3,33 +3,10 @@
 
 #include <cuda_runtime_api.h>
 
-#include "kernels/common/dtype.h"
-#include "kernels/common/index.h"
 #include "kernels/common/logits.h"
+#include "kernels/common/operand.h"
 
 namespace jax_fused {
-
-struct RowsShape {
-  int64_t batch;
-  int64_t heads;
-  int64_t queries;
-  int64_t keys;
-
-  int64_t rows() const { return batch * heads * queries; }
-};
-
-// An input that broadcasts to a RowsShape. Strides are 0 on a broadcast axis. That of the keys
-// counts elements, and the others count the operand's own rows.
-struct RowsOperand {
-  const void* data = nullptr;  // null for one that wasn't given
-  int64_t rows = 0;
-  BroadcastIndex batch;
-  int64_t batch_stride = 0;
-  int64_t head_stride = 0;
-  int64_t query_stride = 0;
-  int key_stride = 0;
-  DType dtype = DType::kF32;
-};
 
 // Operands with one value a row are float32, or float64 for float64 rows; positions are int32.
 struct SoftmaxParams {

@@ -4,11 +4,11 @@
 namespace jax_fused {
 namespace {
 
-template <typename T>
+template <typename T, bool kGeneral>
 cudaError_t launch_typed(const AttentionBackwardParams& params, int size, cudaStream_t stream) {
-  if (size <= 64) return Backward<T, 64>::launch(params, stream);
-  if (size <= 128) return Backward<T, 128>::launch(params, stream);
-  return Backward<T, 256>::launch(params, stream);
+  if (size <= 64) return Backward<T, 64, kGeneral>::launch(params, stream);
+  if (size <= 128) return Backward<T, 128, kGeneral>::launch(params, stream);
+  return Backward<T, 256, kGeneral>::launch(params, stream);
 }
 
 }  // namespace
@@ -18,9 +18,18 @@ cudaError_t launch_hopper_attention_backward(const AttentionBackwardParams& para
   const AttentionShape& shape = params.inputs.shape;
   const int size = greater(shape.head_size, shape.value_size);
   const DType dtype = params.inputs.query.dtype;
-  JF_RETURN_IF_ERROR(dtype == DType::kF16 ? launch_typed<f16>(params, size, stream)
-                                          : launch_typed<bf16>(params, size, stream));
-  if (params.chunks == nullptr) return cudaSuccess;
+  for (const TiledTable& sum : {params.d_bias, TiledTable{params.d_slopes, 1}}) {
+    if (sum.rows.data == nullptr) continue;
+    const int64_t bytes = sum.rows.rows * sum.width * sizeof(float);
+    JF_RETURN_IF_ERROR(cudaMemsetAsync(const_cast<void*>(sum.rows.data), 0, bytes, stream));
+  }
+  cudaError_t status = cudaErrorInvalidValue;
+  dispatch<f16, bf16>(dtype, [&](auto type) {
+    using T = decltype(type);
+    status = params.inputs.is_general() ? launch_typed<T, true>(params, size, stream)
+                                        : launch_typed<T, false>(params, size, stream);
+  });
+  if (status != cudaSuccess || params.chunks == nullptr) return status;
   DkvChunksParams sum = {};
   sum.rows = int64_t{shape.batch} * shape.keys;
   sum.parts = params.head_chunks * params.query_chunks;

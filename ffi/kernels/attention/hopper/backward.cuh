@@ -1,230 +1,40 @@
-// The backward pass. A block keeps a tile of keys and values in shared memory, and passes the query
-// tiles that see it, last first, each for every head of the group. Scores are formed transposed,
-// with keys for rows, so that P and dS feed dV and dK straight from registers.
+// The backward pass: its main loop, and its launch. Scores are formed transposed, with keys for
+// rows, so that P and dS feed dV and dK straight from registers.
 #pragma once
 
+#include "kernels/attention/dropout.cuh"
+#include "kernels/attention/hopper/backward_block.cuh"
 #include "kernels/attention/hopper/backward_rows.cuh"
 #include "kernels/attention/hopper/dq_adder.cuh"
-#include "kernels/attention/hopper/persistent.cuh"
 
 namespace jax_fused {
 
-// A tile of keys, as the producer describes it to the consumers.
-struct KeyTile {
-  Band band;     // with keys for rows
-  Span follows;  // the query tiles of the key tile before
-  int batch;
-  int key_head;
-  int chunk;
-  int index;
-  int first_head;
-  int last_query_tile;
-  int query_tiles;  // 0 after the block's last tile
-  float scale;
-};
-
-template <typename T, int kHeadSize>
-struct Backward {
-  using Tiles = BackwardTiles<kHeadSize>;
-  static constexpr int kKeys = Tiles::kKeys;
-  static constexpr int kQueries = Tiles::kQueries;
-  static constexpr bool kSplitsKeys = Tiles::kSplitsKeys;
-  // As many as fit in shared memory.
-  static constexpr int kQueryStages = kHeadSize == 128 ? 3 : 2;
-  static constexpr int kOutputStages = 2;
-  static constexpr bool kStagesDq = kHeadSize <= 128;
-  // dQ needs both warpgroups' dS. Where nothing else does, dQ is made one step late, so that
-  // neither waits for the other, and one's arithmetic overlaps the other's products.
-  static constexpr bool kLags = kSplitsKeys;
-  // A buffer of dS is written again only after the other warpgroup has sent a later one.
-  static constexpr int kExchanges = kLags ? 3 : 2;
-
-  struct Job {
-    HeadRows query;
-    HeadRows key;
-    HeadRows value;
-    HeadRows d_output;
-    AttentionBackwardParams params;
-    typename Tiles::Workspace workspace;
-    Schedule schedule;  // a unit is a chunk of a key head of a sequence
-    Divisor chunks;
-    Divisor key_heads;
-    Divisor query_chunks;
-    int heads_per_chunk;
-    bool is_even;
-  };
-
-  using Keys = sm90::SharedTile<T, kKeys, kHeadSize>;
-  using Queries = sm90::SharedTile<T, kQueries, kHeadSize>;
-  using Scores = sm90::SharedTile<T, kKeys, kQueries>;
-
-  struct Shared {
-    Keys key[1];
-    Keys value[1];
-    Queries query[kQueryStages];
-    Queries d_output[kOutputStages];
-    Scores exchanged[kExchanges][kSplitsKeys ? 1 : 2];  // dS, and P if both warpgroups need it
-    std::conditional_t<kStagesDq, typename Tiles::DqPart, uint4> dq[kConsumerWarps];
-    typename Tiles::RowTerms terms[kQueryStages];
-    KeyTile tile;
-    KeyTile next_tile;
-    sm90::Pipeline<1> keys;
-    sm90::Pipeline<1> values;
-    sm90::Pipeline<kQueryStages> queries;
-    sm90::Pipeline<kOutputStages> d_outputs;
-    sm90::Mbarrier exchanges[kExchanges];
-  };
-
-  static JF_DEVICE void set_up(const Job& job, Shared& shared) {
-    sm90::prefetch_map(job.query.map);
-    sm90::prefetch_map(job.key.map);
-    sm90::prefetch_map(job.value.map);
-    sm90::prefetch_map(job.d_output.map);
-    shared.keys.init(kConsumerWarps);
-    shared.values.init(kConsumerWarps);
-    shared.queries.init(kConsumerWarps);
-    shared.d_outputs.init(kConsumerWarps);
-    for (sm90::Mbarrier& exchange : shared.exchanges) exchange.init(kConsumerWarps);
-  }
-
-  // Calls visit(target) with the place of a tile's dK or dV, from (row, column) on.
-  template <typename Visit>
-  static JF_DEVICE void with_target(const Job& job, const KeyTile& tile, bool is_dv, int row,
-                                    int column, Visit visit) {
-    const AttentionBackwardParams& params = job.params;
-    const AttentionShape& shape = params.inputs.shape;
-    const int key = tile.index * kKeys + row;
-    const int64_t key_index = tile.batch * shape.keys + key;
-    const auto visit_at = [&](auto* array, int slots, int slot, int size) {
-      const int64_t stride = int64_t{slots} * size;
-      visit(RowsTarget<std::remove_pointer_t<decltype(array)>>{
-          array + key_index * stride + int64_t{slot} * size + column, stride, shape.keys - key,
-          size - column});
-    };
-    if (params.chunks != nullptr) {
-      visit_at(params.chunks, 2 * job.chunks.template value<int>() * shape.key_heads,
-               (2 * tile.chunk + is_dv) * shape.key_heads + tile.key_head,
-               greater(shape.head_size, shape.value_size));
-    } else {
-      visit_at(static_cast<T*>(is_dv ? params.d_value : params.d_key), shape.key_heads,
-               tile.key_head, is_dv ? shape.value_size : shape.head_size);
-    }
-  }
-
-  static JF_DEVICE KeyTile describe(const Job& job, Ticket ticket) {
-    const AttentionInputs& inputs = job.params.inputs;
-    KeyTile tile;
-    tile.batch = ticket.unit;
-    tile.chunk = job.chunks.take_remainder(tile.batch);
-    tile.key_head = job.key_heads.take_remainder(tile.batch);
-    tile.index = ticket.rank;
-    tile.band = band_of(inputs, tile.batch).transposed();
-    tile.scale = entry_of<float>(inputs.scale, tile.batch);
-    int head_chunk = tile.chunk;
-    const int query_chunk = job.query_chunks.take_remainder(head_chunk);
-    tile.first_head = (tile.key_head * job.params.head_chunks + head_chunk) * job.heads_per_chunk;
-    const Span seen = tile.band.seen_by_any(tile.index * kKeys, kKeys).tiles(kQueries);
-    const Interleaved own = interleaved(seen, job.query_chunks, query_chunk);
-    tile.last_query_tile = own.last;
-    tile.query_tiles = own.count;
-    tile.follows = tile.index == 0
-                       ? Span{}
-                       : tile.band.seen_by_any((tile.index - 1) * kKeys, kKeys).tiles(kQueries);
-    return tile;
-  }
-
-  static JF_DEVICE void write_if_empty(const Job& job, Ticket ticket) {
-    const KeyTile tile = describe(job, ticket);
-    if (tile.query_tiles > 0) return;
-#pragma unroll 1
-    for (int is_dv = 0; is_dv < 2; ++is_dv) {
-      with_target(job, tile, is_dv, 0, 0, [](const auto& target) { target.clear(kKeys); });
-    }
-  }
-
-  class Producer {
-   public:
-    JF_DEVICE Producer(const Job& job, Shared& shared) : job_(job), shared_(shared) {}
-
-    JF_DEVICE void run() {
-      TurnTaker turns(job_.workspace.counter);
-      for (int turn; (turn = turns.take()) < job_.schedule.tiles(); turns.ask()) {
-        // The description waits in shared memory, as this warp has few registers.
-        __syncwarp();
-        if (sm90::elect_one()) next() = describe(job_, job_.schedule.at(turn));
-        __syncwarp();
-        if (next().query_tiles == 0) continue;
-        job_.key.template prefetch<Keys>(keys_place());
-        job_.value.template prefetch<Keys>(keys_place());
-        bool is_first = true;
-#pragma unroll 1
-        for (int i = 0; i < next().query_tiles; ++i) {
-#pragma unroll 1
-          for (int head = 0; head < job_.heads_per_chunk; ++head) {
-            load_queries(next().first_head + head,
-                         next().last_query_tile - i * job_.params.query_chunks);
-            if (is_first) load_keys();
-            is_first = false;
-          }
-        }
-      }
-      shared_.keys.wait_empty(key_at_);
-      if (sm90::elect_one()) {
-        shared_.tile.query_tiles = 0;
-        shared_.keys.expect(key_at_, 0);
-      }
-    }
-
-   private:
-    JF_DEVICE KeyTile& next() const { return shared_.next_tile; }
-
-    JF_DEVICE RowsPlace keys_place() const {
-      return {next().batch, next().key_head, next().index * kKeys, next().band.rows};
-    }
-
-    JF_DEVICE void load_keys() {
-      sm90::Cursor<1> value_at = key_at_;
-      job_.value.feed(shared_.values, value_at, shared_.value, keys_place());
-      shared_.keys.wait_empty(key_at_);
-      if (sm90::elect_one()) {
-        shared_.tile = next();
-        job_.key.load(shared_.key[0], keys_place(), shared_.keys.expect(key_at_, Keys::kBytes));
-      }
-      key_at_.advance();
-    }
-
-    JF_DEVICE void load_queries(int head, int query_tile) {
-      const RowsPlace place = {next().batch, head, query_tile * kQueries, next().band.columns};
-      shared_.queries.wait_empty(query_at_);
-      if (sm90::elect_one()) {
-        constexpr int kTermBytes = sizeof(typename Tiles::RowTerms);
-        const int index =
-            job_.workspace.index(job_.params.inputs.shape, place.batch, head, query_tile);
-        sm90::Mbarrier& barrier = shared_.queries.expect(query_at_, Queries::kBytes + kTermBytes);
-        job_.query.load(shared_.query[query_at_.stage()], place, barrier);
-        sm90::load_bytes(&shared_.terms[query_at_.stage()], job_.workspace.terms + index,
-                         kTermBytes, barrier);
-      }
-      query_at_.advance();
-      job_.d_output.feed(shared_.d_outputs, d_output_at_, shared_.d_output, place);
-    }
-
-    const Job& job_;
-    Shared& shared_;
-    sm90::Cursor<1> key_at_;
-    sm90::Cursor<kQueryStages> query_at_;
-    sm90::Cursor<kOutputStages> d_output_at_;
-  };
+// `kGeneral` adds the branches, and the registers, for a cap, ALiBi, a bias and dropout.
+template <typename T, int kHeadSize, bool kGeneral>
+struct Backward : BackwardBlock<T, kHeadSize> {
+  using Block = BackwardBlock<T, kHeadSize>;
+  using Block::kExchanges;
+  using Block::kKeys;
+  using Block::kLags;
+  using Block::kOutputStages;
+  using Block::kQueries;
+  using Block::kQueryStages;
+  using Block::kSplitsKeys;
+  using Block::kStagesDq;
+  using typename Block::Job;
+  using typename Block::Queries;
+  using typename Block::Shared;
+  using typename Block::Tiles;
 
   class Consumer {
     static constexpr int kOwnQueries = kSplitsKeys ? kQueries : kQueries / 2;
     static constexpr int kOwnColumns = kSplitsKeys ? kHeadSize : kHeadSize / 2;
     using Fragment = sm90::Accumulator<kOwnQueries>;
 
-    // Where a step is, and the buffer of its dS.
+    // Where a step's dQ goes, and the buffer of its dS.
     struct Step {
-      int query_tile;
-      int head;
+      int index;
+      int after;
       sm90::Cursor<kExchanges> exchange;
     };
 
@@ -238,14 +48,13 @@ struct Backward {
     JF_DEVICE void run() {
       for (;; key_at_.advance()) {
         shared_.keys.wait_full(key_at_);
-        steps_left_ = sm90::uniform(tile().query_tiles) * job_.heads_per_chunk;
+        steps_left_ = sm90::uniform(tile().steps.count);
         if (steps_left_ == 0) return;
-        step_.query_tile = sm90::uniform(tile().last_query_tile);
-        step_.head = 0;
-        const Span whole = tile().band.seen_by_all(first_key(), sm90::kWarpgroupRows);
-        // Queries beyond the length need no mask: their terms give them no weight.
-        plain_ = {sm90::uniform(whole.begin),
-                  sm90::uniform(whole.end == tile().band.columns ? INT32_MAX : whole.end)};
+        const Band band = tile().sequence.band.transposed();
+        const Span whole = band.seen_by_all(first_key(), sm90::kWarpgroupRows);
+        // Queries beyond the length have no weight by their terms, unless a bias there is NaN.
+        const bool is_open = !kGeneral && whole.end == band.columns;
+        plain_ = {sm90::uniform(whole.begin), sm90::uniform(is_open ? INT32_MAX : whole.end)};
         shared_.values.wait_full(key_at_);
         take_step<true>();
         while (steps_left_ > 0) take_step<false>();
@@ -256,9 +65,8 @@ struct Backward {
           add_dq(dq, previous_);
         }
         const KeyTile finished = tile();
-        __syncwarp();
         shared_.keys.release(key_at_);
-        write(finished, dv_, true, 1);
+        write(finished, dv_, true, kGeneral ? inputs().dropout.boost : 1);
         write(finished, dk_, false, finished.scale);
         adder_.settle(finished.index);
       }
@@ -266,6 +74,7 @@ struct Backward {
 
    private:
     JF_DEVICE const KeyTile& tile() const { return shared_.tile; }
+    JF_DEVICE const AttentionInputs& inputs() const { return job_.params.inputs; }
     JF_DEVICE int own_row() const { return kSplitsKeys ? group_ * sm90::kWarpgroupRows : 0; }
     JF_DEVICE int own_query() const { return kSplitsKeys ? 0 : group_ * kOwnQueries; }
     JF_DEVICE int own_column() const { return kSplitsKeys ? 0 : group_ * kOwnColumns; }
@@ -298,16 +107,13 @@ struct Backward {
       shared_.d_outputs.wait_full(d_output_at_);
       sm90::start_product<kHeadSize>(ds, shared_.value[0].rows_from(own_row()),
                                      d_output.rows_from(own_query()));
-      sm90::finish_products<1>(p);
-      make_weights(p, terms.lse);
-      sm90::finish_products<0>(ds);
-      if (--steps_left_ == 0) shared_.values.release(key_at_);
-      by_query(terms.delta, [&](int r, int c, float delta) {
-        ds.at(r, c) = p.at(r, c) * (ds.at(r, c) - delta);
-      });
-      rounded_p.assign(p);
+      make_gradients(p, rounded_p, ds, terms);
       rounded_ds.assign(ds);
 
+      const auto note_step = [&] {
+        step_.index = sm90::uniform(shared_.steps[query_at_.stage()].index);
+        step_.after = sm90::uniform(shared_.steps[query_at_.stage()].after);
+      };
       if constexpr (kLags) {
         sm90::start_product(dv_, rounded_p, d_output.columns_from(0), !kFirst);
         if constexpr (!kFirst) start_dq(dq, previous_);
@@ -316,6 +122,7 @@ struct Backward {
         sm90::finish_products<1>(dv_, dq);
         release_d_output();
         if constexpr (!kFirst) add_dq(dq, previous_);
+        note_step();
       } else {
         send();
         start_dq(dq, step_);
@@ -324,6 +131,7 @@ struct Backward {
         sm90::start_product<kQueries>(dk_, exchanged[0].rows_from(0),
                                       query.columns_from(own_column()), !kFirst);
         sm90::finish_products<2>(dq);
+        note_step();
         add_dq(dq, step_);
         sm90::finish_products<1>(dv_);
         release_d_output();
@@ -334,34 +142,84 @@ struct Backward {
 
       previous_ = step_;
       step_.exchange.advance();
-      if (++step_.head == job_.heads_per_chunk) {
-        step_.head = 0;
-        step_.query_tile -= job_.params.query_chunks;
-      }
     }
 
     // Calls visit(r, c, term) for each entry of a Fragment, with the term of its query.
-    template <typename Visit>
+    template <int kRun = kGeneral ? 16 : Fragment::kPerRow, typename Visit>
     JF_DEVICE void by_query(const float* terms, Visit visit) const {
+      const float* own = terms + own_query() + Fragment::column(0);
+      in_runs<Fragment::kPerRow / 2, kRun / 2>([&](int pair) {
+        const float2 both = *reinterpret_cast<const float2*>(own + 8 * pair);
 #pragma unroll
-      for (int c = 0; c < Fragment::kPerRow; c += 2) {
-        const float2 pair =
-            *reinterpret_cast<const float2*>(terms + own_query() + Fragment::column(c));
-#pragma unroll
-        for (int i = 0; i < 4; ++i) visit(i / 2, c + i % 2, i % 2 ? pair.y : pair.x);
-      }
+        for (int i = 0; i < 4; ++i) visit(i / 2, 2 * pair + i % 2, i % 2 ? both.y : both.x);
+      });
     }
 
-    // Everything that makes a logit more than a scaled score belongs here.
-    JF_DEVICE void make_weights(Fragment& scores, const float* lse) const {
-      const float scale = tile().scale * kLog2E;
-      by_query(lse, [&](int r, int c, float base) {
-        scores.at(r, c) = fast_exp2(fmaf(scores.at(r, c), scale, -base));
+    // Turns the scores and dP, which are on their way, into the weights for dV, and dS.
+    JF_DEVICE void make_gradients(Fragment& p, sm90::Rounded<T, kOwnQueries>& rounded_p,
+                                  Fragment& ds, const typename Tiles::RowTerms& terms) {
+      const QueryStep& step = shared_.steps[query_at_.stage()];
+      const int where = sm90::uniform(step.query_and_sight);
+      const int query = (where & ~kSightBits) + own_query();
+      const auto corner = [&] {
+        return Corner<true>{tile().sequence, step.head, first_key(), query};
+      };
+      const bool is_edge = where & kMixed || !plain_.holds(query, kOwnQueries);
+      const bool has_dropout = kGeneral && inputs().dropout.seed.data != nullptr;
+      EntrySet visible, kept;
+      if (is_edge) visible = visible_entries<Fragment>(inputs(), corner(), where);
+      if (has_dropout) {
+        const int row = first_key() + sm90::warp_in_group() * sm90::kWarpRows;
+        kept = kept_entries<kOwnQueries, true>(step.draws, inputs().dropout.threshold, row, query);
+      }
+      const auto finish_dp = [&] {
+        sm90::finish_products<0>(p, ds);
+        if (--steps_left_ == 0) shared_.values.release(key_at_);
+      };
+
+      float unit = tile().scale * kLog2E;
+      if constexpr (kGeneral) {
+        // The cap's slope goes straight into dS, which spares its registers.
+        finish_dp();
+        if (has_dropout) kept.fill_others(ds, 0);
+        by_query(terms.delta, [&](int r, int c, float delta) {
+          ds.at(r, c) = inputs().dropout.boost * ds.at(r, c) - delta;
+        });
+        if (inputs().soft_cap != 0) {
+          squash(p, tile().scale * reciprocal(inputs().soft_cap));
+          unit = inputs().soft_cap * kLog2E;
+          if (!job_.params.wants_terms()) {
+            ds.for_each([&](float& d, int r, int c) { d *= fmaf(-p.at(r, c), p.at(r, c), 1); });
+          }
+        }
+        if (inputs().has_terms()) {
+          scale_with_alibi(p, unit, step.slope, corner());
+          if (inputs().bias.rows.data != nullptr) add_bias(p, inputs().bias, corner());
+          by_query<8>(job_.workspace.tops + int64_t{step.index} * kQueries,
+                      [&](int r, int c, float top) { p.at(r, c) -= top; });
+          unit = 1;
+        }
+      } else {
+        sm90::finish_products<1>(p);
+      }
+      by_query(terms.lse, [&](int r, int c, float lse) {
+        p.at(r, c) = fast_exp2(fmaf(p.at(r, c), unit, -lse));
       });
-      const int query = step_.query_tile * kQueries + own_query();
-      if (!plain_.holds(query, kOwnQueries))
-        hide_outside(tile().band, first_key(), query, 0, scores);
-      scores.pin();
+      if (is_edge) visible.fill_others(p, 0);
+      p.pin();
+      if constexpr (kGeneral) {
+        ds.for_each([&](float& d, int r, int c) { d *= p.at(r, c); });
+        if (has_dropout) kept.fill_others(p, 0);
+        rounded_p.assign(p);
+        rounded_p.pin();
+        if (job_.params.wants_terms()) add_term_gradients(ds, job_.params, corner());
+      } else {
+        finish_dp();
+        by_query<16>(terms.delta, [&](int r, int c, float delta) {
+          ds.at(r, c) = p.at(r, c) * (ds.at(r, c) - delta);
+        });
+        rounded_p.assign(p);
+      }
     }
 
     JF_DEVICE void start_dq(typename Tiles::Dq& dq, const Step& step) const {
@@ -373,17 +231,14 @@ struct Backward {
 
     JF_DEVICE void add_dq(const typename Tiles::Dq& dq, const Step& step) {
       const int warp = sm90::uniform(threadIdx.x / kWarpSize - 4);
-      const int index = job_.workspace.index(job_.params.inputs.shape, tile().batch,
-                                             tile().first_head + step.head, step.query_tile);
       adder_.add(dq, reinterpret_cast<typename Tiles::DqPart*>(shared_.dq + warp),
-                 index * kConsumerWarps + warp, tile().index,
-                 tile().follows.holds(step.query_tile, 1));
+                 step.index * kConsumerWarps + warp, tile().index, step.after);
     }
 
     JF_DEVICE void write(const KeyTile& tile, const sm90::Accumulator<kOwnColumns>& sums,
                          bool is_dv, float factor) const {
-      with_target(job_, tile, is_dv, own_row(), own_column(),
-                  [&](const auto& target) { store_rows(sums, {factor, factor}, target); });
+      Block::with_target(job_, tile, is_dv, own_row(), own_column(),
+                         [&](const auto& target) { store_rows(sums, {factor, factor}, target); });
     }
 
     const Job& job_;
@@ -415,20 +270,21 @@ struct Backward {
         job.value.describe(in.value, shape.keys, shape.key_heads, shape.value_size, kKeys));
     JF_RETURN_IF_ERROR(job.d_output.describe(params.d_output, shape.queries, shape.heads,
                                              shape.value_size, kQueries));
-    if (job.workspace.lay_out(params.workspace, shape) > params.workspace_bytes)
+    if (job.workspace.lay_out(params.workspace, in) > params.workspace_bytes)
       return cudaErrorInvalidValue;
     const int chunks = params.head_chunks * params.query_chunks;
     job.params = params;
-    job.is_even = is_even(in) && params.query_chunks == 1;
+    job.is_even = in.is_even() && params.query_chunks == 1;
     job.chunks = Divisor(chunks);
     job.key_heads = Divisor(shape.key_heads);
     job.query_chunks = Divisor(params.query_chunks);
-    job.heads_per_chunk = shape.heads / shape.key_heads / params.head_chunks;
+    job.heads_per_chunk = Divisor(shape.heads / shape.key_heads / params.head_chunks);
     const int64_t row_bytes =
         sizeof(T) * (shape.head_size + shape.value_size) + sizeof(float) * kHeadSize;
-    job.schedule = plan_schedule(
-        shape.batch * shape.key_heads * chunks, ceil_div(shape.keys, kKeys), params.query_chunks,
-        row_bytes * shape.queries * job.heads_per_chunk, is_even(in), blocks);
+    job.schedule = plan_schedule(shape.batch * shape.key_heads * chunks,
+                                 count_slots(shape.keys, in.sequences, kKeys), params.query_chunks,
+                                 row_bytes * shape.queries * job.heads_per_chunk.value(),
+                                 in.is_even(), blocks);
 
     const Grid rows = {int64_t{shape.batch} * shape.heads * job.workspace.query_tiles,
                        kRowsThreads};

@@ -39,23 +39,28 @@ struct BackwardTiles {
   struct Workspace {
     DqPart* dq;  // [tiles, warps]
     RowTerms* terms;
+    float* tops;    // [tiles, queries]: with a split log-sum-exp, the part that isn't in `terms`
     int* progress;  // [tiles, warps]: one more than the last key tile that has added its dQ
     int* counter;
     int query_tiles;  // of one head
 
     // Returns the bytes that it takes.
-    int64_t lay_out(void* memory, const AttentionShape& shape) {
-      query_tiles = ceil_div(shape.queries, kQueries);
+    int64_t lay_out(void* memory, const AttentionInputs& inputs) {
+      const AttentionShape& shape = inputs.shape;
+      query_tiles = count_slots(shape.queries, inputs.sequences, kQueries);
       const int64_t tiles = int64_t{shape.batch} * shape.heads * query_tiles;
       dq = static_cast<DqPart*>(memory);
       terms = reinterpret_cast<RowTerms*>(dq + tiles * kConsumerWarps);
-      progress = reinterpret_cast<int*>(terms + tiles);
+      tops = reinterpret_cast<float*>(terms + tiles);
+      progress = reinterpret_cast<int*>(tops + tiles * kQueries);
       counter = progress + tiles * kConsumerWarps;
       return reinterpret_cast<char*>(counter + 1) - static_cast<char*>(memory);
     }
 
-    JF_DEVICE int index(const AttentionShape& shape, int batch, int head, int query_tile) const {
-      return (batch * shape.heads + head) * query_tiles + query_tile;
+    JF_DEVICE int index(const AttentionShape& shape, const Sequence& sequence, int head,
+                        int query_tile) const {
+      return (sequence.batch * shape.heads + head) * query_tiles +
+             first_slot(sequence.queries.start, sequence.index, kQueries) + query_tile;
     }
   };
 };

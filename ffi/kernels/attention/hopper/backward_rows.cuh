@@ -15,17 +15,20 @@ struct BlockRows {
   int batch;
   int head;
   int first;
-  int live;  // how many rows from the first lie within the length
+  int existing;  // how many rows from the first belong to the sequence
+  int live;      // and how many lie within its length
   int64_t index;
 
   JF_DEVICE BlockRows(const AttentionInputs& inputs, const typename Tiles::Workspace& workspace) {
     const unsigned rest = blockIdx.x / inputs.shape.heads;
-    const int query_tile = rest % workspace.query_tiles;
+    int tile = rest % workspace.query_tiles;
     head = blockIdx.x % inputs.shape.heads;
     batch = rest / workspace.query_tiles;
-    first = query_tile * Tiles::kQueries;
-    live = length_of(inputs.query_lengths, batch, inputs.shape.queries) - first;
-    index = workspace.index(inputs.shape, batch, head, query_tile);
+    const Sequence sequence = locate(inputs, inputs.queries, Tiles::kQueries, batch, tile);
+    first = sequence.queries.start + tile * Tiles::kQueries;
+    existing = sequence.queries.size - tile * Tiles::kQueries;
+    live = sequence.band.rows - tile * Tiles::kQueries;
+    index = workspace.index(inputs.shape, sequence, head, tile);
   }
 
   JF_DEVICE int64_t row_index(const AttentionShape& shape, int own_batch, int row) const {
@@ -43,6 +46,10 @@ __global__ void __launch_bounds__(kRowsThreads)
   const AttentionShape& shape = params.inputs.shape;
   const BlockRows<Tiles> rows(params.inputs, workspace);
   if (blockIdx.x == 0 && threadIdx.x == 0) *workspace.counter = 0;
+  if (params.delta != nullptr && greater(rows.live, 0) <= threadIdx.x &&
+      static_cast<int>(threadIdx.x) < lesser(rows.existing, Tiles::kQueries)) {
+    params.delta[rows.row_index(shape, rows.batch, threadIdx.x)] = 0;
+  }
   if (rows.live <= 0) return;
 
   const auto index_in = [&](const BatchOperand& operand, int row) {
@@ -87,8 +94,18 @@ __global__ void __launch_bounds__(kRowsThreads)
     if (column != 0) continue;
     const int row = pass * kRowsAtOnce + threadIdx.x / kLanes;
     const bool is_empty = lse[pass] == -kInfinity<float>;
-    workspace.terms[rows.index].lse[row] = is_empty ? kInfinity<float> : lse[pass] * kLog2E;
-    workspace.terms[rows.index].delta[row] = is_empty ? 0 : dot.value - d_lse[pass];
+    const float delta = is_empty ? 0 : dot.value - d_lse[pass];
+    SplitLse split = {0, is_empty ? kInfinity<float> : lse[pass] * kLog2E};
+    if (params.split_lse.data != nullptr) {
+      if (!is_empty)
+        split =
+            static_cast<const SplitLse*>(params.split_lse.data)[index_in(params.split_lse, row)];
+      workspace.tops[rows.index * Tiles::kQueries + row] = split.top;
+    }
+    workspace.terms[rows.index].lse[row] = split.rest;
+    workspace.terms[rows.index].delta[row] = delta;
+    if (params.delta != nullptr && row < rows.live)
+      params.delta[rows.row_index(shape, rows.batch, row)] = delta;
   }
 }
 
@@ -115,7 +132,7 @@ __global__ void __launch_bounds__(kRowsThreads)
   Out* first = static_cast<Out*>(params.d_query) +
                rows.row_index(shape, rows.batch, row) * shape.head_size + column;
   store_rows<Out>(dq, {scale, scale},
-                  {first, int64_t{shape.heads} * shape.head_size, shape.queries - rows.first - row,
+                  {first, int64_t{shape.heads} * shape.head_size, rows.existing - row,
                    shape.head_size - column});
 }
 

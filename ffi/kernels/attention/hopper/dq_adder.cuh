@@ -6,8 +6,8 @@
 namespace jax_fused {
 
 // Additions are atomic, so their order only decides the rounding. To fix that order, a key tile
-// waits until the one before it has added to the same part. That tile was taken earlier, by a block
-// that is running, so the wait ends. No data is read after it, and so relaxed accesses do.
+// waits until those before it have added to the same part. That tile was taken earlier, by a block
+// that is running, so the wait ends.
 template <typename Tiles, bool kStaged>
 class DqAdder {
   using Part = typename Tiles::DqPart;
@@ -16,9 +16,8 @@ class DqAdder {
   JF_DEVICE DqAdder(const typename Tiles::Workspace& workspace, bool is_ordered)
       : workspace_(workspace), is_ordered_(is_ordered) {}
 
-  // `follows` says whether the key tile before also adds to this part.
-  JF_DEVICE void add(const typename Tiles::Dq& dq, Part* stage, int part, int key_tile,
-                     bool follows) {
+  // `after` is one more than the last earlier key tile that adds to this part, or 0.
+  JF_DEVICE void add(const typename Tiles::Dq& dq, Part* stage, int part, int key_tile, int after) {
     const int lane = sm90::lane_index();
     const auto vector = [&](int i) {
       return float4{dq.values[4 * i], dq.values[4 * i + 1], dq.values[4 * i + 2],
@@ -31,7 +30,7 @@ class DqAdder {
       sm90::publish_shared_stores();
     }
     if (is_ordered_) {
-      while (follows && sm90::uniform(progress(part)) != key_tile) {
+      while (after > 0 && sm90::uniform(acquire(part)) != after) {
       }
       unsettled_ = part;
     }
@@ -55,7 +54,7 @@ class DqAdder {
     if (unsettled_ >= 0) {
       kStaged ? sm90::wait_until_added() : __threadfence();
       __syncwarp();
-      if (sm90::elect_one()) progress(unsettled_) = key_tile + 1;
+      if (sm90::elect_one()) release(unsettled_, key_tile + 1);
       unsettled_ = -1;
     } else if (kStaged) {
       sm90::wait_until_sources_are_read();
@@ -64,7 +63,23 @@ class DqAdder {
   }
 
  private:
-  JF_DEVICE volatile int& progress(int part) const { return workspace_.progress[part]; }
+  // Relaxed accesses are not enough: an addition can then be overtaken on its way to the L2 cache.
+  JF_DEVICE int acquire(int part) const {
+    int progress;
+    asm volatile("ld.acquire.gpu.global.b32 %0, [%1];"
+                 : "=r"(progress)
+                 : "l"(workspace_.progress + part)
+                 : "memory");
+    if (kStaged) sm90::order_global_copies();
+    return progress;
+  }
+
+  JF_DEVICE void release(int part, int progress) const {
+    if (kStaged) sm90::order_global_copies();
+    asm volatile("st.release.gpu.global.b32 [%0], %1;" ::"l"(workspace_.progress + part),
+                 "r"(progress)
+                 : "memory");
+  }
 
   const typename Tiles::Workspace& workspace_;
   const bool is_ordered_;

@@ -21,6 +21,7 @@ cudaError_t HeadRows::describe(const BatchOperand& array, int length, int heads,
   if (!is_aligned(array.data, kVectorBytes)) return cudaErrorMisalignedAddress;
   batch = array.batch;
   rows = length;
+  slabs = ceil_div(size, sm90::kSlabColumns);
   const uint64_t head_bytes = 2 * size, row_bytes = heads * head_bytes;
   const uint64_t slides = array.batch.run.value() * length + 1;
   const cuuint64_t sizes[] = {cuuint64_t(size), cuuint64_t(length), cuuint64_t(heads), slides};

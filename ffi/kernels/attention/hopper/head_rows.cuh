@@ -12,7 +12,8 @@ namespace jax_fused {
 struct RowsPlace {
   int batch;
   int head;
-  int row;
+  int row;    // within the sequence
+  int start;  // of the sequence
   int length;
 };
 
@@ -23,24 +24,53 @@ struct HeadRows {
   CUtensorMap map;
   BroadcastIndex batch;
   int rows;
+  // Only slabs that hold some of a head are loaded: a box that lies wholly outside the map can
+  // fault, as the map's origin is outside the array. The other slabs keep their zeros from `clear`.
+  int slabs;
 
   cudaError_t describe(const BatchOperand& array, int length, int heads, int size, int tile_rows);
+
+  template <typename Tile>
+  JF_DEVICE int bytes() const {
+    return slabs * (Tile::kBytes / Tile::kSlabs);
+  }
+
+  // For the whole block, before the first load.
+  template <typename Tile, int kStages>
+  JF_DEVICE void clear(Tile (&tiles)[kStages]) const {
+    if (slabs == Tile::kSlabs) return;
+    for (int i = threadIdx.x; i < sizeof(tiles) / sizeof(uint4); i += blockDim.x) {
+      reinterpret_cast<uint4*>(tiles)[i] = {};
+    }
+    sm90::publish_shared_stores();
+  }
 
   template <typename Tile>
   JF_DEVICE void load(Tile& tile, const RowsPlace& place, sm90::Mbarrier& barrier) const {
 #pragma unroll
     for (int slab = 0; slab < Tile::kSlabs; ++slab) {
-      sm90::load_box(tile.slabs[slab], map, coordinates(place, slab), barrier);
+      if (slab == 0 || slab < slabs)
+        sm90::load_box(tile.slabs[slab], map, coordinates(place, slab), barrier);
     }
   }
 
-  // For a whole warp: loads the next stage of a pipeline, once that is free.
-  template <typename Tile, int kStages>
-  JF_DEVICE void feed(sm90::Pipeline<kStages>& pipeline, sm90::Cursor<kStages>& at,
-                      Tile (&tiles)[kStages], const RowsPlace& place) const {
+  // For a whole warp: loads the next stage of a pipeline, once that is free. What `note` writes to
+  // shared memory, given the stage, arrives with it.
+  template <typename Pipeline, typename Tile, int kStages, typename Note>
+  JF_DEVICE void feed(Pipeline& pipeline, sm90::Cursor<kStages>& at, Tile (&tiles)[kStages],
+                      const RowsPlace& place, Note note) const {
     pipeline.wait_empty(at);
-    if (sm90::elect_one()) load(tiles[at.stage()], place, pipeline.expect(at, Tile::kBytes));
+    if (sm90::elect_one()) {
+      note(at.stage());
+      load(tiles[at.stage()], place, pipeline.expect(at, bytes<Tile>()));
+    }
     at.advance();
+  }
+
+  template <typename Pipeline, typename Tile, int kStages>
+  JF_DEVICE void feed(Pipeline& pipeline, sm90::Cursor<kStages>& at, Tile (&tiles)[kStages],
+                      const RowsPlace& place) const {
+    feed(pipeline, at, tiles, place, [](int) {});
   }
 
   // For a whole warp: brings a tile into the L2 cache while its buffer is still in use.
@@ -48,14 +78,15 @@ struct HeadRows {
   JF_DEVICE void prefetch(const RowsPlace& place) const {
     if (!sm90::elect_one()) return;
 #pragma unroll
-    for (int slab = 0; slab < Tile::kSlabs; ++slab)
-      sm90::prefetch_box(map, coordinates(place, slab));
+    for (int slab = 0; slab < Tile::kSlabs; ++slab) {
+      if (slab == 0 || slab < slabs) sm90::prefetch_box(map, coordinates(place, slab));
+    }
   }
 
  private:
   JF_DEVICE int4 coordinates(const RowsPlace& place, int slab) const {
     return {slab * sm90::kSlabColumns, rows - place.length + place.row, place.head,
-            batch(place.batch) * rows + place.length};
+            batch(place.batch) * rows + place.start + place.length};
   }
 };
 

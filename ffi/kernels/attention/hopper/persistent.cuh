@@ -13,6 +13,7 @@ namespace jax_fused {
 inline constexpr int kMaxSharedBytes = 227 * 1024;
 inline constexpr int kConsumerGroups = 2;
 inline constexpr int kConsumerWarps = 4 * kConsumerGroups;
+inline constexpr int kSpareWarps = 3;
 inline constexpr int kPersistentThreads = (1 + kConsumerGroups) * sm90::kWarpgroupSize;
 
 template <typename Shared>
@@ -57,6 +58,7 @@ template <typename Kernel>
 __global__ void __launch_bounds__(kPersistentThreads, 1)
     persistent(const __grid_constant__ typename Kernel::Job job) {
   auto& shared = shared_storage<typename Kernel::Shared>();
+  Kernel::clear_tiles(job, shared);
   if (threadIdx.x == 0) {
     Kernel::set_up(job, shared);
     sm90::Mbarrier::publish_inits();
@@ -64,16 +66,17 @@ __global__ void __launch_bounds__(kPersistentThreads, 1)
   __syncthreads();
   const int warp = sm90::uniform(threadIdx.x / kWarpSize);
   if (warp < 4) {
-    sm90::shrink_registers<40>();
+    sm90::shrink_registers<Kernel::kProducerRegisters>();
     if (warp == 0) return typename Kernel::Producer(job, shared).run();
-    if (job.is_even) return;
 #pragma unroll 1
-    for (int turn = (warp - 1) * gridDim.x + blockIdx.x; turn < job.schedule.tiles();
-         turn += 3 * gridDim.x) {
+    for (int turn = (warp - 1) * gridDim.x + blockIdx.x;
+         !job.is_even && turn < job.schedule.tiles(); turn += kSpareWarps * gridDim.x) {
       Kernel::write_if_empty(job, job.schedule.at(turn));
     }
+    Kernel::use_spare_warp(job, shared, warp - 1);
   } else {
-    sm90::grow_registers<232>();
+    // A block starts with 168 registers for each thread.
+    sm90::grow_registers<(3 * 168 - Kernel::kProducerRegisters) / kConsumerGroups>();
     typename Kernel::Consumer(job, shared, warp / 4 - 1).run();
   }
 }

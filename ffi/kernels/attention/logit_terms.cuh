@@ -1,0 +1,175 @@
+// The soft cap, ALiBi and the bias, on a fragment of scores; and the last two's gradients.
+#pragma once
+
+#include "kernels/attention/sequence.cuh"
+#include "kernels/common/pack.cuh"
+#include "kernels/sm90/warpgroup.cuh"
+
+namespace jax_fused {
+
+// Leaves tanh(scale * score / cap), good to 2^-11 of its value.
+template <typename Fragment>
+JF_DEVICE void squash(Fragment& scores, float scale_over_cap) {
+  scores.for_each([&](float& score, int, int) {
+    asm("tanh.approx.f32 %0, %1;" : "=f"(score) : "f"(score * scale_over_cap));
+  });
+}
+
+// Calls visit(entry, distance): the query's position minus the key's, or its negative.
+template <typename Fragment, bool kTransposed, typename Visit>
+JF_DEVICE void by_distance(Fragment& fragment, const Corner<kTransposed>& at, Visit visit) {
+  int first = at.row - at.column - Fragment::column(0) +
+              (kTransposed ? -at.sequence.offset : at.sequence.offset);
+  asm volatile("" : "+r"(first));  // or one call's distances would be kept for the next
+  const float rows[2] = {static_cast<float>(first + Fragment::row(0)),
+                         static_cast<float>(first + Fragment::row(1))};
+  fragment.for_each(
+      [&](float& entry, int r, int c) { visit(entry, rows[r] - (c / 2 * 8 + c % 2)); });
+}
+
+template <typename Element>
+JF_DEVICE Element* address_in(const TiledTable& table, int batch, int head, int query, int key) {
+  return static_cast<Element*>(const_cast<void*>(table.rows.data)) +
+         int64_t{table.rows.row(batch, head, query)} * table.width +
+         (table.width > kMapTile ? key : key % kMapTile);
+}
+
+// Calls visit(c, address) with the place of entry (0, c) of a transposed fragment. That of entry
+// (1, c) is 8 further on.
+template <typename Element, typename Fragment, typename Visit>
+JF_DEVICE void by_table_row(const TiledTable& table, const Corner<true>& at, Visit visit) {
+  Element* address = address_in<Element>(table, at.sequence.batch, at.head,
+                                         at.query() + Fragment::column(0), at.key()) +
+                     Fragment::row(0);
+  const int step = table.rows.query_stride ? table.width : 0;
+  in_runs<Fragment::kPerRow, (Fragment::kPerRow > 16 ? 4 : 8)>([&](int c) {
+    visit(c, address);
+    address += int64_t{step} * (c % 2 ? 7 : 1);
+  });
+}
+
+template <typename Element, typename Fragment, bool kTransposed>
+JF_DEVICE void add_bias_of(Fragment& logits, const TiledTable& table,
+                           const Corner<kTransposed>& at) {
+  const auto add = [&](int r, int c, float bias) {
+    logits.at(r, c) = fmaf(bias, kLog2E, logits.at(r, c));
+  };
+  if constexpr (kTransposed) {
+    by_table_row<const Element, Fragment>(table, at, [&](int c, const Element* address) {
+#pragma unroll
+      for (int r = 0; r < 2; ++r) add(r, c, convert<float>(__ldg(address + 8 * r)));
+    });
+  } else {
+    const Element* first = address_in<const Element>(table, at.sequence.batch, at.head,
+                                                     at.query() + Fragment::row(0), at.key()) +
+                           Fragment::column(0);
+    const int64_t to_second = table.rows.query_stride ? 8 * int64_t{table.width} : 0;
+    in_runs<Fragment::kPerRow, 64 / sizeof(Element)>([&](int i) {
+      const int r = 2 * i / Fragment::kPerRow, c = 2 * i % Fragment::kPerRow;
+      Pack<Element, 2> pair;
+      pair.load(first + r * to_second + 4 * c);
+      add(r, c, pair.template as<float>(0));
+      add(r, c + 1, pair.template as<float>(1));
+    });
+  }
+}
+
+// In base 2, and 0 without ALiBi.
+JF_DEVICE float slope_of(const AttentionInputs& inputs, int batch, int head) {
+  return inputs.slopes.data ? entry_of<float>(inputs.slopes, batch, head) * kLog2E : 0;
+}
+
+// Makes base-2 logits of `unit * scores` and ALiBi.
+template <typename Fragment, bool kTransposed>
+JF_DEVICE void scale_with_alibi(Fragment& scores, float unit, float slope,
+                                const Corner<kTransposed>& at) {
+  scores.for_each([&](float& score, int, int) { score = __fmul_rn(score, unit); });
+  if (slope == 0) return;
+  by_distance(scores, at,
+              [&](float& logit, float distance) { logit = with_alibi(logit, slope, distance); });
+}
+
+// A bias that hides its key is added like any other, as it gives no weight beside a visible key.
+// This says whether a row's greatest logit is such a one. The factor allows for rounding.
+JF_DEVICE bool hides_row(float top) { return bias_hides(top * (1.000001f / kLog2E)); }
+
+template <typename Fragment, bool kTransposed>
+JF_DEVICE void add_bias(Fragment& logits, const TiledTable& bias, const Corner<kTransposed>& at) {
+  dispatch<bf16, f16, float>(bias.rows.dtype,
+                             [&](auto type) { add_bias_of<decltype(type)>(logits, bias, at); });
+}
+
+// Brings a warp's 16 rows of the bias on into the L1 cache, while their scores are made.
+template <int kColumns>
+JF_DEVICE void touch_bias(const TiledTable& bias, const Corner<false>& at) {
+  const int lane = sm90::lane_index();
+  const int query = at.query() + sm90::warp_in_group() * sm90::kWarpRows + lane / 2;
+  const int key = at.key() + lane % 2 * kColumns / 2;
+  const auto touch = [](const void* address) {
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+  };
+  if (bias.rows.dtype != DType::kF32)
+    return touch(address_in<f16>(bias, at.sequence.batch, at.head, query, key));
+  const float* half_row = address_in<float>(bias, at.sequence.batch, at.head, query, key);
+  touch(half_row);
+  touch(half_row + kColumns / 4);
+}
+
+// For a whole warp: brings a tile of the bias into the L2 cache, ahead of the threads that read it.
+JF_DEVICE void prefetch_bias(const AttentionInputs& inputs, int batch, int head, Span queries,
+                             Span keys) {
+  const TiledTable& bias = inputs.bias;
+  if (bias.rows.data == nullptr || bias.rows.query_stride == 0) return;
+  const auto prefetch = [&](auto type) {
+    using Element = decltype(type);
+#pragma unroll 1
+    for (int query = queries.begin + threadIdx.x % kWarpSize; query < queries.end;
+         query += kWarpSize) {
+      const Element* row = address_in<const Element>(bias, batch, head, query, keys.begin);
+#pragma unroll 1
+      for (int key = 0; key < keys.end - keys.begin; key += 64 / sizeof(Element)) {
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(row + key));
+      }
+    }
+  };
+  bias.rows.dtype == DType::kF32 ? prefetch(float{}) : prefetch(f16{});
+}
+
+// Adds a fragment of the logits' gradient to those of the bias and the slopes.
+template <typename Fragment>
+JF_DEVICE void add_term_gradients(Fragment& d_logits, const AttentionBackwardParams& params,
+                                  const Corner<true>& at) {
+  const auto across = [](float sum, int lanes) {
+#pragma unroll
+    for (int step = 1; step < lanes; step *= 2) sum += __shfl_xor_sync(~0u, sum, step);
+    return sum;
+  };
+  if (params.d_slopes.data != nullptr) {
+    float sum = 0;
+    by_distance(d_logits, at,
+                [&](float& d_logit, float distance) { sum = with_alibi(sum, d_logit, distance); });
+    sum = across(sum, kWarpSize);
+    float* d_slopes = static_cast<float*>(const_cast<void*>(params.d_slopes.data));
+    if (sm90::lane_index() == 0)
+      atomicAdd(d_slopes + params.d_slopes.row(at.sequence.batch, at.head, 0), sum);
+  }
+  const TiledTable& d_bias = params.d_bias;
+  if (d_bias.rows.data == nullptr) return;
+  if (d_bias.rows.query_stride == 0) {
+    float sums[2] = {};
+    d_logits.for_each([&](float& d_logit, int r, int) { sums[r] += d_logit; });
+    float* row = address_in<float>(d_bias, at.sequence.batch, at.head, 0, at.key());
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const float sum = across(sums[r], 4);
+      if (sm90::lane_index() % 4 == 0) atomicAdd(row + Fragment::row(r), sum);
+    }
+  } else {
+    by_table_row<float, Fragment>(d_bias, at, [&](int c, float* address) {
+#pragma unroll
+      for (int r = 0; r < 2; ++r) atomicAdd(address + 8 * r, d_logits.at(r, c));
+    });
+  }
+}
+
+}  // namespace jax_fused

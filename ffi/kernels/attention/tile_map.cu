@@ -1,0 +1,87 @@
+#include "kernels/attention/tile_map.h"
+#include "kernels/common/launch.cuh"
+#include "kernels/common/logits.h"
+#include "kernels/common/pack.cuh"
+
+namespace jax_fused {
+namespace {
+
+constexpr int kThreads = 256;
+
+// A block reads one tile, and keeps what is visible as bytes in shared memory if it is mixed.
+template <typename T>
+__global__ void __launch_bounds__(kThreads) tile_map(const TileMapParams params) {
+  constexpr int kWidth = kVectorBytes / sizeof(T), kLanes = kMapTile / kWidth;
+  constexpr int kRowsAtOnce = kThreads / kLanes, kPasses = kMapTile / kRowsAtOnce;
+  using Tested = std::conditional_t<std::is_same_v<T, bool>, bool, float>;
+  const unsigned across = ceil_div(params.keys, kMapTile),
+                 down = ceil_div(params.queries, kMapTile);
+  const int column = threadIdx.x % kLanes * kWidth, first_row = threadIdx.x / kLanes;
+  const int key = blockIdx.x % across * kMapTile + column;
+  const int first_query = blockIdx.x / across % down * kMapTile + first_row;
+  const T* plane = static_cast<const T*>(params.mask) +
+                   int64_t{blockIdx.x / across / down} * params.queries * params.keys;
+
+  // Entries beyond an edge repeat the last one. That broadcasts, and leaves the class as it is.
+  Pack<T, kWidth> chunks[kPasses];
+  const bool takes_vectors =
+      params.keys % kWidth == 0 && key < params.keys && chunks[0].can_access(plane);
+#pragma unroll
+  for (int pass = 0; pass < kPasses; ++pass) {
+    const T* row =
+        plane + int64_t{lesser(first_query + pass * kRowsAtOnce, params.queries - 1)} * params.keys;
+    if (takes_vectors) {
+      chunks[pass].load(row + key);
+    } else {
+#pragma unroll
+      for (int e = 0; e < kWidth; ++e) chunks[pass].set(e, row[lesser(key + e, params.keys - 1)]);
+    }
+  }
+  const auto is_visible = [&](int i) {
+    return !mask_hides(chunks[i / kWidth].template as<Tested>(i % kWidth));
+  };
+  bool any = false, all = true;
+#pragma unroll
+  for (int i = 0; i < kPasses * kWidth; ++i) any |= is_visible(i), all &= is_visible(i);
+  any = __syncthreads_or(any);
+  all = __syncthreads_and(all);
+  if (threadIdx.x == 0) {
+    params.classes[blockIdx.x] = all   ? TileClass::kFull
+                                 : any ? TileClass::kMixed
+                                       : TileClass::kEmpty;
+  }
+  if (all || !any) return;
+
+  __shared__ bool visible[kMapTile][kMapTile + 4];  // padded against bank conflicts
+#pragma unroll
+  for (int i = 0; i < kPasses * kWidth; ++i) {
+    visible[first_row + i / kWidth * kRowsAtOnce][column + i % kWidth] = is_visible(i);
+  }
+  __syncthreads();
+  for (int word = threadIdx.x; word < kMapTile * 4; word += kThreads) {
+    const int row = word / 4, quad_lane = word % 4;
+    uint32_t by_query = 0, by_key = 0;
+#pragma unroll
+    for (int c = 0; c < 32; ++c) {
+      const int other = c / 2 * 8 + 2 * quad_lane + c % 2;
+      by_query |= uint32_t{visible[row][other]} << c;
+      by_key |= uint32_t{visible[other][row]} << c;
+    }
+    params.bits[blockIdx.x].words[0][row][quad_lane] = by_query;
+    params.bits[blockIdx.x].words[1][row][quad_lane] = by_key;
+  }
+}
+
+}  // namespace
+
+cudaError_t launch_tile_map(const TileMapParams& params, cudaStream_t stream) {
+  const int64_t tiles =
+      params.planes * ceil_div(params.queries, kMapTile) * ceil_div(params.keys, kMapTile);
+  cudaError_t status = cudaErrorInvalidValue;
+  dispatch<bool, f16, bf16, float>(params.dtype, [&](auto type) {
+    status = launch(tile_map<decltype(type)>, {tiles, kThreads}, stream, params);
+  });
+  return status;
+}
+
+}  // namespace jax_fused

@@ -1,0 +1,133 @@
+"""Turns the fused kernels' operands into calls of ffi/handlers/attention.cc."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_fused import _handler
+from jax_fused._attention import plan, tile_map
+from jax_fused._attention.problem import Options
+from jax_fused._attention.tile_map import TILE
+from jax_fused._pad import ResizeRows
+from jax_fused._primitive import Arrays
+
+Types = dict[str, jax.ShapeDtypeStruct]
+
+_SIDE = ("lengths", "starts", "segments", "ranges")
+_FORWARD_INPUTS = (
+    *("query", "key", "value", "scale", "offset"),
+    *(f"{side}_{name}" for side in ("query", "key") for name in _SIDE),
+    *("mask_classes", "mask_bits", "bias", "slopes", "sinks", "seed", "examples", "head_ids"),
+)
+_BACKWARD_INPUTS = (*_FORWARD_INPUTS, "output", "lse", "split_lse", "d_output", "d_lse")
+_TERMS = ("d_bias", "d_slopes")
+
+
+def sizes_of(x: Arrays, batch: tuple[int, ...]) -> plan.Sizes:
+    queries, heads, size = x["query"].shape[-3:]
+    keys, key_heads, value_size = x["value"].shape[-3:]
+    sequences = x["query_starts"].shape[-1] - 1 if "query_starts" in x else 0
+    return plan.Sizes(
+        math.prod(batch), queries, keys, heads, key_heads, max(size, value_size), sequences
+    )
+
+
+def forward(options: Options, x: Arrays, out: Types) -> Arrays:
+    x = _laid_out(x, out["output"].shape[:-3])
+    results = {name: out.get(name) for name in ("output", "lse", "split_lse")}
+    return _handler.call(
+        "attention",
+        [x.get(name) for name in _FORWARD_INPUTS],
+        results | {"workspace": jax.ShapeDtypeStruct((1,), jnp.uint32)},
+        **_attributes(options),
+    )
+
+
+def backward(options: Options, x: Arrays, out: Types, multiprocessors: int) -> Arrays:
+    others = {name: like for name, like in out.items() if name not in _TERMS}
+    if options.soft_cap is None or others == out:
+        return _launch_backward(options, x, out, multiprocessors)
+    # One launch can't give the gradients on both sides of the cap.
+    terms = _launch_backward(options, x, out, multiprocessors)
+    return terms | _launch_backward(options, x, others, multiprocessors)
+
+
+def _launch_backward(options: Options, x: Arrays, out: Types, multiprocessors: int) -> Arrays:
+    batch = out["d_query"].shape[:-3]
+    sizes = sizes_of(x, batch)
+    chunks = plan.choose_chunks(sizes, options.window, multiprocessors)
+    results = {name: out.get(name) for name in ("d_query", "d_key", "d_value", *_TERMS)}
+    if "d_bias" in out:
+        results["d_bias"] = jax.eval_shape(
+            lambda like: _handler.indexable(_tiled(like), batch), out["d_bias"]
+        )
+    results["delta"] = _floats(*batch, sizes.queries, sizes.heads) if "d_sinks" in out else None
+    results["chunks"] = None
+    if chunks.parts > 1:
+        # The chunk reduction wants dK and dV of one width.
+        row = (sizes.key_heads, sizes.head_size)
+        wide = jax.ShapeDtypeStruct((*batch, sizes.keys, *row), x["key"].dtype)
+        partial = _floats(*batch, sizes.keys, chunks.parts, 2, *row)
+        results |= {"d_key": wide, "d_value": wide, "chunks": partial}
+    operands = _laid_out(x, batch)
+    grads = _handler.call(
+        "attention_backward",
+        [operands.get(name) for name in _BACKWARD_INPUTS],
+        results | {"workspace": _floats(plan.workspace_words(sizes))},
+        **_attributes(options),
+        reproducible=options.reproducible,
+        head_chunks=chunks.heads,
+        query_chunks=chunks.queries,
+    )
+    for name in ("d_key", "d_value"):
+        if grads[name].shape != out[name].shape:
+            narrow = ResizeRows(out[name].shape[-1])
+            grads[name] = narrow.cuda({"rows": grads[name]}, {"rows": out[name]})["rows"]
+    if "d_bias" in out:
+        grads["d_bias"] = _untiled(grads["d_bias"], out["d_bias"].shape)
+    if "d_sinks" in out:
+        grads["d_sinks"] = _d_sinks(x["sinks"], x["lse"], grads["delta"])
+    return grads
+
+
+def _floats(*shape: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+
+def _attributes(options: Options) -> dict[str, Any]:
+    return options.window.attributes() | {
+        "soft_cap": np.float32(options.soft_cap or 0),
+        "dropout_threshold": options.dropout.threshold if options.dropout else 256,
+    }
+
+
+def _laid_out(x: Arrays, batch: tuple[int, ...]) -> Arrays:
+    x = dict(x)
+    if "bias" in x:
+        x["bias"] = _tiled(x["bias"])
+    for side in ("query", "key") if "query_segments" in x else ():
+        padded = tile_map.in_whole_tiles(x[f"{side}_segments"], 1, "edge")
+        ids = padded.reshape(*padded.shape[:-1], -1, TILE)
+        x |= {f"{side}_segments": ids, f"{side}_ranges": jnp.stack([ids.min(-1), ids.max(-1)], -1)}
+    return _handler.batch_indexable(x, batch)
+
+
+def _tiled(bias: jax.Array) -> jax.Array:
+    """In whole tiles, so that the kernel checks no index. One row stays one row."""
+    if bias.shape[-1] == 1:
+        bias = jnp.broadcast_to(bias, (*bias.shape[:-1], TILE))
+    return tile_map.in_whole_tiles(bias, 1 if bias.shape[-2] == 1 else 2, "constant")
+
+
+def _untiled(d_bias: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    queries, keys = shape[-2:]
+    kept = d_bias[..., :queries, : TILE if keys == 1 else keys]
+    return _handler.summed_to(kept, shape)
+
+
+def _d_sinks(sinks: jax.Array, lse: jax.Array, delta: jax.Array) -> jax.Array:
+    weights = jnp.exp(sinks[..., None, :, 0, 0] - lse)
+    return -jnp.where(lse == -jnp.inf, 0, weights * delta).sum(-2)[..., None, None]

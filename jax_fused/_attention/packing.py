@@ -1,0 +1,58 @@
+"""Sequences laid end to end: their offsets for the kernels, and as segments for plain JAX."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_fused import _checks, _logits
+from jax_fused._primitive import Arrays
+
+
+def check(cu_seqlens: Any, cu_seqlens_kv: Any, x: Arrays) -> Arrays:
+    """Offsets that surely rise from 0, with the unused rows as one more sequence."""
+    of_keys = (
+        ("cu_seqlens", cu_seqlens) if cu_seqlens_kv is None else ("cu_seqlens_kv", cu_seqlens_kv)
+    )
+    queries = _starts("cu_seqlens", cu_seqlens, x["query"].shape[0])
+    keys = _starts(*of_keys, x["key"].shape[0])
+    if keys.shape != queries.shape:
+        raise ValueError(
+            f"cu_seqlens_kv must have as many offsets as cu_seqlens, {queries.size - 1}, "
+            f"got {keys.size - 1}"
+        )
+    return {"query_starts": queries, "key_starts": keys}
+
+
+def _starts(name: str, offsets: Any, total: int) -> jax.Array:
+    checked = _checks.offsets(name, offsets, total)
+    later = jnp.where(_logits.indices(checked.size, 0, 1) == 0, 0, checked)
+    return jnp.pad(jax.lax.cummax(later), (0, 1), constant_values=total)
+
+
+def _sequence_of_each(starts: jax.Array, rows: int) -> jax.Array:
+    row = _logits.indices(rows, -2, starts.ndim + 1)
+    return (starts[..., None, 1:-1] <= row).sum(-1, jnp.int32)
+
+
+def as_segments(x: Arrays) -> Arrays:
+    """The same problem as one long sequence, with `positions` among all of its keys.
+
+    `query_places` and `key_places` count within each packed sequence, for dropout.
+    """
+    if "query_starts" not in x:
+        return x
+    more = {}
+    for side in ("query", "key"):
+        starts, rows = x[f"{side}_starts"], x[side].shape[-3]
+        sequence = _sequence_of_each(starts, rows)
+        more[f"{side}_segments"] = sequence
+        more[f"{side}_lengths"] = starts[..., -2]
+        more[f"{side}_places"] = _logits.indices(rows, -1, starts.ndim) - jnp.take_along_axis(
+            starts, sequence, -1
+        )
+    # A sequence's last query stands at its last key.
+    shifts = (x["key_starts"] - x["query_starts"])[..., 1:]
+    shift = jnp.take_along_axis(shifts, more["query_segments"], -1)
+    positions = shift + _logits.indices(shift.shape[-1], -1, shift.ndim)
+    return x | more | {"positions": positions[..., None, :, None]}
