@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+from types import SimpleNamespace
 
 # Several workers share one GPU, and their time goes to compiling, not to running.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -11,6 +12,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 import jax
 import pytest
 
+from jax_fused import _native, _primitive
 from jax_fused._attention import plan
 
 jax.config.update("jax_num_cpu_devices", 4)
@@ -48,3 +50,41 @@ def force_chunks(monkeypatch):
         monkeypatch.setattr(plan, "choose_chunks", lambda *_: plan.Chunks(heads, queries))
 
     return force
+
+
+@pytest.fixture
+def lower_for(monkeypatch):
+    """Sets the GPU that programs are lowered for, whichever this machine has."""
+
+    def choose(capability):
+        device = SimpleNamespace(
+            compute_capability=capability, device_kind="Test GPU", core_count=132
+        )
+        monkeypatch.setattr(_primitive, "_cuda_devices", lambda context: [device])
+
+    if reason := _native.why_unusable(None) or _native.why_not_hopper([]):
+        pytest.skip(reason)
+    _native.warn_once.cache_clear()
+    yield choose
+    _native.warn_once.cache_clear()
+
+
+@pytest.fixture
+def hopper(lower_for):
+    lower_for("9.0")
+
+
+@pytest.fixture
+def check_fused():
+    """Checks a problem. On Hopper, leaving the fused kernel is an error too."""
+    devices = jax.devices()
+    can_run = jax.default_backend() == "gpu" and not (
+        _native.why_any_unusable(devices) or _native.why_not_hopper(devices)
+    )
+
+    def check(problem):
+        print(problem)  # Pytest shows it on failure.
+        options = {"implementation": "cuda"} if can_run else {}
+        problem.check(lambda arrays: problem.call(arrays | options))
+
+    return check

@@ -10,10 +10,13 @@ from hypothesis import strategies as st
 from support.arrays import FLOAT_TYPES, HALF_TYPES, Random, with_nans
 from support.problem import check_tree, with_gradients
 from support.strategies import (
+    HEAD_SIZES,
     attention_problem,
     attention_problems,
     dense_attention_problems,
     examples,
+    scaled,
+    tiled_problem,
 )
 
 import jax_fused
@@ -42,15 +45,19 @@ def test_any_options_with_dropout_match_the_oracle(dtype, data):
 
 
 @pytest.mark.parametrize("dtype", HALF_TYPES)
-@pytest.mark.parametrize(
-    "head_sizes",
-    [(64, 64, 8, 26, 32, 40), (128, 128, 72, 80, 96, 100), (256, 256, 129, 160, 192)],
-    ids=["to-64", "to-128", "to-256"],
-)
+@pytest.mark.parametrize("head_sizes", HEAD_SIZES.values(), ids=[f"to-{x}" for x in HEAD_SIZES])
 @examples(5)
 @given(st.data())
 def test_dense_problems_match_the_oracle(head_sizes, dtype, data):
     data.draw(dense_attention_problems(dtype, head_sizes)).check()
+
+
+@pytest.mark.parametrize("dtype", HALF_TYPES)
+@pytest.mark.parametrize("tiling", HEAD_SIZES)
+@pytest.mark.parametrize("seed", range(scaled(4)))
+def test_sweep_of_all_options_over_tiles(seed, tiling, dtype, check_fused):
+    """Each problem is a test, so that workers can share them and a failure can be run alone."""
+    check_fused(tiled_problem(seed, dtype, tiling))
 
 
 def test_heads_wider_than_256():
@@ -97,9 +104,11 @@ def test_empty_and_padded_rows(sinks, dtype, implementation):
 
 
 @IMPLEMENTATIONS
-def test_nan_beyond_the_lengths_reaches_no_option(implementation):
+@SOME_TYPES
+def test_nan_beyond_the_lengths_reaches_no_option(dtype, implementation):
     padding = (np.arange(6)[:, None] >= 4) | (np.arange(9) >= 7)
     small_problem(
+        dtype,
         query_seq_lengths=np.int32([4, 0]),
         key_value_seq_lengths=np.int32([7, 2]),
         bias=with_nans(Random().normal((2, 4, 6, 9)), padding),

@@ -6,7 +6,6 @@ Off Hopper, the tests of values hold the path that stands in for it to the same 
 import functools
 import math
 import re
-from types import SimpleNamespace
 
 import flax.linen as nn
 import jax
@@ -14,38 +13,16 @@ import numpy as np
 import pytest
 from support import samples
 from support.arrays import HALF_TYPES, Random
-from support.lowering import handlers, launches, lowered_text
+from support.lowering import handlers, largest_array, launches, lowered_text
 from support.problem import Mapped, with_gradients
-from support.strategies import attention_problem
+from support.strategies import Choices, attention_problem
 
 import jax_fused
 import jax_fused.flax
-from jax_fused import _native, _primitive
+from jax_fused import _native
 
 BOTH_PASSES = ["attention", "attention_backward"]
 each_tiling = pytest.mark.parametrize("size", [64, 128, 256])
-
-
-@pytest.fixture
-def lower_for(monkeypatch):
-    """Sets the GPU that programs are lowered for, whichever this machine has."""
-
-    def choose(capability):
-        device = SimpleNamespace(
-            compute_capability=capability, device_kind="Test GPU", core_count=132
-        )
-        monkeypatch.setattr(_primitive, "_cuda_devices", lambda context: [device])
-
-    if reason := _native.why_unusable(None) or _native.why_not_hopper([]):
-        pytest.skip(reason)
-    _native.warn_once.cache_clear()
-    yield choose
-    _native.warn_once.cache_clear()
-
-
-@pytest.fixture
-def hopper(lower_for):
-    lower_for("9.0")
 
 
 def training(problem):
@@ -91,9 +68,7 @@ class TestLowering:
     def test_memory_is_linear_in_the_length(self, heads, key_heads):
         shapes = (1, 131072, heads, 128), (1, 131072, key_heads, 128)
         text = lowered_text(*abstract_training(*shapes, is_causal=True))
-        arrays = [dims.split("x") for dims in re.findall(r"tensor<([\dx]+)x[a-z]", text)]
-        largest = max(math.prod(map(int, dims)) for dims in arrays)
-        assert math.prod(shapes[0]) <= largest <= 2 * math.prod(shapes[0])
+        assert math.prod(shapes[0]) <= largest_array(text) <= 2 * math.prod(shapes[0])
 
     def test_grouped_keys_and_values_are_not_repeated(self):
         shapes = (2, 300, 8, 64), (2, 500, 2, 64)
@@ -148,6 +123,92 @@ class TestLowering:
         for chunks in [(1, 1), (2, 3)]:
             force_chunks(*chunks)
             assert chunks_of(*training(samples.dense_attention())) == chunks
+
+
+def with_every_option(**options):
+    return samples.fused_options().replace(
+        dropout_rate=0.25, dropout_rng=np.uint32([1, 2]), **options
+    )
+
+
+@pytest.mark.usefixtures("hopper")
+class TestLoweringOfOptions:
+    @pytest.mark.parametrize(
+        ("cap", "constants", "backward_launches"),
+        [
+            (None, (), 1),
+            (4.0, ("bias", "alibi_slopes"), 1),
+            (4.0, ("bias",), 2),
+            (4.0, ("alibi_slopes",), 2),
+        ],
+    )
+    def test_all_options_are_fused(self, cap, constants, backward_launches, recwarn):
+        program = training(with_every_option(logits_soft_cap=cap, constants=constants))
+        backward = ["attention_backward"] * backward_launches
+        assert handlers(*program) == ["tile_map", "attention", *backward]
+        assert "dot_general" not in lowered_text(*program)
+        assert not recwarn.list
+
+    def test_nothing_is_as_large_as_one_heads_scores(self):
+        length = 16384
+
+        def loss(moving, ids, rng):
+            options = {"logits_soft_cap": 30.0, "dropout_rate": 0.1, "dropout_rng": rng}
+            output = jax_fused.dot_product_attention(**moving, segment_ids=ids, **options)
+            return output.sum(dtype="float32")
+
+        shapes = dict.fromkeys(["query", "key", "value"], (2, length, 4, 64))
+        shapes |= {"bias": (4, 1, length), "mask": (2, 1, 1, length)}
+        shapes |= {"alibi_slopes": (4,), "sinks": (4,)}
+        moving = {name: jax.ShapeDtypeStruct(shape, "bfloat16") for name, shape in shapes.items()}
+        ids = jax.ShapeDtypeStruct((2, length), "int32")
+        text = lowered_text(jax.grad(loss), moving, ids, np.uint32([1, 2]))
+        assert 2 * length * 4 * 64 <= largest_array(text) < length**2 // 16
+
+    @pytest.mark.parametrize("wanted", [False, True])
+    def test_the_gradient_of_a_bias_is_written_only_when_wanted(self, wanted):
+        constants = () if wanted else ("bias",)
+        problem = with_every_option(logits_soft_cap=None, constants=constants)
+        d_bias = launches(*training(problem))[-1].result_shapes[3]
+        assert math.prod(d_bias) == wanted * 4 * 128 * 128
+
+    @pytest.mark.parametrize("wanted", ["bias", "alibi_slopes"])
+    def test_reproducible_sums_take_the_composed_backward_pass(self, wanted, recwarn):
+        constants = tuple({"bias", "alibi_slopes"} - {wanted})
+        problem = with_every_option(reproducible=True, constants=constants)
+        for _ in range(2):
+            launched = handlers(*training(problem))
+            assert launched == ["tile_map", "attention", "softmax", "softmax_backward"]
+        (warning,) = recwarn.list
+        assert re.search("composed path.*reproducible=True", str(warning.message))
+        with pytest.raises(ValueError, match=r"implementation='cuda'.*reproducible=True"):
+            lowered_text(*training(problem.replace(implementation="cuda")))
+
+    @pytest.mark.parametrize(
+        "options",
+        [
+            {"constants": ("bias", "alibi_slopes")},
+            {"constants": ("alibi_slopes",), "bias": Random().normal((2, 4, 6, 10))},
+        ],
+        ids=["unwanted", "whole-bias"],
+    )
+    def test_reproducible_stays_fused_without_those_sums(self, options, recwarn):
+        problem = with_every_option(reproducible=True, logits_soft_cap=None, **options)
+        assert handlers(*training(problem)) == ["tile_map", *BOTH_PASSES]
+        assert not recwarn.list
+
+    def test_reproducible_stays_fused_when_those_gradients_are_dead(self, recwarn):
+        step, *arguments = training(with_every_option(reproducible=True))
+        launched = handlers(lambda *x: step(*x)[1]["query"], *arguments)
+        assert launched == ["tile_map", *BOTH_PASSES]
+        assert not recwarn.list
+
+    def test_64_bit_segment_ids_take_the_composed_path(self):
+        problem = samples.fused_options()
+        ids = tuple(x.astype(np.int64) << 32 for x in problem.arrays["segment_ids"])
+        problem = problem.replace(segment_ids=ids)
+        with jax.enable_x64(True), pytest.warns(UserWarning, match="segment_ids of up to 32 bits"):
+            assert handlers(problem.call, problem.arrays) == ["softmax"]
 
 
 class TestLeavingTheKernel:
@@ -206,6 +267,11 @@ def with_first_features(problem, query, key):
 
 
 class TestValues:
+    @pytest.mark.parametrize("dtype", HALF_TYPES)
+    def test_reproducible_gradients_of_slopes_and_a_broadcast_bias(self, dtype):
+        heads = {x: samples.attention(dtype).arrays[x] for x in ("query", "key", "value")}
+        with_every_option(reproducible=True, **heads).check()
+
     @pytest.mark.gpu
     @each_tiling
     @pytest.mark.parametrize("chunks", [(1, 1), (2, 1), (4, 1), (1, 3), (2, 2)], ids=str)
@@ -284,12 +350,14 @@ class TestValues:
     @pytest.mark.gpu
     @each_tiling
     @pytest.mark.parametrize("chunks", [(1, 1), (2, 3)], ids=str)
-    @pytest.mark.parametrize("window", [None, (None, 0), (700, 100)], ids=str)
+    @pytest.mark.parametrize("window", [None, (None, 0), (700, 100), "blocks"], ids=str)
     def test_reproducible_gradients_are_bit_identical(self, window, chunks, size, force_chunks):
         """Up to 32 key tiles add to each query's gradient, with more tiles than run at once."""
         force_chunks(*chunks)
         shapes = (5, 2048, 4, size), (5, 2048, 2, size)
         options = {"local_window_size": window, "reproducible": True}
+        if window == "blocks":  # Empty tiles leave gaps among those that take turns.
+            options = {"mask": Choices(seed=0).block_mask((1, 4, 2048, 2048)), "reproducible": True}
         step, *arguments = training(attention_problem(Random(), *shapes, "float16", **options))
         run, arguments = jax.jit(step), jax.device_put(arguments)
         first, *others = (jax.tree.leaves(run(*arguments)) for _ in range(5))

@@ -1,5 +1,9 @@
 """Arrays past 2^31 elements, each made on the GPU by repeating a small block."""
 
+import os
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -87,3 +91,22 @@ def test_dkv_chunks():
         ),
         problem.expected,
     )
+
+
+@pytest.mark.gpu
+def test_fused_attention_reads_nothing_around_its_arrays():
+    """With an allocation for each array, what lies before it is often not mapped at all."""
+    program = """
+import jax, jax.numpy as jnp, jax_fused
+
+def total(query, key, value, lengths):
+    out = jax_fused.dot_product_attention(query, key, value, key_value_seq_lengths=lengths)
+    return out.astype(jnp.float32).mean(-1).sum()
+
+for size in (8, 72, 136):
+    ones = [jnp.ones((1, 4099, 64, size), jnp.float16) for _ in range(3)]
+    value, _ = jax.jit(jax.value_and_grad(total, (0, 1, 2)))(*ones, jnp.array([3001]))
+    assert abs(value / (4099 * 64) - 1) < 1e-3, value
+"""
+    environment = os.environ | {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
+    subprocess.run([sys.executable, "-P", "-c", program], env=environment, check=True)

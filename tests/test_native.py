@@ -77,7 +77,13 @@ def test_a_machine_with_no_driver_can_still_lower_for_a_gpu(pretend):
 )
 def test_one_warning_and_right_results(pretend, recwarn, built, device, fragments):
     pretend(built, device)
-    for problem in (samples.softmax(), samples.split_k(), samples.dense_attention()):
+    for problem in (
+        samples.softmax(),
+        samples.split_k(),
+        samples.dense_attention(),
+        samples.fused_options(),
+        samples.packed(),
+    ):
         assert not launches(problem.call, problem.arrays)
     samples.softmax().check()
     (warning,) = recwarn.list

@@ -33,19 +33,29 @@ def key_tiles(sizes):
 
 
 def test_the_workspace_holds_what_the_kernel_lays_out():
-    """`Workspace::lay_out`: dQ, two terms a row and a word a warp for each tile, then a counter."""
+    """`Workspace::lay_out`: dQ, three terms a row and a word a warp a tile, then a counter."""
     for sizes in SIZES:
         queries, _, columns = tile_of(sizes.head_size)
         tiles = sizes.batch * sizes.heads * math.ceil(sizes.queries / queries)
-        needed = tiles * (queries * columns + 2 * queries + 8) + 1
+        needed = tiles * (queries * columns + 3 * queries + 8) + 1
         slack = 1.02 if sizes.queries % 128 == 0 else 2.04
         assert needed <= plan.workspace_words(sizes) <= slack * needed, sizes
+
+
+@pytest.mark.parametrize("sequences", [1, 2, 9, 1000])
+def test_the_workspace_has_a_slot_for_each_packed_tile(sequences):
+    """`count_slots`: each sequence may start a tile of its own."""
+    for sizes in SIZES:
+        queries, _, columns = tile_of(sizes.head_size)
+        tiles = sizes.batch * sizes.heads * (sizes.queries // queries + sequences)
+        needed = tiles * (queries * columns + 3 * queries + 8) + 1
+        assert needed <= plan.workspace_words(sizes._replace(sequences=sequences)), sizes
 
 
 @pytest.mark.parametrize("multiprocessors", [16, 114, 132])
 @pytest.mark.parametrize("window", WINDOWS, ids=str)
 def test_chunks_are_valid_and_only_for_scarce_key_tiles(window, multiprocessors):
-    for sizes in SIZES:
+    for sizes in [*SIZES, *(sizes._replace(sequences=9) for sizes in SIZES[::7])]:
         chunks = plan.choose_chunks(sizes, window, multiprocessors)
         assert chunks.heads >= 1 and sizes.heads // sizes.key_heads % chunks.heads == 0, sizes
         assert 1 <= chunks.queries <= math.ceil(sizes.queries / tile_of(sizes.head_size)[0]), sizes

@@ -5,7 +5,14 @@ import numpy as np
 import pytest
 from support.arrays import Random
 from support.problem import Problem, with_gradients
-from support.strategies import attention_problem, dkv_problem, softmax_problem
+from support.strategies import (
+    Choices,
+    attention_problem,
+    dkv_problem,
+    offsets_of,
+    packed_problem,
+    softmax_problem,
+)
 
 
 def check_in_one_program(problems):
@@ -142,5 +149,94 @@ def test_fused_attention_of_one_row_and_of_more_tiles_than_multiprocessors():
         [
             attention_problem(random, (1, 1, 8), (1, 1, 8), "float16"),
             attention_problem(random, shape, shape, "float16", key_value_seq_lengths=lengths),
+        ]
+    )
+
+
+each_split = pytest.mark.parametrize(
+    ("chunks", "reproducible"), [((1, 1), False), ((2, 2), True)], ids=["plain", "chunks"]
+)
+
+
+def head_options(random, reproducible):
+    """A reproducible call that wanted the gradients of these constants would leave the kernel."""
+    return {
+        "alibi_slopes": random.uniform(2, 0, 0.05),
+        "sinks": random.normal(2),
+        "logits_soft_cap": 5.0,
+        "dropout_rate": 0.25,
+        "dropout_rng": np.uint32([5, 6]),
+        "return_residual": True,
+        "reproducible": reproducible,
+        "constants": ("bias", "alibi_slopes") if reproducible else (),
+    }
+
+
+@pytest.mark.gpu
+@each_split
+def test_fused_attention_with_every_option(chunks, reproducible, force_chunks):
+    """Each tiling gets another way to broadcast the bias and the mask."""
+    force_chunks(*chunks)
+    choose = Choices(seed=0)
+    random = choose.random
+    shared = head_options(random, reproducible) | {
+        "query_seq_lengths": np.int32([2**31 - 1, 65, -3]),
+        "key_value_seq_lengths": np.int32([999, 129, 70]),
+        "query_offset": np.int32([100, -9, -(2**31)]),
+        "segment_ids": tuple(
+            np.tile(np.arange(n, dtype="int32") // 129, (3, 1)) for n in (131, 259)
+        ),
+    }
+    cases = [
+        (26, "float16", (3, 2, 131, 259), "float16", (3, 1, 131, 259), "bool"),
+        (72, "bfloat16", (2, 1, 259), "float32", (131, 259), "float32"),
+        (136, "bfloat16", (3, 1, 131, 1), "bfloat16", (3, 2, 1, 259), "float16"),
+    ]
+    check_in_one_program(
+        [
+            attention_problem(
+                random,
+                (3, 131, 2, size),
+                (3, 259, 1, size),
+                dtype,
+                bias=random.normal(bias_shape, bias_type),
+                mask=choose.block_mask(mask_shape).astype(mask_type),
+                **shared,
+            )
+            for size, dtype, bias_shape, bias_type, mask_shape, mask_type in cases
+        ]
+    )
+
+
+@pytest.mark.gpu
+@each_split
+def test_packed_attention(chunks, reproducible, force_chunks):
+    """The later offsets start above 0, fall, and leave the arrays on both sides."""
+    force_chunks(*chunks)
+    random = Random()
+    cases = [
+        (26, offsets_of([1, 0, 129, 64]), offsets_of([130, 5, 0, 128]), {"is_causal": True}),
+        (
+            72,
+            [7, 131, 60, -(2**31), 2**31 - 1],
+            [-4, 3, 999, 5, 0],
+            head_options(random, reproducible),
+        ),
+        (136, [0, -1, -9], [0, 2**31 - 1, 2**31 - 1], {}),
+        (256, [0, 65, 999], [0, 131, 140], {"local_window_size": (70, 3)}),
+        (8, offsets_of([1, 3, 0] * 15), offsets_of([2, 0, 5] * 15), {}),
+    ]
+    check_in_one_program(
+        [
+            packed_problem(
+                random,
+                (197, 2, size),
+                (263, 1, size),
+                "bfloat16",
+                cu_seqlens=np.int32(of_queries),
+                cu_seqlens_kv=np.int32(of_keys),
+                **({"reproducible": reproducible} | options),
+            )
+            for size, of_queries, of_keys, options in cases
         ]
     )

@@ -1,5 +1,6 @@
 """Reads the program that a function lowers to for a GPU, which needs no GPU."""
 
+import math
 import re
 from typing import NamedTuple
 
@@ -20,6 +21,10 @@ def lowered_text(function, *arguments, platform="cuda"):
 def _shapes(types):
     sizes = re.findall(r"tensor<((?:\d+x)*)", types)
     return [tuple(map(int, re.findall(r"\d+", text))) for text in sizes]
+
+
+def largest_array(text):
+    return max(map(math.prod, _shapes(text)))
 
 
 def launches(function, *arguments):

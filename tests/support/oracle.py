@@ -4,6 +4,9 @@ Each function takes the arguments of its namesake, and returns the expected outp
 from their cotangents to the expected gradients, by argument name.
 """
 
+import itertools
+import operator
+
 import jax
 import numpy as np
 
@@ -11,6 +14,7 @@ from support.estimate import MARGIN, Estimate, Expected, unit_roundoff
 
 HIDING_BIAS = -1e30
 TF32_ROUNDOFF = 2.0**-10  # Tensor cores truncate to ten bits.
+FAST_TANH_ERROR = 2.0**-11  # PTX's bound on the relative error of tanh.approx.
 
 
 def accumulator_for(dtype):
@@ -75,7 +79,7 @@ def visible_keys(
     return visible.reshape(shape)
 
 
-def _logits(scores, visible, real, scale, cap, bias, alibi_slopes, query_offset):
+def _logits(scores, visible, real, scale, cap, bias, alibi_slopes, query_offset, fast_tanh=False):
     """Returns the logits, zero where hidden, and their pullback to the scores and the options."""
     scores = scores.where(visible)
     factor = Estimate(scale).rounded(real)
@@ -84,6 +88,7 @@ def _logits(scores, visible, real, scale, cap, bias, alibi_slopes, query_offset)
     if cap is not None:
         tanh, tanh_error = np.tanh(logits.value / cap), 4 * unit_roundoff(real)
         tanh = Estimate(tanh, logits.variance * ((1 - tanh**2) / cap) ** 2).noisy(tanh_error)
+        tanh = tanh.noisy(fast_tanh * FAST_TANH_ERROR * tanh.value)
         logits, cap_slope = tanh * cap, Estimate(1) - tanh * tanh
     for term in _biases(bias):
         logits = logits + Estimate(term).where(visible).rounded(real)
@@ -164,6 +169,8 @@ def dot_product_attention(
     group = heads // key_heads
     scale = head_size**-0.5 if scale is None else scale
     uses_tf32 = dtype == np.float32 and precision is None and jax.default_backend() != "cpu"
+    may_be_fused = dtype.itemsize == 2 and rules.get("implementation") != "xla"
+    fast_tanh = may_be_fused and jax.default_backend() == "gpu"
     real_queries = within_lengths(queries, rules.get("query_seq_lengths"))[..., None, :, None]
     real_keys = within_lengths(keys, rules.get("key_value_seq_lengths"))[..., None, :, None]
 
@@ -192,7 +199,7 @@ def dot_product_attention(
     bias, query_offset = rules.get("bias"), rules.get("query_offset", 0)
     scores = product(q, transpose(k))
     logits, logits_pullback = _logits(
-        scores, visible, real, scale, logits_soft_cap, bias, alibi_slopes, query_offset
+        scores, visible, real, scale, logits_soft_cap, bias, alibi_slopes, query_offset, fast_tanh
     )
     if sinks is not None:  # One more key, which every real query sees.
         widths = [(0, 0)] * (visible.ndim - 1) + [(0, 1)]
@@ -230,6 +237,58 @@ def dot_product_attention(
     if return_residual:
         expected = expected, swap_heads(residual).rearranged(np.squeeze, -1).stored_as(real)
     return expected, pullback
+
+
+def sequence_rows(offsets, total):
+    """A slice for each packed sequence. Offsets are clamped to rise from 0 to at most `total`."""
+    ends = np.maximum.accumulate(np.clip(offsets[1:], 0, total))
+    return [slice(*pair) for pair in itertools.pairwise([0, *map(int, ends)])]
+
+
+def packed_rows(query, key, cu_seqlens, cu_seqlens_kv=None, **_):
+    """The rows of each sequence's queries, and those of its keys."""
+    of_keys = cu_seqlens if cu_seqlens_kv is None else cu_seqlens_kv
+    return sequence_rows(cu_seqlens, len(query)), sequence_rows(of_keys, len(key))
+
+
+def _end_to_end(parts, total, fill=0.0):
+    """The rows that are left over must be exactly `fill`."""
+    rest = (total - sum(len(part.value) for part in parts), *parts[0].value.shape[1:])
+    values = np.concatenate([*(part.value for part in parts), np.full(rest, fill)])
+    tolerances = np.concatenate([*(part.tolerance for part in parts), np.zeros(rest)])
+    return Expected(values, tolerances, parts[0].dtype)
+
+
+def packed_attention(
+    query, key, value, cu_seqlens, cu_seqlens_kv=None, *, dropout_factors=None, **options
+):
+    """Each sequence on its own. `dropout_factors` are those of a padded batch."""
+    query_rows, key_rows = packed_rows(query, key, cu_seqlens, cu_seqlens_kv)
+    solutions = []
+    for index, (rows, columns) in enumerate(zip(query_rows, key_rows, strict=True)):
+        q, k, v = query[rows], key[columns], value[columns]
+        own = {"query_offset": len(k) - len(q)}
+        if dropout_factors is not None:
+            own["dropout_factors"] = dropout_factors[index, :, : len(q), : len(k)]
+        solutions.append(dot_product_attention(q, k, v, **own, **options))
+    outputs, pullbacks = zip(*solutions, strict=True)
+
+    def pullback(cotangent):
+        each = [
+            pull(jax.tree.map(operator.itemgetter(rows), cotangent))
+            for pull, rows in zip(pullbacks, query_rows, strict=True)
+        ]
+        totals = {"query": len(query), "key": len(key), "value": len(key)}
+        parts = {name: [gradients[name] for gradients in each] for name in each[0]}
+        return {
+            name: _end_to_end(x, totals[name]) if name in totals else Expected.joined(x, None)
+            for name, x in parts.items()
+        }
+
+    if not options.get("return_residual"):
+        return _end_to_end(outputs, len(query)), pullback
+    outputs, residuals = zip(*outputs, strict=True)
+    return (_end_to_end(outputs, len(query)), _end_to_end(residuals, len(query), -np.inf)), pullback
 
 
 def _activate(name, x, real):

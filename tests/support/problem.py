@@ -45,24 +45,35 @@ def with_gradients(function):
 
 
 class Problem:
-    """Arguments given as NumPy arrays are traced and differentiated; the others are static."""
+    """Arguments given as NumPy arrays are traced and differentiated; the others are static.
 
-    def __init__(self, name, *, cotangent=None, **arguments):
-        self.name = name
-        self.arrays = {key: value for key, value in arguments.items() if _is_array(value)}
+    Arrays that `constants` names are static too, so that nobody asks for their gradients.
+    """
+
+    def __init__(self, name, *, cotangent=None, constants=(), **arguments):
+        self.name, self.constants = name, constants
+        self.arrays = {
+            key: value
+            for key, value in arguments.items()
+            if _is_array(value) and key not in constants
+        }
         self.options = {key: value for key, value in arguments.items() if key not in self.arrays}
-        self._cotangent = cotangent
+        self.given_cotangent = cotangent
 
     def __repr__(self):
         def describe(array):
             values = f"={array.tolist()}" if array.size <= 6 else ""
             return f"{array.dtype}{list(array.shape)}{values}"
 
-        arguments = jax.tree.map(describe, self.arrays) | self.options
+        arguments = {
+            key: jax.tree.map(describe, value) if _is_array(value) else value
+            for key, value in (self.arrays | self.options).items()
+        }
         return f"{self.name}({', '.join(f'{key}={value}' for key, value in arguments.items())})"
 
     def replace(self, **arguments):
-        return Problem(self.name, **(self.arrays | self.options | arguments))
+        kept = {"constants": self.constants} | self.arrays | self.options
+        return Problem(self.name, **(kept | arguments))
 
     def call(self, arrays, library=jax_fused):
         return getattr(library, self.name)(**arrays, **self.options)
@@ -71,7 +82,8 @@ class Problem:
     def _solution(self):
         arguments = self.arrays | self.options
         if arguments.get("dropout_rate"):
-            arguments["dropout_factors"] = dropout_factors(**arguments)
+            batch = _as_padded_batch(arguments) if "cu_seqlens" in arguments else arguments
+            arguments["dropout_factors"] = dropout_factors(**batch)
         return getattr(oracle, self.name)(**arguments)
 
     @property
@@ -81,8 +93,10 @@ class Problem:
     @functools.cached_property
     def cotangent(self):
         """None where the output has no derivative."""
-        if self._cotangent is not None or not all(map(is_float, jax.tree.leaves(self.expected))):
-            return self._cotangent
+        if self.given_cotangent is not None or not all(
+            map(is_float, jax.tree.leaves(self.expected))
+        ):
+            return self.given_cotangent
         random = Random(1)
         return jax.tree.map(lambda x: random.normal(x.value.shape, x.dtype), self.expected)
 
@@ -152,6 +166,15 @@ class Mapped(Problem):
             for i in range(self.size)
         ]
         return join([example.expected for example in examples], 0), pullback
+
+
+def _as_padded_batch(arguments):
+    """A packed call's arguments, with a batch of zeros that has room for each sequence."""
+    padded = {}
+    for name, rows in zip(("query", "key"), oracle.packed_rows(**arguments), strict=True):
+        packed, longest = arguments[name], max(1, *(x.stop - x.start for x in rows))
+        padded[name] = np.zeros((len(rows), longest, packed.shape[1], 1), packed.dtype)
+    return arguments | padded
 
 
 def dropout_factors(query, key, dropout_rate, dropout_rng, broadcast_dropout=False, **_):

@@ -29,6 +29,11 @@ AXES = {
         "segment_ids": ("b.", "b."),
         "output": ("b.n.", "b.n"),
     },
+    "packed_attention": {
+        **dict.fromkeys(["query", "key", "value"], ".n."),
+        **dict.fromkeys(["alibi_slopes", "sinks"], "n"),
+        "output": (".n.", ".n"),
+    },
 }
 
 
@@ -93,7 +98,7 @@ def dense_attention(dtype="bfloat16", key_heads=2):
 
 
 def attention(dtype="float32", key_heads=2):
-    """Its precision keeps it on the composed path."""
+    """Every option but dropout. Float32 keeps it on the composed path."""
     random = Random(1)
     return dense_attention(dtype, key_heads).replace(
         bias=random.normal((1, 4, 6, 10), dtype),
@@ -107,6 +112,32 @@ def attention(dtype="float32", key_heads=2):
     )
 
 
+def fused_options():
+    """The same, in a type that the fused kernel takes."""
+    wide = attention().arrays
+    terms = {name: wide[name] for name in ("bias", "scale", "alibi_slopes", "sinks")}
+    return attention("bfloat16").replace(**terms)
+
+
+def packed(dtype="bfloat16"):
+    """Three sequences, of which one has no queries, and rows to spare."""
+    random = Random(2)
+    return Problem(
+        "packed_attention",
+        query=random.normal((9, 4, 8), dtype),
+        key=random.normal((12, 2, 8), dtype),
+        value=random.normal((12, 2, 16), dtype),
+        cu_seqlens=np.int32([0, 3, 3, 8]),
+        cu_seqlens_kv=np.int32([0, 5, 6, 10]),
+        alibi_slopes=random.uniform(4, 0, 0.5),
+        sinks=random.normal(4),
+        is_causal=True,
+        return_residual=True,
+    )
+
+
 BLOCKS = [softmax, split_k, dkv_chunks, pad, unpad]
 each_block = pytest.mark.parametrize("sample", BLOCKS)
-each_sample = pytest.mark.parametrize("sample", [*BLOCKS, attention, dense_attention])
+each_sample = pytest.mark.parametrize(
+    "sample", [*BLOCKS, attention, dense_attention, fused_options, packed]
+)

@@ -1,7 +1,8 @@
-"""Hypothesis strategies that draw whole problems, with their options in combination."""
+"""Draws whole problems, with their options in combination."""
 
 import math
 import os
+from random import Random as Source
 
 import hypothesis
 import numpy as np
@@ -15,12 +16,22 @@ INTEGER_TYPES = ["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64"]
 BIAS_TYPES = ["float32", *HALF_TYPES, "float8_e4m3fn", "float8_e5m2"]
 MASK_TYPES = ["bool", "float32", "int8", "uint8", "int16", "int32", *HALF_TYPES]
 BATCH_SHAPES = [(2,), (), (1,), (3,), (2, 3), (2, 1, 2)]
+HEAD_SIZES = {
+    64: (64, 64, 8, 26, 32, 40),
+    128: (128, 128, 72, 80, 96, 100),
+    256: (256, 256, 129, 160, 192),
+}
+
+
+def scaled(count):
+    """JAX_FUSED_TEST_SCALE multiplies the number of random problems."""
+    return math.ceil(count * float(os.environ.get("JAX_FUSED_TEST_SCALE", "1")))
 
 
 def examples(count):
-    """Settings for a repeatable property. JAX_FUSED_TEST_SCALE multiplies the example count."""
+    """Settings for a repeatable property."""
     return hypothesis.settings(
-        max_examples=math.ceil(count * float(os.environ.get("JAX_FUSED_TEST_SCALE", "1"))),
+        max_examples=scaled(count),
         derandomize=True,
         database=None,
         deadline=None,
@@ -36,8 +47,8 @@ class Choices:
     examples that compilation allows on minimal problems and near copies of them.
     """
 
-    def __init__(self, draw):
-        self._source = draw(st.randoms(use_true_random=True))
+    def __init__(self, draw=None, *, seed=None):
+        self._source = draw(st.randoms(use_true_random=True)) if draw else Source(seed)
         self.random = Random(self._source.getrandbits(32))
 
     def one_of(self, values):
@@ -104,6 +115,43 @@ class Choices:
             options["alibi_slopes"] = self.random.uniform(slopes_shape, 0, min(1, 8 / shape[-1]))
         return options
 
+    def block_mask(self, shape):
+        """Blocks that are empty, full, random, or one entry short of empty or full."""
+        *planes, queries, keys = shape
+        side = self.one_of([128, 128, 128, 64, 150])
+        grid = (*planes, -(-queries // side), -(-keys // side))
+        density = np.array([0, 0, 1, 1, 0.5, side**-2, 1 - side**-2])
+        blocks = density[self.random.integers(grid, 0, len(density) - 1)]
+        spread = blocks.repeat(side, -2).repeat(side, -1)[..., :queries, :keys]
+        return self.random.uniform(shape, 0, 1, "float64") < spread
+
+    def documents(self, batch, size):
+        """Runs of ids, in any order and with repeats, that often end near the edge of a tile."""
+        rows = []
+        for _ in range(math.prod(batch)):
+            runs = [self.one_of([128, 256, self.near([2, 64, 128, 200])]) for _ in range(4)]
+            ids = [self.one_of([0, 1, 2, -5, 2**31 - 1]) for _ in runs]
+            rows.append(np.resize(np.repeat(ids, runs), size))
+        return np.array(rows, np.int32).reshape(*batch, size)
+
+    def head_options(self, heads, probability):
+        """What packed and batched attention share, beyond positions and slopes."""
+        options = {}
+        if self.chance(probability):
+            options["logits_soft_cap"] = self.one_of([0.5, 3, 30.0])
+        if self.chance(probability):
+            options["sinks"] = self.random.normal(heads)
+        if self.chance(probability * 0.7):
+            options["dropout_rate"] = self.one_of([0.1, 0.25, 0.6])
+            options["dropout_rng"] = self.random.integers(2, 0, 2**32 - 1, "uint32")
+            options["broadcast_dropout"] = self.chance(0.3)
+        return options
+
+    def head_sizes(self, tiling):
+        """Of the keys and of the values, with the larger one in this tiling of the fused kernel."""
+        size, other = self.one_of(HEAD_SIZES[tiling]), self.one_of([8, 26, 64, tiling])
+        return self.one_of([(size, size)] * 4 + [(size, other), (other, size)])
+
     def lengths(self, batch, queries, keys):
         """Some are out of range, which the device clamps."""
         sizes = {"query_seq_lengths": queries, "key_value_seq_lengths": keys}
@@ -144,6 +192,23 @@ def attention_problem(random, query_shape, value_shape, dtype, **options):
         cotangent=cotangent,
         **options,
     )
+
+
+def packed_problem(random, query_shape, value_shape, dtype, **options):
+    """Unused rows hold NaN, cotangents included."""
+    query_rows, key_rows = oracle.packed_rows(
+        range(query_shape[0]), range(value_shape[0]), **options
+    )
+    ends = {"query_seq_lengths": query_rows[-1].stop, "key_value_seq_lengths": key_rows[-1].stop}
+    with_residual = options.get("return_residual", False)
+    whole = attention_problem(
+        random, query_shape, value_shape, dtype, return_residual=with_residual, **ends
+    )
+    return Problem("packed_attention", cotangent=whole.given_cotangent, **whole.arrays, **options)
+
+
+def offsets_of(lengths):
+    return np.cumsum([0, *lengths], dtype=np.int32)
 
 
 def dkv_problem(random, shape, dtype, cu_seqlens, chunk_type=None):
@@ -230,6 +295,84 @@ def dense_attention_problems(draw, dtype, head_sizes):
     options = _common_attention_options(choose, batch, queries, keys, head_size, dtype)
     shapes = (*batch, queries, key_heads * group, head_size), (*batch, keys, key_heads, value_size)
     return attention_problem(choose.random, *shapes, dtype, **options)
+
+
+def _staying_fused(options):
+    """The fused kernel can't sum these gradients reproducibly, so they are then not asked for."""
+    return options | {"constants": ("bias", "alibi_slopes") if options["reproducible"] else ()}
+
+
+def tiled_problem(seed, dtype, tiling):
+    """Any options, over a few tiles of the fused kernel. Few heads keep the oracle quick."""
+    choose = Choices(seed=f"tiled {seed} {dtype} {tiling}")
+    while True:
+        problem, scores = _draw_tiled(choose, dtype, tiling)
+        # Together the rules often hide nearly everything, and zeros would then pass.
+        if oracle.visible_keys(scores, **problem.arrays, **problem.options).mean() > 0.02:
+            return problem
+
+
+def _draw_tiled(choose, dtype, tiling):
+    random, share = choose.random, choose.one_of([0.25, 0.5, 0.5, 1])
+    queries, keys = (
+        choose.near([1, 64, 128, 128, 192, 256, 256, 384])
+        if choose.chance(0.7)
+        else choose.between(100, 400)
+        for _ in range(2)
+    )
+    keys = queries if choose.chance(0.3) else keys
+    layouts = [
+        (batch, key_heads, key_heads * group)
+        for batch in [(), (2,), (2,), (3,), (2, 1)]
+        for key_heads, group in [(1, 1), (2, 1), (1, 2), (1, 3), (2, 2)]
+        if math.prod(batch) * key_heads * group * queries * keys <= 350_000
+    ]
+    batch, key_heads, heads = choose.one_of(layouts)
+    head_size, value_size = choose.head_sizes(tiling)
+    scores = (*batch, heads, queries, keys)
+
+    options = _common_attention_options(choose, batch, queries, keys, head_size, dtype)
+    if choose.chance(share):
+        options["bias"] = choose.bias(scores, dtype)
+    if choose.chance(share):
+        shape = choose.broadcastable(scores)
+        visible = choose.block_mask((1,) * (2 - len(shape)) + shape).reshape(shape)
+        options["mask"] = random.mask(shape, choose.one_of(MASK_TYPES), density=1 * visible)
+    if choose.chance(share):
+        ids = tuple(choose.documents(batch, size) for size in (queries, keys))
+        same = choose.documents(batch, max(queries, keys))
+        alike = same if queries == keys else (same[..., :queries], same[..., :keys])
+        options["segment_ids"] = ids if choose.chance(0.3) else alike
+    if choose.chance(share):
+        shape = choose.one_of([heads, (*batch, heads)])
+        options["alibi_slopes"] = random.uniform(shape, 0, choose.one_of([0.02, 0.5]))
+    options = _staying_fused(options | choose.head_options(heads, share))
+    shapes = (*batch, queries, heads, head_size), (*batch, keys, key_heads, value_size)
+    return attention_problem(random, *shapes, dtype, **options), scores
+
+
+def random_packed_problem(seed, dtype, tiling):
+    choose = Choices(seed=f"packed {seed} {dtype} {tiling}")
+    count, edges = choose.one_of([(1, [128, 256]), (3, [1, 64, 128, 256]), (7, [1, 20, 64, 128])])
+
+    def side():
+        offsets = offsets_of(choose.near(edges) * choose.chance(0.85) for _ in range(count))
+        return offsets, max(1, int(offsets[-1]) + choose.one_of([0, 0, 1, 140]))
+
+    cu_seqlens, queries = side()
+    cu_seqlens_kv, keys = side() if choose.chance() else (None, queries)
+    key_heads, heads = choose.one_of([(1, 1), (2, 2), (1, 2), (1, 3), (2, 4)])
+    head_size, value_size = choose.head_sizes(tiling)
+    options = _common_attention_options(choose, (), 128, 128, head_size, dtype)
+    for name in ("query_offset", "query_seq_lengths", "key_value_seq_lengths"):
+        options.pop(name, None)
+    if choose.chance(0.4):
+        options["alibi_slopes"] = choose.random.uniform(heads, 0, 0.1)
+    options = _staying_fused(options | choose.head_options(heads, 0.4))
+    shapes = (queries, heads, head_size), (keys, key_heads, value_size)
+    return packed_problem(
+        choose.random, *shapes, dtype, cu_seqlens=cu_seqlens, cu_seqlens_kv=cu_seqlens_kv, **options
+    )
 
 
 @st.composite
