@@ -2,8 +2,11 @@
 
 from jax_fused import reference
 from jax_fused._attention import dot_product_attention, packed_attention
+from jax_fused._attention.append import append_pages
+from jax_fused._attention.paged import paged_attention
 from jax_fused._dkv_chunks import reduce_dkv_chunks
 from jax_fused._logits import alibi_slopes
+from jax_fused._merge import merge_attention
 from jax_fused._native import export_checks
 from jax_fused._pad import pad_heads, unpad_heads
 from jax_fused._softmax import masked_softmax
@@ -13,11 +16,14 @@ __version__ = "0.1.0"
 
 __all__ = [
     "alibi_slopes",
+    "append_pages",
     "dot_product_attention",
     "export_checks",
     "masked_softmax",
+    "merge_attention",
     "packed_attention",
     "pad_heads",
+    "paged_attention",
     "reduce_dkv_chunks",
     "reduce_split_k",
     "reference",

@@ -8,15 +8,20 @@ from typing import Any
 import jax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_fused import _attention, _dkv_chunks, _pad, _softmax, _split_k
+from jax_fused import _attention, _dkv_chunks, _merge, _pad, _softmax, _split_k
+from jax_fused._attention import paged
+from jax_fused._attention.append import append_pages
 from jax_fused._logits import WindowSize, alibi_slopes
 
 __all__ = [
     "alibi_slopes",
+    "append_pages",
     "dot_product_attention",
     "masked_softmax",
+    "merge_attention",
     "packed_attention",
     "pad_heads",
+    "paged_attention",
     "reduce_dkv_chunks",
     "reduce_split_k",
     "unpad_heads",
@@ -83,6 +88,13 @@ def unpad_heads(x: ArrayLike, size: int) -> jax.Array:
     return op.plain(operands)["rows"]
 
 
+def merge_attention(outputs: ArrayLike, residuals: ArrayLike) -> tuple[jax.Array, jax.Array]:
+    """See `jax_fused.merge_attention`."""
+    op, x = _merge.prepare(outputs, residuals)
+    out = op.plain(x)
+    return out["output"], out["residual"]
+
+
 def _in_plain_jax(options: dict[str, Any]) -> dict[str, Any]:
     is_known = options.get("implementation") in (None, "cuda")
     return options | {"implementation": "xla"} if is_known else options
@@ -96,3 +108,8 @@ def dot_product_attention(*arguments: Any, **options: Any) -> Any:
 def packed_attention(*arguments: Any, **options: Any) -> Any:
     """`jax_fused.packed_attention` with `implementation="xla"`, whichever is asked for."""
     return _attention.packed_attention(*arguments, **_in_plain_jax(options))
+
+
+def paged_attention(*arguments: Any, **options: Any) -> Any:
+    """`jax_fused.paged_attention` with `implementation="xla"`, whichever is asked for."""
+    return paged.paged_attention(*arguments, **_in_plain_jax(options))

@@ -48,10 +48,16 @@ class Options:
     reproducible: bool = False
 
 
-def check(
-    query: Any,
-    key: Any,
-    value: Any,
+def check(query: Any, key: Any, value: Any, *terms: Any, **keywords: Any) -> tuple[Options, Arrays]:
+    """The operands are those of `AXES`. The other arguments go to `check_options`."""
+    x = check_inputs(query, key, value)
+    options, others = check_options(x["query"], x["key"].shape[-3], *terms, **keywords)
+    return options, x | others
+
+
+def check_options(
+    query: jax.Array,
+    keys: int,
     bias: Any = None,
     mask: Any = None,
     *,
@@ -71,12 +77,11 @@ def check(
     precision: Any = None,
     reproducible: Any = False,
 ) -> tuple[Options, Arrays]:
-    """The operands are those of `AXES`."""
-    x = check_inputs(query, key, value)
-    *leading, queries, heads, size = x["query"].shape
-    batch, keys = tuple(leading), x["key"].shape[-3]
-    compute, scores = _checks.compute_dtype(x["query"].dtype), (*batch, heads, queries, keys)
+    """The options, and the operands other than the query, key and value."""
+    batch, (queries, heads, size) = query.shape[:-3], query.shape[-3:]
+    compute, scores = _checks.compute_dtype(query.dtype), (*batch, heads, queries, keys)
 
+    x: Arrays = {}
     scale = max(size, 1) ** -0.5 if scale is None else scale
     x["scale"] = _checks.with_rank(_checks.scalar("scale", scale, compute), len(batch))
     x["offset"] = _logits.check_offset(query_offset, batch)
@@ -119,15 +124,29 @@ def check_inputs(query: Any, key: Any, value: Any) -> Arrays:
         raise ValueError(
             f"key must be [*B, S, K, H] with the *B and H of query {query.shape}, got {key.shape}"
         )
-    heads, key_heads = query.shape[-2], key.shape[-2]
-    if heads != key_heads and (key_heads == 0 or heads % key_heads):
-        raise ValueError(f"key's heads must divide query's {heads}, got {key_heads} in {key.shape}")
+    check_groups("key", query, key)
     if value.shape[:-1] != key.shape[:-1]:
         raise ValueError(
             f"value must be [*B, S, K, Hv] with the *B, S and K of key {key.shape}, "
             f"got {value.shape}"
         )
     return {"query": query, "key": key, "value": value}
+
+
+def check_groups(name: str, query: jax.Array, key: jax.Array) -> None:
+    heads, key_heads = query.shape[-2], key.shape[-2]
+    if heads != key_heads and (key_heads == 0 or heads % key_heads):
+        raise ValueError(
+            f"the heads of {name} must divide query's {heads}, got {key_heads} in {key.shape}"
+        )
+
+
+def check_implementation(implementation: Any) -> None:
+    if implementation not in (None, "cuda", "xla"):
+        hint = ": 'cuda' is this package's fused kernel" if implementation == "cudnn" else ""
+        raise ValueError(
+            f"implementation must be None, 'cuda' or 'xla', got {implementation!r}{hint}"
+        )
 
 
 def _lengths(name: str, lengths: Any, batch: tuple[int, ...], limit: int) -> jax.Array:
