@@ -20,7 +20,8 @@ Rope = Callable[[jax.Array, jax.Array | None], jax.Array]
 
 _FROM_THE_MODULE = {"query", "key", "value", "mask"}
 _FROM_THE_MODULE |= {"dropout_rate", "dropout_rng", "broadcast_dropout"}
-_BINDABLE = {*inspect.signature(problem.check).parameters, "implementation"} - _FROM_THE_MODULE
+_BINDABLE = {*inspect.signature(problem.check_options).parameters, "implementation"}
+_BINDABLE -= {"keys", *_FROM_THE_MODULE}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
