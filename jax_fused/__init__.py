@@ -4,6 +4,8 @@ from jax_fused import reference
 from jax_fused._attention import dot_product_attention, packed_attention
 from jax_fused._attention.append import append_pages
 from jax_fused._attention.paged import paged_attention
+from jax_fused._attention.ring import ring_attention
+from jax_fused._attention.ring.zigzag import from_zigzag, to_zigzag
 from jax_fused._dkv_chunks import reduce_dkv_chunks
 from jax_fused._logits import alibi_slopes
 from jax_fused._merge import merge_attention
@@ -19,6 +21,7 @@ __all__ = [
     "append_pages",
     "dot_product_attention",
     "export_checks",
+    "from_zigzag",
     "masked_softmax",
     "merge_attention",
     "packed_attention",
@@ -27,5 +30,7 @@ __all__ = [
     "reduce_dkv_chunks",
     "reduce_split_k",
     "reference",
+    "ring_attention",
+    "to_zigzag",
     "unpad_heads",
 ]

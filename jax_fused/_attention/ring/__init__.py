@@ -1,0 +1,153 @@
+"""`ring_attention`: attention over a sequence that is split between devices."""
+
+import functools
+from collections.abc import Hashable
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jax_fused import _sharding
+from jax_fused._attention import fused, problem
+from jax_fused._attention.ring import passes
+from jax_fused._attention.ring.blocks import BlockAttention
+from jax_fused._attention.ring.schedule import Ring
+from jax_fused._logits import MAX_OFFSET, Window, WindowSize
+from jax_fused._pad import resize_rows
+from jax_fused._primitive import Arrays
+
+
+def ring_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    *,
+    axis_name: Hashable,
+    layout: Literal["contiguous", "zigzag"] = "contiguous",
+    scale: ArrayLike | None = None,
+    is_causal: bool = False,
+    local_window_size: WindowSize = None,
+    segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
+    alibi_slopes: ArrayLike | None = None,
+    logits_soft_cap: float | None = None,
+    sinks: ArrayLike | None = None,
+) -> jax.Array:
+    """Exact attention over a sequence split along a mesh axis. Call it inside `jax.shard_map`.
+
+    The keys and values travel round the devices, and the queries stay. The other keywords are
+    those of `dot_product_attention`, with positions counted over the whole sequence.
+
+    Args:
+      query: this device's `[*B, T, N, H]`.
+      key: this device's `[*B, S, K, H]`.
+      value: this device's `[*B, S, K, Hv]`.
+      axis_name: the mesh axis that the sequence is split along, or a tuple in the mesh's order.
+      layout: "contiguous" if device `d` of `n` holds the `d`-th piece of the sequence; "zigzag"
+        if it holds pieces `d` and `2n - 1 - d` of `2n`, as `to_zigzag` arranges them, which
+        balances causal work.
+      segment_ids: this device's integers `[*B, T]`, or a pair with `[*B, S]` for the keys.
+
+    Returns:
+      The output for this device's queries, `[*B, T, N, Hv]`.
+    """
+    options, x = problem.check(
+        query,
+        key,
+        value,
+        scale=scale,
+        is_causal=is_causal,
+        local_window_size=local_window_size,
+        segment_ids=segment_ids,
+        alibi_slopes=alibi_slopes,
+        logits_soft_cap=logits_soft_cap,
+        sinks=sinks,
+    )
+    output: jax.Array = _attend(options, _check_ring(axis_name, layout, x, options.window), x)
+    return output
+
+
+def _check_ring(axis_name: Any, layout: Any, x: Arrays, window: Window) -> Ring:
+    if not isinstance(layout, str) or layout not in ("contiguous", "zigzag"):
+        raise ValueError(f"layout must be 'contiguous' or 'zigzag', got {layout!r}")
+    devices = _count_devices(axis_name)
+    for name in ("query", "key"):
+        length = x[name].shape[-3]
+        if layout == "zigzag" and length % 2:
+            raise ValueError(
+                f"{name} must have an even length on each device for layout='zigzag', "
+                f"got {length} in {x[name].shape}"
+            )
+        if devices * length > MAX_OFFSET:
+            raise ValueError(
+                f"{name} must have at most 2^30 positions in all, "
+                f"got {length} on each of {devices} devices"
+            )
+    # The two pieces of a lone device are neighbours.
+    slots = 2 if layout == "zigzag" and devices > 1 else 1
+    queries, keys = (x[name].shape[-3] // slots for name in ("query", "key"))
+    return Ring(axis_name, devices, slots, queries, keys, window)
+
+
+def _count_devices(axis_name: Any) -> int:
+    names = axis_name if isinstance(axis_name, tuple) else (axis_name,)
+    if not names or not all(name is not None and isinstance(name, Hashable) for name in names):
+        raise TypeError(f"axis_name must be a mesh axis or a tuple of them, got {axis_name!r}")
+    try:
+        devices = jax.lax.axis_size(axis_name)
+    except NameError as error:
+        raise ValueError(
+            f"axis_name must name an axis of a jax.shard_map around this call, got {axis_name!r}"
+        ) from error
+    # ppermute numbers the devices in the mesh's order, and axis_index in the tuple's.
+    mesh_axes = jax.sharding.get_abstract_mesh().axis_names
+    if len(names) > 1 and names != tuple(name for name in mesh_axes if name in names):
+        raise ValueError(
+            f"axis_name must list mesh axes in the mesh's order, {mesh_axes}, got {axis_name!r}"
+        )
+    return devices
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
+def _attend(options: problem.Options, ring: Ring, x: Arrays) -> jax.Array:
+    shape = (*x["query"].shape[:-1], x["value"].shape[-1])
+    if 0 in shape or ring.keys == 0:
+        return jnp.zeros_like(x["query"], shape=shape)
+    # The kernels need heads that start every 16 bytes. The scale was taken from the true size.
+    padded = {
+        name: resize_rows(x[name], -(-x[name].shape[-1] // 8) * 8)
+        for name in ("query", "key", "value")
+    }
+    # Aligned with the device's index, every operand varies along the ring, so that JAX sums the
+    # gradients of those that the devices share.
+    operands = padded | {name: array for name, array in x.items() if name not in padded}
+    axes = BlockAttention(options, required=False).labelled(operands)
+    operands = _sharding.align(
+        operands | {"index": jax.lax.axis_index(ring.axis_name)},
+        axes | {"index": _sharding.Axes((), ())},
+    )
+    index = operands.pop("index")
+    return resize_rows(_differentiable(options, ring, operands, index), shape[-1])
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _differentiable(options: problem.Options, ring: Ring, x: Arrays, index: jax.Array) -> jax.Array:
+    return passes.forward(options, ring, x, index)["output"]
+
+
+def _forward(
+    options: problem.Options, ring: Ring, x: Arrays, index: jax.Array
+) -> tuple[jax.Array, tuple[Arrays, jax.Array]]:
+    out = fused.named_for_checkpoint(passes.forward(options, ring, x, index))
+    return out["output"], (x | out, index)
+
+
+def _backward(
+    options: problem.Options, ring: Ring, saved: tuple[Arrays, jax.Array], d_output: jax.Array
+) -> tuple[dict[str, jax.Array | None], None]:
+    x, index = saved
+    grads = passes.backward(options, ring, x | {"d_output": d_output}, index)
+    return {name: grads.get(name) for name in x if name not in ("output", "lse")}, None
+
+
+_differentiable.defvjp(_forward, _backward)

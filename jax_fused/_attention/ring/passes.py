@@ -1,0 +1,202 @@
+"""The forward and backward pass of a ring, on one device's operands.
+
+Every transfer comes before the blocks that it overlaps, and none of those reads what it brings.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_fused import _checks, _handler, _logits
+from jax_fused._attention.problem import Options
+from jax_fused._attention.ring.blocks import BlockAttention, BlockBackward
+from jax_fused._attention.ring.schedule import HOME, Block, Ring
+from jax_fused._primitive import Arrays
+
+State = TypeVar("State")
+Pieces = list[Arrays]
+
+# The sequence axis of each array that has one, by whether it stays or travels.
+_OF_QUERIES = {
+    "query": -3,
+    "query_segments": -1,
+    "output": -3,
+    "d_output": -3,
+    "lse": -2,
+    "split_lse": -3,
+}
+_OF_KEYS = {"key": -3, "value": -3, "key_segments": -1}
+_TRAVELLING_GRADIENTS = ("d_key", "d_value")
+
+
+class _Device:
+    """One device's place in the ring, and its operands in pieces."""
+
+    def __init__(self, ring: Ring, x: Arrays, index: jax.Array) -> None:
+        self.ring, self.x, self.index = ring, x, index
+        self.queries, self.own_keys = self._pieces(_OF_QUERIES), self._pieces(_OF_KEYS)
+
+    def _pieces(self, axes: dict[str, int]) -> Pieces:
+        split = {
+            name: jnp.split(self.x[name], self.ring.slots, axis)
+            for name, axis in axes.items()
+            if name in self.x
+        }
+        return [{name: split[name][slot] for name in split} for slot in range(self.ring.slots)]
+
+    def _operands(self, block: Block, keys: Pieces, offset: jax.Array) -> Arrays:
+        shared: Arrays = {name: self.x[name] for name in ("scale", "slopes") if name in self.x}
+        shared["offset"] = _checks.with_rank(offset, self.x["scale"].ndim)
+        return self.queries[block.query_slot] | keys[block.key_slot] | shared
+
+    def diagonal(self) -> Iterator[Arrays]:
+        """Each piece against its own keys. These blocks start the sums, and have the sinks."""
+        sinks = {"sinks": self.x["sinks"]} if "sinks" in self.x else {}
+        for slot in range(self.ring.slots):
+            block = Block(slot, slot)
+            offset = self.ring.offset(block, self.index, 0)
+            yield self._operands(block, self.own_keys, offset) | sinks
+
+    def blocks(
+        self, keys: Pieces, shift: Any, among: range
+    ) -> Iterator[tuple[Block, Arrays, jax.Array | None]]:
+        """The other blocks at a shift, which may be traced: their operands, and when to run them.
+
+        A block that no device sees at any of the shifts in `among` is left out, and one that all
+        always see has no condition.
+        """
+        for block, visible in self.ring.visibility(among).items():
+            if visible.any() and not (among == HOME and block.query_slot == block.key_slot):
+                offset = self.ring.offset(block, self.index, shift)
+                condition = None if visible.all() else self.ring.is_visible(offset)
+                yield block, self._operands(block, keys, offset), condition
+
+
+def _when(
+    condition: jax.Array | None, run: Callable[..., Any], skip: Callable[..., Any], *operands: Any
+) -> Any:
+    return run(*operands) if condition is None else jax.lax.cond(condition, run, skip, *operands)
+
+
+def _sweep(
+    ring: Ring,
+    shifts: range,
+    keys: Pieces,
+    state: State,
+    visit: Callable[[State, Pieces, Any, range], State],
+) -> State:
+    """Visits `keys`, which are at the first shift, and those of each later one."""
+
+    def step(carry: tuple[Pieces, State], shift: Any) -> tuple[tuple[Pieces, State], None]:
+        keys, state = carry
+        arriving = ring.send(keys, shifts.step)
+        return (arriving, visit(state, keys, shift, shifts[:-1])), None
+
+    if shifts[:-1]:
+        (keys, state), _ = jax.lax.scan(step, (keys, state), np.array(shifts[:-1], np.int32))
+    return visit(state, keys, shifts[-1], shifts[-1:])  # The last keys go no further.
+
+
+def _joined(pieces: Sequence[Arrays], name: str, axis: int) -> jax.Array:
+    return jnp.concatenate([piece[name] for piece in pieces], axis)
+
+
+def forward(options: Options, ring: Ring, x: Arrays, index: jax.Array) -> Arrays:
+    """`output` and `lse` of this device's queries, over all keys."""
+    device, compute = _Device(ring, x, index), _checks.compute_dtype(x["query"].dtype)
+
+    def attend(operands: Arrays) -> Arrays:
+        out = BlockAttention(options, required=False).bind(operands)
+        return {"output": out["output"].astype(compute), "lse": out["lse"]}
+
+    def merge_in(total: Arrays, operands: Arrays) -> Arrays:
+        part = attend(operands)
+        shares, lse = _logits.normalise(jnp.stack([total["lse"], part["lse"]], -1))
+        output = shares[..., :1] * total["output"] + shares[..., 1:] * part["output"]
+        return {"output": output, "lse": lse[..., 0]}
+
+    def visit(totals: Pieces, keys: Pieces, shift: Any, among: range) -> Pieces:
+        totals = list(totals)
+        for (slot, _), operands, condition in device.blocks(keys, shift, among):
+            totals[slot] = _when(
+                condition, merge_in, lambda total, _: total, totals[slot], operands
+            )
+        return totals
+
+    sweeps = [(shifts, ring.send(device.own_keys, shifts.step)) for shifts in ring.sweeps()]
+    totals = visit(list(map(attend, device.diagonal())), device.own_keys, 0, HOME)
+    for shifts, keys in sweeps:
+        totals = _sweep(ring, shifts, keys, totals, visit)
+    return {
+        "output": _joined(totals, "output", -3).astype(x["query"].dtype),
+        "lse": _joined(totals, "lse", -2),
+    }
+
+
+def backward(options: Options, ring: Ring, x: Arrays, index: jax.Array) -> Arrays:
+    """The operands' gradients. `x` also has the results of `forward`, and `d_output`.
+
+    The gradients of keys and values follow them a step behind, and are then sent home.
+    """
+    if "slopes" in x:
+        top = x["lse"] * math.log2(math.e)
+        x = x | {"split_lse": jnp.stack([top, jnp.zeros_like(top)], -1)}
+    device, compute = _Device(ring, x, index), _checks.compute_dtype(x["query"].dtype)
+    # As for a traced scale, a block's `d_query` is then not rounded, and lacks that factor.
+    kernel = BlockBackward(dataclasses.replace(options, traced_scale=True), required=False)
+
+    def shares_of(operands: Arrays) -> tuple[Arrays, Arrays]:
+        """The gradients that stay, and those that travel."""
+        grads = kernel.bind(operands)
+        return grads, {name: grads.pop(name) for name in _TRAVELLING_GRADIENTS}
+
+    def added(total: Arrays, part: Arrays) -> Arrays:
+        return total | {name: total[name] + part[name].astype(compute) for name in part}
+
+    def run(staying: Arrays, operands: Arrays) -> tuple[Arrays, Arrays]:
+        stays, travels = shares_of(operands)
+        return added(staying, stays), travels
+
+    def skip(staying: Arrays, operands: Arrays) -> tuple[Arrays, Arrays]:
+        return staying, {name: jnp.zeros_like(operands[name[2:]]) for name in _TRAVELLING_GRADIENTS}
+
+    def visit(
+        state: tuple[Pieces, Pieces], keys: Pieces, shift: Any, among: range
+    ) -> tuple[Pieces, Pieces]:
+        staying, travelling = map(list, state)
+        if among != HOME:
+            travelling = ring.send(travelling, among.step)
+        for (slot, key_slot), operands, condition in device.blocks(keys, shift, among):
+            staying[slot], travels = _when(condition, run, skip, staying[slot], operands)
+            # Added outside the condition, which would otherwise wait for the transfer.
+            travelling[key_slot] = added(travelling[key_slot], travels)
+        return staying, travelling
+
+    sweeps = [(shifts, ring.send(device.own_keys, shifts.step)) for shifts in ring.sweeps()]
+    first = jax.tree.map(lambda part: part.astype(compute), [*map(shares_of, device.diagonal())])
+    staying, travelling = [stays for stays, _ in first], [travels for _, travels in first]
+    staying, travelling = visit((staying, travelling), device.own_keys, 0, HOME)
+    for shifts, keys in sweeps:
+        staying, travelling = _sweep(ring, shifts, keys, (staying, travelling), visit)
+        travelling = ring.send(travelling, -shifts[-1])
+
+    d_query = _joined(staying, "d_query", -3)
+    grads = {
+        "query": d_query * x["scale"][..., None, None, None],
+        "scale": (d_query * x["query"].astype(compute)).sum((-3, -2, -1)),
+        "key": _joined(travelling, "d_key", -3),
+        "value": _joined(travelling, "d_value", -3),
+    }
+    for name in ("slopes", "sinks"):
+        if name in x:
+            grads[name] = functools.reduce(jnp.add, (piece[f"d_{name}"] for piece in staying))
+    return {
+        name: _handler.summed_to(gradient, x[name].shape).astype(x[name].dtype)
+        for name, gradient in grads.items()
+    }
