@@ -88,3 +88,17 @@ def check_fused():
         problem.check(lambda arrays: problem.call(arrays | options))
 
     return check
+
+
+@pytest.fixture
+def check_inference(check_fused):
+    """As `check_fused` in half precision. Wider types may take whichever path fits."""
+
+    def check(problem):
+        if problem.arrays["query"].dtype.itemsize == 2:
+            check_fused(problem)
+        else:
+            print(problem)
+            problem.check()
+
+    return check

@@ -36,6 +36,21 @@ LOGIT_CASES = [
     ("query_offset", zeros(3, dtype="int32"), "(3,)", "[*B]"),
     ("query_offset", 2**40, str(2**40)),
 ]
+TABLE_CASES = [
+    ("block_tables", zeros(2, 3), "float32", "integer"),
+    ("block_tables", zeros(3, 3, dtype="int32"), "(3, 3)", "[*B, max_pages]"),
+    ("block_tables", zeros(3, dtype="int32"), "(3,)", "(2,)"),
+    ("block_tables", [[4, 0, 7], [5, 2, 0]], "7", "[0, 6]"),
+    ("block_tables", np.int32([[4, 0, 6], [5, -1, 0]]), "-1", "[0, 6]"),
+    ("block_tables", np.int64([[2**32, 0, 6], [5, 2, 0]]), str(2**32), "[0, 6]"),
+    ("seq_lengths", [16, 7], "16", "[0, 15]"),
+    ("seq_lengths", np.int32([13, -1]), "-1", "[0, 15]"),
+    ("seq_lengths", [13, 2], "2", "query_seq_lengths, 3"),
+    ("seq_lengths", [13, 7, 7], "(3,)", "[*B]"),
+    ("seq_lengths", zeros(2), "float32", "integer"),
+    ("query_seq_lengths", [1, 4], "4", "[0, 3]"),
+    ("query_seq_lengths", [[1, 3]], "(1, 2)", "[*B]"),
+]
 CASES = {
     samples.softmax: [
         *LOGIT_CASES,
@@ -111,6 +126,39 @@ CASES = {
         ("return_residual", "yes", "yes", "bool"),
         ("reproducible", None, "None", "bool"),
     ],
+    samples.paged: [
+        *TABLE_CASES,
+        ("query", zeros(4, 8), "(4, 8)", "[*B, T, N, H]"),
+        ("key_pages", zeros(35, 2, 8), "(35, 2, 8)", "[pages, page_size, K, H]"),
+        ("key_pages", zeros(1, 7, 5, 2, 8), "(1, 7, 5, 2, 8)", "[pages, page_size, K, H]"),
+        ("key_pages", zeros(7, 5, 2, 8), "float32", "bfloat16"),
+        ("key_pages", zeros(7, 5, 2, 9, dtype="bfloat16"), "(7, 5, 2, 9)", "(2, 3, 4, 8)"),
+        ("key_pages", zeros(7, 5, 3, 8, dtype="bfloat16"), "3", "divide"),
+        ("value_pages", zeros(5, 7, 2, 8, dtype="bfloat16"), "(5, 7, 2, 8)", "(7, 5, 2, 8)"),
+        ("value_pages", zeros(7, 5, 2, 8, dtype="int8"), "int8", "float"),
+        ("scale", "auto", "auto", "number"),
+        ("local_window_size", (-1, 0), "(-1, 0)", "negative"),
+        ("alibi_slopes", zeros(3), "(3,)", "[N]"),
+        ("sinks", zeros(2), "(2,)", "(4,)"),
+        ("logits_soft_cap", -1, "-1", "positive"),
+        ("implementation", "cudnn", "cudnn", "'cuda'"),
+        ("precision", "best", "best", "highest"),
+        ("return_residual", "yes", "yes", "bool"),
+    ],
+    samples.append: [
+        *TABLE_CASES,
+        ("pages", zeros(35, 2, 8), "(35, 2, 8)", "[pages, page_size, K, H]"),
+        ("new", zeros(2, 8), "(2, 8)", "[*B, T, K, H]"),
+        ("new", zeros(2, 3, 1, 8), "(2, 3, 1, 8)", "(7, 5, 2, 8)"),
+        ("new", zeros(2, 3, 2, 8, dtype="float16"), "float16", "float32"),
+    ],
+    samples.merge: [
+        ("outputs", zeros(4), "(4,)", "[P, ..., H]"),
+        ("outputs", zeros(4, 2, 3, 4, 10, dtype="int32"), "int32", "float"),
+        ("residuals", zeros(4, 2, 4, 3), "(4, 2, 4, 3)", "(4, 2, 3, 4)"),
+        ("residuals", zeros(4, 2, 3, 4, dtype="int32"), "int32", "float"),
+        ("residuals", None, "None", "array"),
+    ],
 }
 
 
@@ -173,7 +221,8 @@ def test_alibi_slopes_needs_a_positive_int(num_heads):
 
 
 @pytest.mark.parametrize(
-    ("sample", "platform"), [(samples.attention, "cuda"), (samples.dense_attention, "cpu")]
+    ("sample", "platform"),
+    [(samples.attention, "cuda"), (samples.dense_attention, "cpu"), (samples.paged, "cpu")],
 )
 def test_the_cuda_implementation_refuses_rather_than_falls_back(sample, platform):
     problem = sample().replace(implementation="cuda")

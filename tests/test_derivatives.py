@@ -27,7 +27,7 @@ def jvp_of_grad(loss, point, direction):
 
 
 @pytest.mark.parametrize("hessian_product", [grad_of_grad, jvp_of_grad])
-@pytest.mark.parametrize("sample", [*samples.BLOCKS, samples.attention])
+@pytest.mark.parametrize("sample", [*samples.BLOCKS, samples.attention, samples.merge])
 def test_second_derivatives_match_differences_of_the_oracles_gradient(sample, hessian_product):
     problem, step = sample("float64"), 1e-6
     point = differentiable(problem.arrays)
@@ -57,6 +57,8 @@ def test_second_derivatives_match_differences_of_the_oracles_gradient(sample, he
 def test_jacrev(sample):
     """Only the cotangent is mapped, not what the forward pass saved."""
     problem = sample()
+    if problem.forward_only:
+        pytest.skip("it has no derivative")
     cotangents = [jax.tree.map(Random(seed).like, problem.cotangent) for seed in range(2)]
 
     def projections(x):

@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 from support.arrays import Random
+from support.inference import merge_problem
 from support.problem import Problem, with_gradients
 from support.strategies import (
     Choices,
@@ -240,3 +241,71 @@ def test_packed_attention(chunks, reproducible, force_chunks):
             for size, of_queries, of_keys, options in cases
         ]
     )
+
+
+def test_decoding():
+    """Lengths end inside a tile and out of range, and a group's rows fill no whole tile."""
+    random = Random()
+    lengths = {"key_value_seq_lengths": np.int32([2**31 - 1, 517, -(2**31)])}
+    offsets = {"query_offset": np.int32([2**31 - 1, 600, -(2**31)]), "is_causal": True}
+    terms = {
+        "query_seq_lengths": np.int32([99, 2, -1]),
+        "bias": random.normal((3, 1, 3, 1031), "float16"),
+        "alibi_slopes": random.uniform(5, 0, 0.01),
+        "sinks": random.normal(5),
+        "logits_soft_cap": 5.0,
+    }
+    cases = [
+        ((3, 1, 6, 26), (3, 1031, 2, 40), "float16", lengths),
+        ((3, 1, 17, 72), (3, 1031, 1, 128), "bfloat16", {"mask": random.mask((3, 1, 1, 1031))}),
+        ((3, 5, 3, 256), (3, 1031, 1, 136), "bfloat16", offsets | {"local_window_size": 333}),
+        ((3, 3, 5, 8), (3, 1031, 1, 8), "float16", lengths | terms),
+        ((3, 2, 2, 24), (3, 1031, 2, 24), "float32", lengths),
+    ]
+    check_in_one_program(
+        [
+            attention_problem(random, *case, **own, return_residual=True, forward_only=True)
+            for *case, own in cases
+        ]
+    )
+
+
+def test_page_ids_and_lengths_out_of_range():
+    """With ids clamped, every slot may be read, so none holds NaN."""
+    random = Random()
+    wild = np.int32([-(2**31), -1, 2**31 - 1, 2**30, 2**24, 65536])
+    cases = [
+        (1, 1, 26, "float16"),
+        (16, 1, 128, "bfloat16"),
+        (7, 3, 136, "bfloat16"),
+        (48, 131, 72, "float16"),
+        (256, 2, 8, "float32"),
+    ]
+    problems = []
+    for page_size, queries, size, dtype in cases:
+        width = -(-600 // page_size)
+        tables = np.arange(4 * width, dtype="int32")[::-1].reshape(4, width).copy()
+        # A few only: the oracle's tolerance doesn't allow for many copies of one key.
+        strays = tables[:, :: max(2, width // 6)]
+        strays[:] = np.resize([*wild, tables.size], strays.shape)
+        key_pages, value_pages = random.normal((2, tables.size, page_size, 1, size), dtype)
+        problems.append(
+            Problem(
+                "paged_attention",
+                query=random.normal((4, queries, 3, size), dtype),
+                key_pages=key_pages,
+                value_pages=value_pages,
+                block_tables=tables,
+                seq_lengths=np.int32([2**31 - 1, -(2**31), 333, width * page_size + 1]),
+                query_seq_lengths=np.int32([2**31 - 1, 1, -(2**31), queries]),
+                return_residual=True,
+                forward_only=True,
+            )
+        )
+    check_in_one_program(problems)
+
+
+def test_merged_rows_of_odd_length():
+    random = Random()
+    cases = [((1, 1), "float16"), ((3, 5, 27), "bfloat16"), ((37, 3, 2, 130), "float32")]
+    check_in_one_program([merge_problem(random, *case) for case in cases])

@@ -41,7 +41,8 @@ def place(tree, specs, mesh):
 
 def check_on_mesh(problem, mesh, specs, function=None):
     """Checks the numbers, and returns the outputs and the collectives that move whole shards."""
-    inputs = place((problem.arrays, problem.cotangent), specs, mesh)
+    cotangent = None if problem.forward_only else place(problem.cotangent, specs[1], mesh)
+    inputs = place(problem.arrays, specs[0], mesh), cotangent
     with jax.set_mesh(mesh):
         compiled = jax.jit(with_gradients(function or problem.call)).lower(*inputs).compile()
         outputs, gradients = compiled(*inputs)
@@ -91,6 +92,28 @@ def test_fewer_key_heads_than_shards(key_heads, mesh_shape, mode):
     problem = samples.dense_attention(key_heads=key_heads)
     specs = specs_of(problem, key="b...", value="b...")
     check_stays_sharded(problem, make_mesh(mode, mesh_shape), specs)
+
+
+@each_mode
+@pytest.mark.parametrize("implementation", [None, "xla"])
+@pytest.mark.parametrize(("key_heads", "mesh_shape"), [(1, (2, 2)), (2, (1, 4))])
+def test_pages_with_fewer_key_heads_than_shards(key_heads, mesh_shape, implementation, mode):
+    problem = samples.paged(key_heads=key_heads).replace(implementation=implementation)
+    specs = specs_of(problem, key_pages="", value_pages="")
+    check_on_mesh(problem, make_mesh(mode, mesh_shape), specs)
+
+
+@each_mode
+def test_gathered_pages_stay_sharded(mode):
+    problem = samples.paged().replace(implementation="xla")
+    check_stays_sharded(problem, make_mesh(mode), specs_of(problem))
+
+
+@each_mode
+def test_a_sharded_batch_appends_to_pages_that_it_shares(mode):
+    problem = samples.append().replace(constants=(), forward_only=True)
+    batch = {"new": "b.n.", "block_tables": "b.", "seq_lengths": "b", "query_seq_lengths": "b"}
+    check_on_mesh(problem, make_mesh(mode), specs_of(problem, **batch))
 
 
 def test_shard_map_with_one_key_head_for_all():
@@ -157,8 +180,9 @@ def test_dropout_counts_from_zero_in_each_shard_of_a_shard_map():
         (samples.pad, {"x": "b..n", "output": "b..."}),
         (samples.dense_attention, {"key": "bn..", "value": "b..n"}),
         (samples.dense_attention, {"query": "bn..", "output": ("bn..", "bn.")}),
+        (samples.merge, {"outputs": "b...n", "residuals": "b..."}),
     ],
-    ids=["keys", "rows", "partials", "chunks", "head-size", "attention-keys", "attention-queries"],
+    ids=["keys", "rows", "partials", "chunks", "head-size", "attention-keys", "queries", "parts"],
 )
 def test_other_sharded_axes_give_the_right_numbers(sample, axes, mode):
     problem = sample()

@@ -10,8 +10,12 @@ from support.samples import each_sample
 
 IN_PLACE = pytest.mark.parametrize(
     ("problem", "reused"),
-    [(samples.softmax().replace(in_place=True), "scores"), (samples.dkv_chunks(), "dqkv")],
-    ids=["softmax", "dkv_chunks"],
+    [
+        (samples.softmax().replace(in_place=True), "scores"),
+        (samples.dkv_chunks(), "dqkv"),
+        (samples.append(), "pages"),
+    ],
+    ids=["softmax", "dkv_chunks", "append_pages"],
 )
 
 

@@ -44,7 +44,14 @@ def test_vmap_of_gradient(sample):
     ("sample", "name"),
     [
         (sample, name)
-        for sample in (samples.softmax, samples.split_k, samples.dkv_chunks, samples.attention)
+        for sample in (
+            samples.softmax,
+            samples.split_k,
+            samples.dkv_chunks,
+            samples.attention,
+            samples.paged,
+            samples.merge,
+        )
         for name in sample().arrays
     ],
 )

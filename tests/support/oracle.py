@@ -21,6 +21,10 @@ def accumulator_for(dtype):
     return np.float64 if dtype == np.float64 else np.float32
 
 
+def _exactly(array):
+    return Expected(array.astype(np.float64), 0.0, array.dtype)
+
+
 def _per_batch(values):
     return np.asarray(values, np.int64)[..., None, None, None]
 
@@ -185,6 +189,13 @@ def dot_product_attention(
             left, right = (x.noisy(TF32_ROUNDOFF * x.value) for x in (left, right))
         return left.matmul(right, real)
 
+    def group_product(left, right):
+        """`right` has one matrix for each key head, which its group's heads share."""
+        rows, inner = left.value.shape[-2:]
+        stacked = left.rearranged(np.reshape, (*batch, key_heads, group * rows, inner))
+        shape = (*batch, heads, rows, right.value.shape[-1])
+        return product(stacked, right).rearranged(np.reshape, shape)
+
     def sum_over_groups(x):
         grouped = x.rearranged(np.reshape, (*batch, key_heads, group, *x.value.shape[-2:]))
         total = grouped.rounded(dtype).sum(-3, real).rearranged(np.squeeze, -3)
@@ -194,10 +205,10 @@ def dot_product_attention(
         return x.rearranged(lambda array: array[..., :keys])
 
     q = swap_heads(query).where(real_queries)
-    k, v = (swap_heads(x).rearranged(np.repeat, group, -3).where(real_keys) for x in (key, value))
+    k, v = (swap_heads(x).where(real_keys) for x in (key, value))
     visible = visible_keys((*batch, heads, queries, keys), **rules)
     bias, query_offset = rules.get("bias"), rules.get("query_offset", 0)
-    scores = product(q, transpose(k))
+    scores = group_product(q, transpose(k))
     logits, logits_pullback = _logits(
         scores, visible, real, scale, logits_soft_cap, bias, alibi_slopes, query_offset, fast_tanh
     )
@@ -209,13 +220,13 @@ def dot_product_attention(
     weights, residual = _softmax(logits, visible, real)
     saved = weights.rounded(dtype)
     applied = (key_columns(saved) * dropout_factors).rounded(dtype)
-    output = product(applied, v)
+    output = group_product(applied, v)
 
     def pullback(cotangent):
         d_output, d_residual = cotangent if return_residual else (cotangent, np.zeros((1, 1)))
         d_output = swap_heads(d_output).where(real_queries)
         d_residual = swap_heads(d_residual[..., None]).where(real_queries)
-        d_weights = (product(d_output, transpose(v)) * dropout_factors).rounded(dtype)
+        d_weights = (group_product(d_output, transpose(v)) * dropout_factors).rounded(dtype)
         # The same number can be had from the weights or from the rounded output.
         mean = (key_columns(saved) * d_weights).sum(-1, real)
         mean = mean.noisy(np.sqrt((output.rounded(dtype) * d_output).sum(-1, real).variance))
@@ -227,7 +238,7 @@ def dot_product_attention(
             d_sinks = d_sinks.sum(-2, real).rearranged(np.squeeze, (-2, -1))
             gradients["sinks"] = d_sinks.gradient_of(sinks, real)
         return {
-            "query": swap_heads(product(d_scores, k)).stored_as(dtype),
+            "query": swap_heads(group_product(d_scores, k)).stored_as(dtype),
             "key": sum_over_groups(product(transpose(d_scores), q)),
             "value": sum_over_groups(product(transpose(applied), d_output)),
             **gradients,
@@ -289,6 +300,79 @@ def packed_attention(
         return _end_to_end(outputs, len(query)), pullback
     outputs, residuals = zip(*outputs, strict=True)
     return (_end_to_end(outputs, len(query)), _end_to_end(residuals, len(query), -np.inf)), pullback
+
+
+def _per_sequence(lengths, batch, limit):
+    return np.broadcast_to(np.clip(np.asarray(lengths, np.int64), 0, limit), batch)
+
+
+def paged_attention(
+    query, key_pages, value_pages, block_tables, seq_lengths, *, query_seq_lengths=None, **options
+):
+    """Page ids and lengths are clamped. The pullback leaves out the pages."""
+    batch, queries, (count, page_size) = query.shape[:-3], query.shape[-3], key_pages.shape[:2]
+    lengths = _per_sequence(seq_lengths, batch, block_tables.shape[-1] * page_size * (count > 0))
+    new = _per_sequence(queries if query_seq_lengths is None else query_seq_lengths, batch, queries)
+    page, slot = np.divmod(np.arange(lengths.max(initial=0)), max(page_size, 1))
+    ids = np.clip(block_tables.astype(np.int64)[..., page], 0, count - 1)
+    return dot_product_attention(
+        query,
+        key_pages[ids, slot],
+        value_pages[ids, slot],
+        is_causal=True,
+        query_offset=lengths - new,
+        query_seq_lengths=new,
+        key_value_seq_lengths=lengths,
+        **options,
+    )
+
+
+def append_pages(pages, new, block_tables, seq_lengths, *, query_seq_lengths=None):
+    """Token by token. One that has no place in a real page is dropped."""
+    batch, tokens, (count, page_size) = new.shape[:-3], new.shape[-3], pages.shape[:2]
+    ends = _per_sequence(seq_lengths, batch, None)
+    counts = _per_sequence(
+        tokens if query_seq_lengths is None else query_seq_lengths, batch, tokens
+    )
+    moves = []
+    for row in np.ndindex(batch):
+        table = block_tables[row]
+        for token, position in enumerate(range(ends[row] - counts[row], ends[row])):
+            if 0 <= position < len(table) * page_size and 0 <= table[position // page_size] < count:
+                moves.append(((*row, token), (table[position // page_size], position % page_size)))
+    written = pages.copy()
+    for source, place in moves:
+        written[place] = new[source]
+
+    def pullback(cotangent):
+        d_pages, d_new = cotangent.copy(), np.zeros_like(new)
+        for source, place in moves:
+            d_new[source], d_pages[place] = cotangent[place], 0
+        return {"pages": _exactly(d_pages), "new": _exactly(d_new)}
+
+    return _exactly(written), pullback
+
+
+def merge_attention(outputs, residuals):
+    dtype, real = outputs.dtype, accumulator_for(outputs.dtype)
+    sums = np.moveaxis(residuals.astype(np.float64), 0, -1)
+    is_live = sums != -np.inf
+    shares, residual = _softmax(Estimate(sums).where(is_live).rounded(real), is_live, real)
+    shares = shares.rearranged(lambda array: np.moveaxis(array, -1, 0)[..., None])
+    parts = Estimate(outputs).where(np.moveaxis(is_live, -1, 0)[..., None])
+    output = (shares * parts).sum(0, real)
+
+    def pullback(cotangent):
+        d_output, d_residual = Estimate(cotangent[0]), Estimate(cotangent[1][..., None])
+        own, mean = ((x * d_output).sum(-1, real) for x in (parts, output))
+        d_sums = (shares * (own - mean + d_residual)).rounded(real).rearranged(np.squeeze, -1)
+        return {
+            "outputs": (shares * d_output).rounded(real).stored_as(dtype),
+            "residuals": d_sums.stored_as(residuals.dtype),
+        }
+
+    merged = output.rearranged(np.squeeze, 0).stored_as(dtype)
+    return (merged, residual.rearranged(np.squeeze, -1).stored_as(real)), pullback
 
 
 def _activate(name, x, real):
@@ -363,10 +447,7 @@ def resized(x, size):
 
 
 def pad_heads(x, size):
-    def exactly(array):
-        return Expected(array.astype(np.float64), 0.0, array.dtype)
-
-    return exactly(resized(x, size)), lambda g: {"x": exactly(resized(g, x.shape[-1]))}
+    return _exactly(resized(x, size)), lambda g: {"x": _exactly(resized(g, x.shape[-1]))}
 
 
 unpad_heads = pad_heads

@@ -48,10 +48,11 @@ class Problem:
     """Arguments given as NumPy arrays are traced and differentiated; the others are static.
 
     Arrays that `constants` names are static too, so that nobody asks for their gradients.
+    With `forward_only`, nothing is differentiated.
     """
 
-    def __init__(self, name, *, cotangent=None, constants=(), **arguments):
-        self.name, self.constants = name, constants
+    def __init__(self, name, *, cotangent=None, constants=(), forward_only=False, **arguments):
+        self.name, self.constants, self.forward_only = name, constants, forward_only
         self.arrays = {
             key: value
             for key, value in arguments.items()
@@ -72,8 +73,8 @@ class Problem:
         return f"{self.name}({', '.join(f'{key}={value}' for key, value in arguments.items())})"
 
     def replace(self, **arguments):
-        kept = {"constants": self.constants} | self.arrays | self.options
-        return Problem(self.name, **(kept | arguments))
+        kept = {"constants": self.constants, "forward_only": self.forward_only}
+        return Problem(self.name, **(kept | self.arrays | self.options | arguments))
 
     def call(self, arrays, library=jax_fused):
         return getattr(library, self.name)(**arrays, **self.options)
@@ -93,6 +94,8 @@ class Problem:
     @functools.cached_property
     def cotangent(self):
         """None where the output has no derivative."""
+        if self.forward_only:
+            return None
         if self.given_cotangent is not None or not all(
             map(is_float, jax.tree.leaves(self.expected))
         ):
@@ -137,7 +140,9 @@ class Mapped(Problem):
 
         random = Random(size)
         arrays = arrays or inner.arrays | {name: stacked(name) for name in in_axes}
-        super().__init__(f"vmap({inner.name}, {in_axes})", **arrays)
+        super().__init__(
+            f"vmap({inner.name}, {in_axes})", forward_only=inner.forward_only, **arrays
+        )
         self.inner, self.size = inner, size
         self.in_axes = {name: in_axes.get(name) for name in arrays}
 

@@ -34,6 +34,16 @@ AXES = {
         **dict.fromkeys(["alibi_slopes", "sinks"], "n"),
         "output": (".n.", ".n"),
     },
+    "paged_attention": {
+        **dict.fromkeys(["key_pages", "value_pages"], "..n."),
+        **dict.fromkeys(["seq_lengths", "query_seq_lengths"], "b"),
+        **dict.fromkeys(["alibi_slopes", "sinks"], "n"),
+        "query": "b.n.",
+        "block_tables": "b.",
+        "output": ("b.n.", "b.n"),
+    },
+    "append_pages": dict.fromkeys(["pages", "new", "output"], "..n."),
+    "merge_attention": {"outputs": ".b.n.", "residuals": ".b.n", "output": ("b.n.", "b.n")},
 }
 
 
@@ -136,8 +146,53 @@ def packed(dtype="bfloat16"):
     )
 
 
+def paged(dtype="bfloat16", key_heads=2):
+    """One sequence decodes, and the other takes three tokens. They share their first page."""
+    random = Random(3)
+    return Problem(
+        "paged_attention",
+        query=random.normal((2, 3, 4, 8), dtype),
+        key_pages=random.normal((7, 5, key_heads, 8), dtype),
+        value_pages=random.normal((7, 5, key_heads, 16), dtype),
+        block_tables=np.int32([[4, 0, 6], [4, 2, -1]]),
+        seq_lengths=np.int32([13, 7]),
+        query_seq_lengths=np.int32([1, 3]),
+        scale=np.array(0.3, np.float32),
+        alibi_slopes=random.uniform(4, 0, 0.5),
+        sinks=random.normal(4),
+        return_residual=True,
+        forward_only=True,
+    )
+
+
+def append(dtype="float32"):
+    """The places are constants, as random ones would collide."""
+    random = Random(4)
+    places = {
+        "block_tables": np.int32([[4, 0, 6], [5, 2, -1]]),
+        "seq_lengths": np.int32([13, 7]),
+        "query_seq_lengths": np.int32([1, 3]),
+    }
+    return Problem(
+        "append_pages",
+        pages=random.normal((7, 5, 2, 8), dtype),
+        new=random.normal((2, 3, 2, 8), dtype),
+        constants=tuple(places),
+        **places,
+    )
+
+
+def merge(dtype="float32"):
+    random = Random(5)
+    residuals = random.normal((4, 2, 3, 4), dtype)
+    residuals[1, 0] = -np.inf
+    return Problem(
+        "merge_attention", outputs=random.normal((4, 2, 3, 4, 10), dtype), residuals=residuals
+    )
+
+
 BLOCKS = [softmax, split_k, dkv_chunks, pad, unpad]
 each_block = pytest.mark.parametrize("sample", BLOCKS)
 each_sample = pytest.mark.parametrize(
-    "sample", [*BLOCKS, attention, dense_attention, fused_options, packed]
+    "sample", [*BLOCKS, attention, dense_attention, fused_options, packed, paged, append, merge]
 )
