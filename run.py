@@ -4,6 +4,7 @@
 usage: python3 run.py COMMAND [ARGUMENT ...]
 
   train      train a small language model (examples/train_lm.py)
+  generate   stream text from GPT-2 through a paged cache (examples/generate.py)
   test       run the tests (pytest)
   check      check the installation (python -m jax_fused)
   benchmark  time the kernels on a GPU (python -m benchmarks)
@@ -41,6 +42,7 @@ WHEELS = WORK / "wheel"
 
 COMMANDS = {
     "train": [str(ROOT / "examples" / "train_lm.py")],
+    "generate": [str(ROOT / "examples" / "generate.py")],
     "test": ["-m", "pytest", "--numprocesses=auto", "--maxprocesses=8"],
     "check": ["-m", "jax_fused"],
     "benchmark": ["-m", "benchmarks"],
