@@ -1,7 +1,11 @@
-"""Trains a small byte-level Flax transformer whose attention runs through jax_fused."""
+"""Trains a small byte-level Flax transformer whose attention runs through jax_fused.
+
+With several devices, it splits the batch between them, and each sequence along a ring.
+"""
 
 import argparse
 import dataclasses
+import functools
 import math
 import re
 import statistics
@@ -17,12 +21,25 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax.training.train_state import TrainState
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
 from matplotlib.figure import Figure
 from tqdm import tqdm
 
 import jax_fused.flax
 
 BYTE_VALUES = 256
+TOKENS = P("data", "sequence")  # how arrays that start with [B, T] are split
+
+
+def make_ring_attention_fn(mesh: Mesh) -> Callable[..., jax.Array]:
+    """Causal attention over sequences that are in zigzag order."""
+    ring = functools.partial(
+        jax_fused.ring_attention, axis_name="sequence", layout="zigzag", is_causal=True
+    )
+    sharded = jax.shard_map(ring, mesh=mesh, in_specs=TOKENS, out_specs=TOKENS)
+    # Linen passes the keywords that it finds in the signature, and shard_map takes none.
+    return lambda query, key, value: sharded(query, key, value)
 
 
 class Transformer(nn.Module):
@@ -32,20 +49,35 @@ class Transformer(nn.Module):
     heads: int
     width: int
     dtype: jnp.dtype
+    mesh: Mesh
     use_jax_fused: bool
+
+    @nn.nowrap
+    def uses_ring(self) -> bool:
+        return self.use_jax_fused and self.mesh.shape["sequence"] > 1
+
+    @nn.nowrap
+    def arranged(self, x: jax.Array) -> jax.Array:
+        """`[B, T]` in the order that the model takes and gives. Only attention minds the order."""
+        if self.uses_ring():
+            x = jax_fused.to_zigzag(x, self.mesh.shape["sequence"])
+        return jax.lax.with_sharding_constraint(x, NamedSharding(self.mesh, TOKENS))
 
     @nn.compact
     def __call__(self, tokens: jax.Array) -> jax.Array:
         # These lines are all that differs between the two models.
         attention_fn: Callable[..., jax.Array]
-        if self.use_jax_fused:
+        if self.uses_ring():
+            attention_fn, mask = make_ring_attention_fn(self.mesh), None
+        elif self.use_jax_fused:
             attention_fn, mask = jax_fused.flax.make_attention_fn(is_causal=True), None
         else:
             attention_fn, mask = nn.dot_product_attention, nn.make_causal_mask(tokens[:1])
 
         length = tokens.shape[1]
+        positions = self.arranged(jnp.broadcast_to(jnp.arange(length), tokens.shape))
         x = nn.Embed(BYTE_VALUES, self.width, dtype=self.dtype)(tokens)
-        x += nn.Embed(length, self.width, dtype=self.dtype)(jnp.arange(length)[None])
+        x += nn.Embed(length, self.width, dtype=self.dtype)(positions)
         for _ in range(self.layers):
             attention = nn.MultiHeadDotProductAttention(
                 self.heads, dtype=self.dtype, attention_fn=attention_fn
@@ -57,12 +89,15 @@ class Transformer(nn.Module):
         return nn.Dense(BYTE_VALUES, dtype=self.dtype)(x).astype(jnp.float32)
 
 
-def train_step(state: TrainState, windows: jax.Array) -> tuple[TrainState, jax.Array]:
+def train_step(
+    model: Transformer, state: TrainState, windows: jax.Array
+) -> tuple[TrainState, jax.Array]:
     """One update on `windows` `[B, T + 1]`. Returns the new state and the loss in nats a byte."""
+    tokens, targets = model.arranged(windows[:, :-1]), model.arranged(windows[:, 1:])
 
     def loss_of(params: Any) -> jax.Array:
-        logits = state.apply_fn(params, windows[:, :-1])
-        return optax.softmax_cross_entropy_with_integer_labels(logits, windows[:, 1:]).mean()
+        logits = state.apply_fn(params, tokens)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, targets).mean()
 
     loss, grads = jax.value_and_grad(loss_of)(state.params)
     return state.apply_gradients(grads=grads), loss
@@ -86,9 +121,42 @@ class Run:
         self.losses.append(float(loss))
 
 
-def start_run(args: argparse.Namespace, *, use_jax_fused: bool) -> Run:
-    model = Transformer(args.layers, args.heads, args.width, jnp.dtype(args.dtype), use_jax_fused)
-    windows = jnp.zeros((args.batch_size, args.length + 1), jnp.int32)
+def make_mesh(args: argparse.Namespace) -> Mesh:
+    """As many devices as the sizes allow. Splitting the batch comes first, as it sends less."""
+    (default_device,) = jnp.zeros(()).devices()
+    devices = jax.local_devices(backend=default_device.platform)
+    if (args.data_shards or 1) * (args.sequence_shards or 1) > len(devices):
+        raise ValueError(
+            f"--data-shards times --sequence-shards must be at most the {len(devices)} devices"
+        )
+    of_batch = [n for n in range(1, len(devices) + 1) if args.batch_size % n == 0]
+    of_length = [n for n in range(1, len(devices) + 1) if n == 1 or args.length % (2 * n) == 0]
+    if args.data_shards not in (None, *of_batch):
+        raise ValueError(
+            f"--batch-size {args.batch_size} must be a multiple of --data-shards {args.data_shards}"
+        )
+    if args.sequence_shards not in (None, *of_length):
+        raise ValueError(
+            f"--length {args.length} must be a multiple of twice --sequence-shards "
+            f"{args.sequence_shards}"
+        )
+    used, data, sequence = max(
+        (data * sequence, data, sequence)
+        for data in ([args.data_shards] if args.data_shards else of_batch)
+        for sequence in ([args.sequence_shards] if args.sequence_shards else of_length)
+        if data * sequence <= len(devices)
+    )
+    return Mesh(np.array(devices[:used]).reshape(data, sequence), ("data", "sequence"))
+
+
+def place(windows: np.ndarray, mesh: Mesh) -> jax.Array:
+    return jax.device_put(windows.astype(np.int32), NamedSharding(mesh, P("data")))
+
+
+def start_run(args: argparse.Namespace, mesh: Mesh, *, use_jax_fused: bool) -> Run:
+    dtype, replicated = jnp.dtype(args.dtype), NamedSharding(mesh, P())
+    model = Transformer(args.layers, args.heads, args.width, dtype, mesh, use_jax_fused)
+    windows = place(np.zeros((args.batch_size, args.length + 1)), mesh)
     warmup = args.steps // 10
     schedule = optax.warmup_cosine_decay_schedule(
         0.0, args.learning_rate, warmup, args.steps, end_value=args.learning_rate / 10
@@ -98,13 +166,15 @@ def start_run(args: argparse.Namespace, *, use_jax_fused: bool) -> Run:
         params=jax.jit(model.init)(jax.random.key(args.seed), windows[:, :-1]),
         tx=optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule, b2=0.95)),
     )
-    lowered = jax.jit(train_step, donate_argnums=0).lower(state, windows)
+    state = jax.device_put(state, replicated)
+    step = jax.jit(functools.partial(train_step, model), donate_argnums=0, out_shardings=replicated)
+    lowered = step.lower(state, windows)
     # Read from the step itself, so that the report can't differ from what runs.
     kernels = sorted(set(re.findall(r"custom_call @(jax_fused_\w+)", lowered.as_text())))
     return Run("jax_fused" if use_jax_fused else "flax", state, lowered.compile(), kernels)
 
 
-def draw_batches(text: bytes, args: argparse.Namespace) -> Iterator[jax.Array]:
+def draw_batches(text: bytes, args: argparse.Namespace, mesh: Mesh) -> Iterator[jax.Array]:
     """Yields `[B, T + 1]` bytes from random places in the text, once for each step."""
     windows = np.lib.stride_tricks.sliding_window_view(
         np.frombuffer(text, np.uint8), args.length + 1
@@ -112,7 +182,7 @@ def draw_batches(text: bytes, args: argparse.Namespace) -> Iterator[jax.Array]:
     rng = np.random.default_rng(args.seed)
     for _ in range(args.steps):
         starts = rng.integers(len(windows), size=args.batch_size)
-        yield jnp.asarray(windows[starts].astype(np.int32)).block_until_ready()
+        yield place(windows[starts], mesh).block_until_ready()
 
 
 def plot_losses(runs: Sequence[Run], path: Path) -> None:
@@ -153,6 +223,8 @@ def make_parser() -> argparse.ArgumentParser:
     add("--dtype", choices=["float32", "bfloat16"], default="float32", help="type of activations")
     add("--learning-rate", type=positive(float), default=5e-3, help="AdamW's peak rate")
     add("--seed", type=int, default=0, help="of the weights and the batches")
+    add("--data-shards", type=positive(int), help="parts of a batch; None fits the devices")
+    add("--sequence-shards", type=positive(int), help="parts of a sequence; None fits the devices")
     return parser
 
 
@@ -189,24 +261,25 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         text = read_text(args.text)
         check_arguments(args, text)
+        mesh = make_mesh(args)
     except OSError as error:
         parser.error(f"can't read {error.filename}: {error.strerror}")
     except ValueError as error:
         parser.error(str(error))
 
-    device = jax.devices()[0]
     print(f"text: {args.text or 'pydoc_data.topics'}, {len(text):,} bytes")
-    print(f"device: {device} ({device.device_kind})")
-    runs = [start_run(args, use_jax_fused=True)]
+    shards = " x ".join(f"{size} {name}" for name, size in mesh.shape.items())
+    print(f"devices: {mesh.size} ({mesh.devices.flat[0].device_kind}), as {shards} shards")
+    runs = [start_run(args, mesh, use_jax_fused=True)]
     parameters = sum(leaf.size for leaf in jax.tree.leaves(runs[0].state.params))
     print(f"model: {parameters:,} parameters, {args.dtype}")
     print(f"implementation: {describe_implementation(runs[0])}", flush=True)
     if args.compare:
-        runs.append(start_run(args, use_jax_fused=False))
+        runs.append(start_run(args, mesh, use_jax_fused=False))
 
     # The models start from the same weights and take turns on the same batches, so that neither
     # the data nor a card that heats up favours one of them.
-    progress = tqdm(draw_batches(text, args), total=args.steps, desc="training", unit="step")
+    progress = tqdm(draw_batches(text, args, mesh), total=args.steps, desc="training", unit="step")
     for windows in progress:
         for run in runs:
             run.advance(windows)

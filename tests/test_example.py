@@ -8,6 +8,7 @@ import jax
 import pytest
 
 TINY = ["--steps=30", "--batch-size=4", "--length=16", "--layers=1", "--heads=2", "--width=16"]
+ONE_DEVICE = ["--data-shards=1", "--sequence-shards=1"]
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +32,7 @@ def losses_of(name, output):
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 5e-3), ("bfloat16", 5e-2)])
 def test_loss_falls_and_follows_flax(train_lm, capsys, dtype, tolerance):
-    train_lm.main([*TINY, "--compare", "--dtype", dtype, "--learning-rate", "0.01"])
+    train_lm.main([*TINY, *ONE_DEVICE, "--compare", "--dtype", dtype, "--learning-rate", "0.01"])
     output = capsys.readouterr().out
     first, last = losses_of("jax_fused", output)
     assert last < first - 1
@@ -39,9 +40,36 @@ def test_loss_falls_and_follows_flax(train_lm, capsys, dtype, tolerance):
     assert Path("loss.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_data_and_sequence_shards_train_as_one_device_does(train_lm, capsys):
+    with jax.default_device(jax.devices("cpu")[0]):
+        train_lm.main([*TINY, "--sequence-shards=2"])
+        sharded = capsys.readouterr().out
+        train_lm.main([*TINY, *ONE_DEVICE])
+    assert "devices: 4 (cpu), as 2 data x 2 sequence shards" in sharded
+    alone = losses_of("jax_fused", capsys.readouterr().out)
+    assert losses_of("jax_fused", sharded) == pytest.approx(alone, abs=3e-4)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "shape"),
+    [
+        ([], (4, 1)),
+        (["--batch-size=6"], (2, 2)),
+        (["--batch-size=1"], (1, 4)),
+        (["--batch-size=1", "--length=18"], (1, 3)),
+        (["--batch-size=5", "--length=17"], (1, 1)),
+        (["--data-shards=1"], (1, 4)),
+    ],
+)
+def test_uses_as_many_devices_as_the_sizes_allow(train_lm, arguments, shape):
+    with jax.default_device(jax.devices("cpu")[0]):
+        mesh = train_lm.make_mesh(train_lm.make_parser().parse_args([*TINY, *arguments]))
+    assert mesh.devices.shape == shape
+
+
 def test_trains_on_any_bytes_and_the_shortest_file(train_lm, capsys):
     Path("notes.txt").write_bytes("naïve\r\n \x00".encode("utf-16-le")[:17])
-    train_lm.main([*TINY, "notes.txt", "--plot", "curve.svg"])
+    train_lm.main([*TINY, *ONE_DEVICE, "notes.txt", "--plot", "curve.svg"])
     output = capsys.readouterr().out
     assert "notes.txt, 17 bytes" in output
     assert "flax" not in output
@@ -74,11 +102,14 @@ def test_says_which_kernels_ran(train_lm, capsys):
         (["--seed", "-1"], "--seed must be from 0"),
         (["--plot", "loss.txt"], "--plot must name a .png"),
         (["--plot", "nowhere/loss.png"], "there is no folder nowhere"),
+        (["--data-shards", "3"], "--batch-size 4 must be a multiple of --data-shards 3"),
+        (["--sequence-shards", "3"], "--length 16 must be a multiple of twice --sequence-shards 3"),
+        (["--data-shards=4", "--sequence-shards=2"], "must be at most the 4 devices"),
     ],
 )
 def test_bad_input_is_named_before_training(train_lm, capsys, arguments, message):
     Path("short.txt").write_bytes(b"x" * 16)
-    with pytest.raises(SystemExit) as stop:
+    with jax.default_device(jax.devices("cpu")[0]), pytest.raises(SystemExit) as stop:
         train_lm.main([*TINY, *arguments])
     assert stop.value.code == 2
     assert message in capsys.readouterr().err
