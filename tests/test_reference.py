@@ -16,8 +16,10 @@ import jax_fused
 from jax_fused import reference
 
 
-def test_every_function_has_a_twin():
-    assert set(reference.__all__) == set(jax_fused.__all__) - {"export_checks", "reference"}
+def test_every_single_device_function_has_a_twin():
+    for_rings = {"ring_attention", "to_zigzag", "from_zigzag"}
+    twinned = set(jax_fused.__all__) - {"export_checks", "reference"} - for_rings
+    assert set(reference.__all__) == twinned
 
 
 @each_sample
