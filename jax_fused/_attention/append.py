@@ -22,7 +22,7 @@ def append_pages(
 
     It takes the tables and lengths of the `paged_attention` call that follows, and works in place
     when `pages` is donated. A token whose position or page id is out of range on the device is
-    dropped, so that it can't overwrite another.
+    dropped, so that it can't overwrite another. No two tokens of one call may share a slot.
 
     Args:
       pages: `[pages, page_size, K, H]`.
@@ -54,5 +54,8 @@ def append_pages(
     is_live = (token < new_lengths) & (position >= 0) & (position < table.capacity) & (page >= 0)
     sharding = jax.typeof(pages).sharding
     return pages.at[jnp.where(is_live, page, count), position % page_size].set(
-        new, mode="drop", out_sharding=sharding if sharding.mesh.explicit_axes else None
+        new,
+        mode="drop",
+        unique_indices=True,  # or JAX's derivative settles ties in an unsharded array
+        out_sharding=sharding if sharding.mesh.explicit_axes else None,
     )
