@@ -187,6 +187,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         parser.error(f"--temperature must be finite and not negative, got {args.temperature}")
     if not 0 <= args.seed < 2**31:
         parser.error(f"--seed must be from 0 to 2^31 - 1, got {args.seed}")
+    for number, text in enumerate(args.prompts, 1):
+        if text.encode(errors="replace").decode() != text:
+            parser.error(f"prompt {number} isn't valid text in this locale's encoding: {text!r}")
     if args.check:
         args.temperature = 0.0
     if args.dtype is None:

@@ -192,6 +192,7 @@ def assert_refused(generate, capsys, arguments, message):
         (["--temperature=nan"], "--temperature must be finite"),
         (["--temperature=1", "--check"], "not allowed with"),
         (["--seed=-1"], "--seed must be from 0"),
+        (["caf\udce9"], "prompt 1 isn't valid text"),
         (["--max-tokens=46", "Hi", "Hello"], "prompt 2 has 5 tokens"),
     ],
 )
