@@ -42,6 +42,7 @@ def test_building_blocks_match_the_oracle(problems, data):
     ("problem", "library"),
     [
         *((sample("float64"), reference) for sample in (*samples.BLOCKS, samples.attention)),
+        (samples.merge("float64"), reference),
         (samples.attention("float64").replace(implementation="xla"), jax_fused),
     ],
     ids=lambda x: getattr(x, "name", None),
