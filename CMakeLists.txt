@@ -31,7 +31,7 @@ target_compile_options(
                     "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xfatbin=-compress-all>")
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS ffi/*.cc ffi/*.cu)
-file(GLOB hopper_sources ffi/kernels/attention/hopper/*.cu ffi/handlers/attention.cc)
+file(GLOB hopper_sources ffi/kernels/attention/hopper/*.cu)
 list(REMOVE_ITEM sources ${hopper_sources})
 nanobind_add_module(_ffi STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
 target_link_libraries(_ffi PRIVATE options)
@@ -42,7 +42,8 @@ if(CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)90a?-")
   set_property(TARGET hopper PROPERTY CUDA_ARCHITECTURES 90a-real)
   target_link_libraries(hopper PRIVATE options)
   target_link_libraries(_ffi PRIVATE hopper)
-  set_property(SOURCE ffi/module.cc APPEND PROPERTY COMPILE_DEFINITIONS JAX_FUSED_HOPPER)
+  set_property(SOURCE ffi/module.cc ffi/handlers/attention.cc APPEND PROPERTY COMPILE_DEFINITIONS
+                                                                              JAX_FUSED_HOPPER)
 endif()
 
 # Keeps our copy of the CUDA runtime apart from the one that JAX loads.

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import attention, blocks, options
+from benchmarks import attention, blocks, decode, options
 from benchmarks.case import Measurement, compile_case, measure
 from benchmarks.timing import copy_rate
 
@@ -59,7 +59,7 @@ def main() -> int:
         parser.error(f"the benchmarks need a CUDA device, and JAX found {jax.devices()}")
     cases = [
         case
-        for case in (*blocks.cases(), *attention.cases(), *options.cases())
+        for case in (*blocks.cases(), *attention.cases(), *options.cases(), *decode.cases())
         if re.search(arguments.k, case.name)
     ]
     if not cases:

@@ -78,6 +78,7 @@ def cases() -> Iterator[Case]:
         yield from _attention("odd size", shape, 0.95)
     for shape in ((64, 512, 12, 26), (256, 197, 12, 64)):
         yield from _attention("odd size", shape, 2.0, peer="XLA")
+    yield from _attention("float32", (8, 1024, 12, 64), 2.0, peer="XLA", dtype=jnp.float32)
     ordered = functools.partial(
         _attention, min_speedup=1 / 1.3, peer="default", reproducible=True, is_causal=True
     )

@@ -85,7 +85,7 @@ def forward_and_train(
 
 
 @jax.jit
-def _worst_row(actual: jax.Array, expected: jax.Array) -> jax.Array:
+def worst_row(actual: jax.Array, expected: jax.Array) -> jax.Array:
     actual, expected = actual.astype(jnp.float32), expected.astype(jnp.float32)
     # A row whose terms cancel is held to the size of a typical row.
     largest = abs(expected).max(-1)
@@ -109,7 +109,7 @@ def measure(case: Case, compiled: dict[str, Any], copy_rate: float) -> Measureme
     # With nothing to compare with, a result still has to be finite.
     expected = result if case.peer_arguments else next(iter(peers.values()))()
     agrees = bool(
-        max(jax.tree.leaves(jax.tree.map(_worst_row, result, expected))) <= case.tolerance
+        max(jax.tree.leaves(jax.tree.map(worst_row, result, expected))) <= case.tolerance
     )
     timings = race({"ours": ours} | peers)
     best = min(peers, key=lambda name: timings[name].kernel_us)

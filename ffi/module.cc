@@ -29,6 +29,10 @@ NB_MODULE(_ffi, module) {
     add("jax_fused_reduce_dkv_chunks", jax_fused::reduce_dkv_chunks_handler());
     add("jax_fused_resize_rows", jax_fused::resize_rows_handler());
     add("jax_fused_tile_map", jax_fused::tile_map_handler());
+    add("jax_fused_merge_attention", jax_fused::merge_attention_handler());
+    add("jax_fused_decode", jax_fused::decode_handler());
+    add("jax_fused_portable_attention", jax_fused::portable_attention_handler());
+    add("jax_fused_portable_attention_backward", jax_fused::portable_attention_backward_handler());
 #ifdef JAX_FUSED_HOPPER
     add("jax_fused_attention", jax_fused::attention_handler());
     add("jax_fused_attention_backward", jax_fused::attention_backward_handler());

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jax_fused import _checks, _logits
+from jax_fused import _checks, _handler, _logits
 from jax_fused._primitive import Arrays, Op, Shapes
 
 
@@ -40,7 +40,9 @@ class Merge(Op, name="merge_attention"):
         return {"output": output.astype(outputs.dtype), "residual": residual[..., 0]}
 
     def cuda(self, x: Arrays, out: dict[str, jax.ShapeDtypeStruct]) -> Arrays:
-        return self.plain(x)
+        x = _handler.batch_indexable(x, self.batch(x))
+        operands = [x["outputs"], x["residuals"]]
+        return _handler.call("merge_attention", operands, {**out}, row_axes=self.rank)
 
     def forward(self, x: Arrays) -> tuple[Arrays, Arrays]:
         return self.bind(x), x

@@ -118,9 +118,9 @@ def why_not_hopper(devices: Sequence[jax.Device]) -> str | None:
     """Why the Hopper kernels can't run, where the others can."""
     for device in devices:
         if compute_capability(device) != (9, 0):
-            return f"the fused kernel needs a Hopper GPU (sm_90), not {device.device_kind}"
+            return f"the Hopper kernel needs sm_90, not {device.device_kind}"
     if isinstance(_extension, ImportError) or "jax_fused_attention" not in _extension.handlers():
-        return "the fused kernel was not built, as JAX_FUSED_ARCHITECTURES left out 90"
+        return "the Hopper kernel was not built, as JAX_FUSED_ARCHITECTURES left out 90"
     return None
 
 

@@ -11,6 +11,10 @@ XLA_FFI_Handler* reduce_split_k_handler();
 XLA_FFI_Handler* reduce_dkv_chunks_handler();
 XLA_FFI_Handler* resize_rows_handler();
 XLA_FFI_Handler* tile_map_handler();
+XLA_FFI_Handler* merge_attention_handler();
+XLA_FFI_Handler* decode_handler();
+XLA_FFI_Handler* portable_attention_handler();
+XLA_FFI_Handler* portable_attention_backward_handler();
 XLA_FFI_Handler* attention_handler();
 XLA_FFI_Handler* attention_backward_handler();
 

@@ -2,7 +2,8 @@
 
 One Philox4x32-7 call (Salmon et al., 2011) gives a byte to each of 4 x 4 weights: within a tile
 of 16 x 16, queries `2a + {0, 1, 8, 9}` and keys `2b + {0, 1, 8, 9}`. Those are what two threads
-of a tensor-core product hold, whether it forms the scores or their transpose.
+of a tensor-core product hold, whether it forms the scores or their transpose. The 128 bits are
+eight planes, each with one bit of all 16 bytes, so that a few logic operations compare them all.
 """
 
 import dataclasses
@@ -87,23 +88,26 @@ class _Place(NamedTuple):
     parity: jax.Array
 
 
-def _random_bytes(x: Arrays, query: _Place, key: _Place, sequence: Any = 0) -> jax.Array:
+def _kept(x: Arrays, dropout: Dropout, query: _Place, key: _Place, sequence: Any = 0) -> jax.Array:
     """The places have all axes of the result, `[*B, N, ...]`."""
 
     def spread(array: jax.Array) -> jax.Array:
         return array[(..., *(None,) * (query.block.ndim - array.ndim))]
 
-    counter = [key.block, query.block, jnp.zeros_like(key.block), jnp.zeros_like(key.block)]
+    head = example = jnp.zeros_like(key.block)
     if "head_ids" in x:
-        counter[2:] = spread(x["head_ids"]), spread(x["examples"]) + sequence
-    seed = [spread(x["seed"][..., word]) for word in range(2)]
-    words = philox([number.astype(jnp.uint32) for number in counter], seed)
-    lower, upper = (jnp.where(query.parity == 1, words[w + 1], words[w]) for w in (0, 2))
-    shift = (16 * key.half + 8 * key.parity).astype(jnp.uint32)
-    return jnp.where(query.half == 1, upper, lower) >> shift & 0xFF
+        head, example = spread(x["head_ids"]), spread(x["examples"]) + sequence
+    counter = [number.astype(jnp.uint32) for number in (head, key.block, example, query.block)]
+    words = philox(counter, [spread(x["seed"][..., word]) for word in range(2)])
+    too_high = jnp.zeros_like(words[0])
+    for bit in range(8):
+        plane = words[bit // 2] >> 16 * (bit % 2)
+        too_high = too_high & plane if (dropout.threshold - 1) >> bit & 1 else too_high | plane
+    place = 8 * key.half + 4 * query.half + 2 * query.parity + key.parity
+    return too_high >> place.astype(jnp.uint32) & 1 == 0
 
 
-def _dense_bytes(x: Arrays, queries: int, keys: int) -> jax.Array:
+def _dense_kept(x: Arrays, dropout: Dropout, queries: int, keys: int) -> jax.Array:
     """Gives tile, half, pair and parity an axis each, so that 16 weights share their draw."""
     rank = x["seed"].ndim + 8
 
@@ -114,25 +118,28 @@ def _dense_bytes(x: Arrays, queries: int, keys: int) -> jax.Array:
         )
         return _Place(4 * tile + pair, half, parity)
 
-    drawn = _random_bytes(x, place(queries, -8), place(keys, -4))
+    drawn = _kept(x, dropout, place(queries, -8), place(keys, -4))
     shape = (*drawn.shape[:-8], math.prod(drawn.shape[-8:-4]), math.prod(drawn.shape[-4:]))
     return drawn.reshape(shape)[..., :queries, :keys]
 
 
-def _packed_bytes(x: Arrays) -> jax.Array:
+def _packed_kept(x: Arrays, dropout: Dropout) -> jax.Array:
     """Each sequence gets the pattern that it would have as an example of a batch."""
     query, key = (
         _Place(index // _TILE * 4 + index % 8 // 2, index // 8 % 2, index % 2)
         for index in (x["query_places"][..., None, :, None], x["key_places"][..., None, None, :])
     )
-    return _random_bytes(x, query, key, x["query_segments"][..., None, :, None])
+    return _kept(x, dropout, query, key, x["query_segments"][..., None, :, None])
 
 
 def apply(weights: jax.Array, x: Arrays, dropout: Dropout) -> jax.Array:
     @jax.checkpoint  # the backward pass draws the pattern again
     def drop(weights: jax.Array, x: Arrays) -> jax.Array:
-        drawn = _packed_bytes(x) if "query_places" in x else _dense_bytes(x, *weights.shape[-2:])
-        return jnp.where(drawn < dropout.threshold, weights * (256 / dropout.threshold), 0)
+        if "query_places" in x:
+            kept = _packed_kept(x, dropout)
+        else:
+            kept = _dense_kept(x, dropout, *weights.shape[-2:])
+        return jnp.where(kept, weights * (256 / dropout.threshold), 0)
 
     dropped: jax.Array = drop(weights, x)
     return dropped

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from jax_fused import _native
-from jax_fused._attention import composed, handlers, packing, plan, tile_map
+from jax_fused._attention import composed, handlers, packing, target, tile_map
 from jax_fused._attention.problem import AXES, WHOLE, Options
 from jax_fused._pad import resize_rows
 from jax_fused._primitive import Arrays, Kernel, Op, Shapes, present
@@ -25,14 +25,23 @@ _TERMS = ("bias", "slopes", "sinks")
 _OUTPUTS = {"output": "tnv", "lse": "tn", "split_lse": "tn2"}
 _AXES = AXES | tile_map.AXES | _OUTPUTS
 
+_PRESETS = jax.lax.DotAlgorithmPreset
+# The precisions at which XLA, too, multiplies float32 as TF32 on a GPU.
+_AS_TF32 = (
+    *(None, jax.lax.Precision.DEFAULT, jax.lax.Precision.HIGH),
+    *(_PRESETS.DEFAULT, _PRESETS.TF32_TF32_F32),
+)
+
 Attend = Callable[[Options, Arrays], Arrays]
 
 
-def why_unsuited(x: Arrays) -> str | None:
+def why_unsuited(options: Options, x: Arrays) -> str | None:
     """Why the fused kernel can't take this problem on any device."""
     size = max(x["query"].shape[-1], x["value"].shape[-1])
-    if x["query"].dtype not in (jnp.float16, jnp.bfloat16):
-        return f"the fused kernel takes float16 and bfloat16, not {x['query'].dtype}"
+    if x["query"].dtype == jnp.float64:
+        return "the fused kernel takes float16, bfloat16 and float32, not float64"
+    if x["query"].dtype == jnp.float32 and not _allows_tf32(options.precision):
+        return f"the fused kernel's float32 products are TF32, and precision is {options.precision}"
     if size > MAX_HEAD_SIZE:
         return f"the fused kernel takes head sizes up to {MAX_HEAD_SIZE}, not {size}"
     if "query_segments" in x and x["query_segments"].dtype != jnp.int32:
@@ -40,10 +49,21 @@ def why_unsuited(x: Arrays) -> str | None:
     return None
 
 
+def _allows_tf32(precision: Any) -> bool:
+    if isinstance(precision, tuple) and not isinstance(precision, jax.lax.DotAlgorithm):
+        return all(map(_allows_tf32, precision))
+    if isinstance(precision, str):
+        precision = _PRESETS.__members__.get(precision) or jax.lax.Precision(precision)
+    return precision in _AS_TF32
+
+
+def with_padded_heads(x: Arrays) -> Arrays:
+    """The kernels need heads that start every 16 bytes. The scale was taken from the true size."""
+    return x | {name: resize_rows(x[name], -(-x[name].shape[-1] // 8) * 8) for name in _HEADS}
+
+
 def attend(options: Options, x: Arrays, *, required: bool) -> Arrays:
-    # The TMA needs heads that start every 16 bytes. The scale was taken from the true size.
-    padded = {name: resize_rows(x[name], -(-x[name].shape[-1] // 8) * 8) for name in _HEADS}
-    out = Attention(options, required)(tile_map.with_map(x | padded))
+    out = Attention(options, required)(tile_map.with_map(with_padded_heads(x)))
     return {"output": resize_rows(out["output"], x["value"].shape[-1]), "lse": out["lse"]}
 
 
@@ -61,12 +81,13 @@ def refusal(reason: str) -> ValueError:
 
 
 @dataclasses.dataclass(frozen=True)
-class _FusedKernel(Kernel):
-    """What the two passes share: where they can run, and what runs elsewhere."""
+class FusedKernel(Kernel):
+    """What the passes share: where they can run, and what runs elsewhere."""
 
     options: Options
     required: bool  # raises, where it would otherwise take the composed path
     unused: frozenset[str] = frozenset()
+    gpu: target.Target = dataclasses.field(default=target.Target(), kw_only=True)  # set to lower
 
     optional: ClassVar[frozenset[str]]  # the results that can be spared
     whole = WHOLE + "tw"
@@ -91,19 +112,19 @@ class _FusedKernel(Kernel):
         return self.through(composed.plain, tile_map.with_mask(x))
 
     def lower_for_other(self, x: Arrays, platforms: Sequence[str]) -> Arrays:
-        self._refuse_if_required(f"it needs a Hopper GPU, not {' or '.join(platforms)}")
+        self._refuse_if_required(f"it needs an NVIDIA GPU, not {' or '.join(platforms)}")
         return self.plain(x)
 
     def lower_for_cuda(self, x: Arrays, devices: Sequence[jax.Device]) -> Arrays:
         if reason := _native.why_any_unusable(devices):
             self._refuse_if_required(reason)
-        elif reason := _native.why_not_hopper(devices) or self.why_not_this_shard(x):
+        elif reason := self.why_not_this_shard(x):
             self._refuse_if_required(reason)
             return self.through(
                 lambda options, x: composed.with_softmax_kernel(options, x, reason),
                 tile_map.with_mask(x),
             )
-        return super().lower_for_cuda(x, devices)
+        return Kernel.lower_for_cuda(dataclasses.replace(self, gpu=target.of(devices)), x, devices)
 
     def why_not_this_shard(self, x: Arrays) -> str | None:
         sizes = handlers.sizes_of(x, self.batch(x))
@@ -120,7 +141,7 @@ class _FusedKernel(Kernel):
 
 
 @dataclasses.dataclass(frozen=True)
-class Attention(_FusedKernel, Op, name="attention"):
+class Attention(FusedKernel, Op, name="attention"):
     """`split_lse` is the base-2 log-sum-exp as two terms, which a large bias can't blur."""
 
     optional = frozenset({"lse", "split_lse"})
@@ -142,7 +163,7 @@ class Attention(_FusedKernel, Op, name="attention"):
         return out | {"split_lse": jnp.stack([top, jnp.zeros_like(top)], -1)}
 
     def cuda(self, x: Arrays, out: dict[str, jax.ShapeDtypeStruct]) -> Arrays:
-        return handlers.forward(self.options, x, out)
+        return handlers.forward(self.options, x, out, self.gpu)
 
     def forward(self, x: Arrays) -> tuple[Arrays, Arrays]:
         out = named_for_checkpoint(self.bind(x))
@@ -161,12 +182,11 @@ class Attention(_FusedKernel, Op, name="attention"):
 
 
 @dataclasses.dataclass(frozen=True)
-class AttentionBackward(_FusedKernel, name="attention_backward"):
+class AttentionBackward(FusedKernel, name="attention_backward"):
     """With a traced scale, `d_query` is float32 and lacks that factor: it gives both gradients."""
 
     # `d_bias` is summed over these of the call's own batch axes, but never over those of `vmap`.
     bias_is_shared: tuple[bool, ...] = ()
-    multiprocessors: int = plan.HOPPER_MULTIPROCESSORS
 
     optional = frozenset(f"d_{name}" for name in _TERMS)
 
@@ -225,14 +245,8 @@ class AttentionBackward(_FusedKernel, name="attention_backward"):
             )
         return super().why_not_this_shard(x)
 
-    def lower_for_cuda(self, x: Arrays, devices: Sequence[jax.Device]) -> Arrays:
-        count = devices[0].core_count if devices else self.multiprocessors
-        return _FusedKernel.lower_for_cuda(
-            dataclasses.replace(self, multiprocessors=count), x, devices
-        )
-
     def cuda(self, x: Arrays, out: dict[str, jax.ShapeDtypeStruct]) -> Arrays:
-        return handlers.backward(self.options, x, out, self.multiprocessors)
+        return handlers.backward(self.options, x, out, self.gpu)
 
 
 def _live_queries(x: Arrays) -> jax.Array:

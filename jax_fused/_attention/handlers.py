@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_fused import _handler
-from jax_fused._attention import plan, tile_map
+from jax_fused._attention import decode_plan, plan, tile_map
 from jax_fused._attention.problem import Options
+from jax_fused._attention.target import Target
 from jax_fused._attention.tile_map import TILE
 from jax_fused._pad import ResizeRows
 from jax_fused._primitive import Arrays
@@ -21,6 +22,7 @@ _FORWARD_INPUTS = (
     *("query", "key", "value", "scale", "offset"),
     *(f"{side}_{name}" for side in ("query", "key") for name in _SIDE),
     *("mask_classes", "mask_bits", "bias", "slopes", "sinks", "seed", "examples", "head_ids"),
+    "block_tables",
 )
 _BACKWARD_INPUTS = (*_FORWARD_INPUTS, "output", "lse", "split_lse", "d_output", "d_lse")
 _TERMS = ("d_bias", "d_slopes")
@@ -30,35 +32,51 @@ def sizes_of(x: Arrays, batch: tuple[int, ...]) -> plan.Sizes:
     queries, heads, size = x["query"].shape[-3:]
     keys, key_heads, value_size = x["value"].shape[-3:]
     sequences = x["query_starts"].shape[-1] - 1 if "query_starts" in x else 0
+    larger, entry_bytes = max(size, value_size), x["query"].dtype.itemsize
     return plan.Sizes(
-        math.prod(batch), queries, keys, heads, key_heads, max(size, value_size), sequences
+        math.prod(batch), queries, keys, heads, key_heads, larger, sequences, entry_bytes
     )
 
 
-def forward(options: Options, x: Arrays, out: Types) -> Arrays:
-    x = _laid_out(x, out["output"].shape[:-3])
+def _family(sizes: plan.Sizes, target: Target) -> str:
+    return "attention" if target.takes_hopper(sizes.entry_bytes) else "portable_attention"
+
+
+def forward(options: Options, x: Arrays, out: Types, target: Target, page_size: int = 0) -> Arrays:
+    batch = out["output"].shape[:-3]
+    sizes = sizes_of(x, batch)
+    if page_size:
+        sizes = sizes._replace(keys=x["block_tables"].shape[-1] * page_size)
+        target = target._replace(runs_hopper=False)  # its copies can't follow a page table
+    splits = None
+    if options.dropout is None:
+        is_ragged = any(name in x for name in ("key_lengths", "mask_classes", "key_segments"))
+        splits = decode_plan.choose_splits(sizes, options.window, target, is_ragged)
+    operands = _laid_out(x, batch)
     results = {name: out.get(name) for name in ("output", "lse", "split_lse")}
     return _handler.call(
-        "attention",
-        [x.get(name) for name in _FORWARD_INPUTS],
-        results | {"workspace": jax.ShapeDtypeStruct((1,), jnp.uint32)},
+        "decode" if splits else _family(sizes, target),
+        [operands.get(name) for name in _FORWARD_INPUTS],
+        results | {"workspace": _floats(decode_plan.workspace_words(sizes, splits or 1))},
         **_attributes(options),
+        page_size=page_size,
+        splits=splits or 1,
     )
 
 
-def backward(options: Options, x: Arrays, out: Types, multiprocessors: int) -> Arrays:
+def backward(options: Options, x: Arrays, out: Types, target: Target) -> Arrays:
     others = {name: like for name, like in out.items() if name not in _TERMS}
     if options.soft_cap is None or others == out:
-        return _launch_backward(options, x, out, multiprocessors)
+        return _launch_backward(options, x, out, target)
     # One launch can't give the gradients on both sides of the cap.
-    terms = _launch_backward(options, x, out, multiprocessors)
-    return terms | _launch_backward(options, x, others, multiprocessors)
+    terms = _launch_backward(options, x, out, target)
+    return terms | _launch_backward(options, x, others, target)
 
 
-def _launch_backward(options: Options, x: Arrays, out: Types, multiprocessors: int) -> Arrays:
+def _launch_backward(options: Options, x: Arrays, out: Types, target: Target) -> Arrays:
     batch = out["d_query"].shape[:-3]
     sizes = sizes_of(x, batch)
-    chunks = plan.choose_chunks(sizes, options.window, multiprocessors)
+    chunks = plan.choose_chunks(sizes, options.window, target)
     results = {name: out.get(name) for name in ("d_query", "d_key", "d_value", *_TERMS)}
     if "d_bias" in out:
         results["d_bias"] = jax.eval_shape(
@@ -74,11 +92,12 @@ def _launch_backward(options: Options, x: Arrays, out: Types, multiprocessors: i
         results |= {"d_key": wide, "d_value": wide, "chunks": partial}
     operands = _laid_out(x, batch)
     grads = _handler.call(
-        "attention_backward",
+        f"{_family(sizes, target)}_backward",
         [operands.get(name) for name in _BACKWARD_INPUTS],
         results | {"workspace": _floats(plan.workspace_words(sizes))},
         **_attributes(options),
         reproducible=options.reproducible,
+        unscaled_d_query=options.traced_scale,
         head_chunks=chunks.heads,
         query_chunks=chunks.queries,
     )

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import Any, Literal, NoReturn
 
 import jax
@@ -18,7 +19,7 @@ from jax_fused._primitive import Arrays, Shapes, present
 
 
 @dataclasses.dataclass(frozen=True)
-class PagedAttention(fused._FusedKernel, name="paged_attention"):
+class PagedAttention(fused.FusedKernel, name="paged_attention"):
     """`key` and `value` are the pool, `[1, pages * page_size, K, H]`, which the batch shares.
 
     The page ids in `block_tables` and the lengths in `key_lengths` are clamped here.
@@ -46,16 +47,16 @@ class PagedAttention(fused._FusedKernel, name="paged_attention"):
         # The pool is shared, so its size doesn't count once for each sequence.
         sizes = handlers.sizes_of(x, self.batch(x))
         longest = max(sizes.queries, x["block_tables"].shape[-1] * self.page_size)
-        rows = max(sizes.batch * sizes.heads * sizes.queries, sizes.keys)
+        rows = max(sizes.batch * sizes.heads * sizes.queries, math.prod(x["value"].shape[:-1]))
         if longest > fused.MAX_LENGTH or rows > fused.MAX_ROWS:
             return (
                 "the fused kernel takes lengths up to 2^28, and both batch x heads x queries and "
-                "pages x page_size up to 2^30"
+                "pages x page_size x key heads up to 2^30"
             )
         return None
 
     def cuda(self, x: Arrays, out: dict[str, jax.ShapeDtypeStruct]) -> Arrays:
-        return self.plain(x)
+        return handlers.forward(self.options, x, out, self.gpu, self.page_size)
 
 
 def _gathered(x: Arrays, page_size: int) -> Arrays:
@@ -91,14 +92,9 @@ def _gather(pool: jax.Array, ids: jax.Array, page_size: int) -> jax.Array:
 def _attend(options: Options, page_size: int, implementation: Any, x: Arrays) -> Arrays:
     kernel = PagedAttention(options, implementation == "cuda", page_size=page_size)
     x = _sharding.align(x, kernel.labelled(x))
-    if implementation == "xla" or fused.why_unsuited(x):
+    if implementation == "xla" or fused.why_unsuited(options, x):
         return paths.attend(options, _gathered(x, page_size), implementation, with_weights=False)
-    # Heads start every 16 bytes. The scale was taken from the true size.
-    padded = {
-        name: resize_rows(x[name], -(-x[name].shape[-1] // 8) * 8)
-        for name in ("query", "key", "value")
-    }
-    out = kernel.bind(x | padded)
+    out = kernel.bind(fused.with_padded_heads(x))
     return {"output": resize_rows(out["output"], x["value"].shape[-1]), "lse": out["lse"]}
 
 

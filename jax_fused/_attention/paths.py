@@ -25,7 +25,9 @@ def attend(options: Options, x: Arrays, implementation: Any, *, with_weights: bo
 
 @functools.partial(jax.jit, static_argnums=(0, 2, 3), inline=True)
 def _attend(options: Options, x: Arrays, implementation: str | None, with_weights: bool) -> Arrays:
-    reason = "sow_weights needs the weights in memory" if with_weights else fused.why_unsuited(x)
+    reason = fused.why_unsuited(options, x)
+    if with_weights:
+        reason = "sow_weights needs the weights in memory"
     if implementation == "xla":
         out = composed.plain(options, _aligned(x))
     elif reason is None:

@@ -2,9 +2,8 @@
 
 from typing import NamedTuple
 
+from jax_fused._attention.target import Target
 from jax_fused._logits import Window
-
-HOPPER_MULTIPROCESSORS = 132  # assumed when there is no GPU to ask
 
 # Times are in steps: one query tile against one key tile, on one multiprocessor.
 _TILE_OVERHEAD = 2
@@ -19,15 +18,18 @@ class Sizes(NamedTuple):
     key_heads: int
     head_size: int  # the larger of the two
     sequences: int = 0  # packed in each batch entry
+    entry_bytes: int = 2
 
     @property
     def padded_head_size(self) -> int:
         return next(size for size in (64, 128, 256) if size >= self.head_size)
 
-    @property
-    def tile(self) -> tuple[int, int]:
-        """Queries and keys, as in ffi/kernels/attention/hopper/backward_job.cuh."""
-        return {64: (128, 128), 128: (64, 128), 256: (64, 64)}[self.padded_head_size]
+    def backward_tile(self, target: Target) -> tuple[int, int]:
+        """Queries and keys, as in the two `BackwardTiles` of ffi/kernels/attention."""
+        if target.takes_hopper(self.entry_bytes):
+            return {64: (128, 128), 128: (64, 128), 256: (64, 64)}[self.padded_head_size]
+        row_bytes = self.padded_head_size * self.entry_bytes
+        return max(16, 8192 // row_bytes), min(128, 32768 // row_bytes)
 
 
 class Chunks(NamedTuple):
@@ -41,35 +43,36 @@ class Chunks(NamedTuple):
         return self.heads * self.queries
 
 
-def _ceil_div(a: int, b: int) -> int:
+def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
 def workspace_words(sizes: Sizes) -> int:
     """For each query: float32 dQ, three terms, and room for the counters."""
-    rows = sizes.batch * sizes.heads * (_ceil_div(sizes.queries, 128) + sizes.sequences) * 128
+    rows = sizes.batch * sizes.heads * (ceil_div(sizes.queries, 128) + sizes.sequences) * 128
     return rows * (sizes.padded_head_size + 4)
 
 
-def choose_chunks(sizes: Sizes, window: Window, multiprocessors: int) -> Chunks:
+def choose_chunks(sizes: Sizes, window: Window, target: Target) -> Chunks:
     """The split with the least estimated time. One chunk, unless key tiles are scarce."""
-    tile_queries, tile_keys = sizes.tile
+    multiprocessors = target.multiprocessors
+    tile_queries, tile_keys = sizes.backward_tile(target)
     group = sizes.heads // sizes.key_heads
-    key_tiles = sizes.batch * sizes.key_heads * _ceil_div(sizes.keys, tile_keys)
-    reach = length = _ceil_div(sizes.queries, max(sizes.sequences - 1, 1))
+    key_tiles = sizes.batch * sizes.key_heads * ceil_div(sizes.keys, tile_keys)
+    reach = length = ceil_div(sizes.queries, max(sizes.sequences - 1, 1))
     if window.left is not None and window.right is not None:
         reach = min(reach, window.left + window.right + tile_keys + tile_queries)
-    query_tiles = _ceil_div(reach, tile_queries)
+    query_tiles = ceil_div(reach, tile_queries)
     is_triangle = not window.is_open and reach == length
 
     def time(chunks: Chunks) -> float:
-        steps = group // chunks.heads * _ceil_div(query_tiles, chunks.queries)
+        steps = group // chunks.heads * ceil_div(query_tiles, chunks.queries)
         overhead = _TILE_OVERHEAD if chunks.parts == 1 else _CHUNKED_OVERHEAD
         tiles = key_tiles * chunks.parts
         if is_triangle:
             # Falling lengths pack well, unless the longest alone is most of a block's share.
             return max(1.3 * steps + overhead, tiles / multiprocessors * (steps / 2 + overhead))
-        return _ceil_div(tiles, multiprocessors) * (steps + overhead)
+        return ceil_div(tiles, multiprocessors) * (steps + overhead)
 
     # The limit keeps the chunks' memory small: 128 KB at most for each of these tiles.
     most = max(1, 8 * multiprocessors // key_tiles)

@@ -199,13 +199,14 @@ def _soft_cap(cap: Any) -> float | None:
 
 def _precision(precision: Any) -> Any:
     precision = tuple(precision) if isinstance(precision, list) else precision
-    if precision is not None:
-        probe = jax.ShapeDtypeStruct((1,), jnp.float32)
-        try:
-            jax.eval_shape(lambda x: jax.lax.dot(x, x, precision=precision), probe)
-        except (ValueError, TypeError) as error:
-            raise ValueError(
-                f"precision must be one that jax.lax.dot takes, such as 'highest', "
-                f"got {precision!r}"
-            ) from error
+    if precision is None:
+        # Read now, as the path depends on it and lowering may come after the setting has ended.
+        return jax.config.jax_default_matmul_precision
+    probe = jax.ShapeDtypeStruct((1,), jnp.float32)
+    try:
+        jax.eval_shape(lambda x: jax.lax.dot(x, x, precision=precision), probe)
+    except (ValueError, TypeError) as error:
+        raise ValueError(
+            f"precision must be one that jax.lax.dot takes, such as 'highest', got {precision!r}"
+        ) from error
     return precision

@@ -22,6 +22,8 @@ struct AttentionShape {
   int key_heads;
   int head_size;
   int value_size;
+
+  JF_HOST_DEVICE int larger_size() const { return greater(head_size, value_size); }
 };
 
 // What there is for the queries, and again for the keys. All of it is int32 and may be null.
@@ -43,8 +45,16 @@ struct Dropout {
   BatchOperand seed;      // [batch, 2] of uint32; null without dropout
   BatchOperand examples;  // [batch] of int32, counted over all devices; null for a shared pattern
   RowsOperand heads;      // likewise
-  int threshold;          // a weight is kept if its random byte is below this
+  // A weight is kept if its random byte is at most a limit. Each word repeats one bit of that.
+  uint32_t limit_planes[8];
   float boost;            // what kept weights are multiplied by; 1 without dropout
+};
+
+// Keys and values whose rows lie in pages, which the batch's sequences share.
+struct Pages {
+  BatchOperand tables;  // [batch, keys / size] of int32; null if the rows aren't paged
+  Divisor size;
+  int count;
 };
 
 struct AttentionInputs {
@@ -67,12 +77,14 @@ struct AttentionInputs {
   RowsOperand sinks;
   float soft_cap;  // 0 for none
   Dropout dropout;
+  Pages pages;  // with them, `key` and `value` have pages.count * pages.size rows
 
+  JF_HOST_DEVICE bool has_dropout() const { return dropout.seed.data != nullptr; }
   JF_HOST_DEVICE bool has_map() const { return mask_classes.data || queries.segments.data; }
   JF_HOST_DEVICE bool has_terms() const { return bias.rows.data || slopes.data; }
 
   // Whether weights are more than the softmax of scaled scores.
-  bool is_general() const { return has_terms() || soft_cap != 0 || dropout.seed.data; }
+  bool is_general() const { return has_terms() || soft_cap != 0 || has_dropout(); }
 
   // Whether all tiles take the same time.
   bool is_even() const {
@@ -81,18 +93,14 @@ struct AttentionInputs {
   }
 };
 
-// A log-sum-exp in base 2, in two parts: beside a large bias, one float can't hold both.
-struct alignas(8) SplitLse {
-  float top;
-  float rest;
-};
-
 struct AttentionParams {
   AttentionInputs inputs;
   void* output;         // [batch, queries, heads, value_size]
   float* lse;           // [batch, queries, heads]; may be null
   SplitLse* split_lse;  // likewise
-  int* counter;         // workspace
+  int splits;           // of the keys, by the decode kernel
+  void* workspace;
+  int64_t workspace_bytes;
 };
 
 struct AttentionBackwardParams {
@@ -123,8 +131,17 @@ struct AttentionBackwardParams {
   JF_HOST_DEVICE bool wants_terms() const { return d_bias.rows.data || d_slopes.data; }
 };
 
+// Half precision on sm_90, without pages.
 cudaError_t launch_hopper_attention(const AttentionParams& params, cudaStream_t stream);
 cudaError_t launch_hopper_attention_backward(const AttentionBackwardParams& params,
                                              cudaStream_t stream);
+
+// Also float32, on sm_80 and newer. The forward pass takes pages.
+cudaError_t launch_portable_attention(const AttentionParams& params, cudaStream_t stream);
+cudaError_t launch_portable_attention_backward(const AttentionBackwardParams& params,
+                                               cudaStream_t stream);
+
+// A portable forward pass for up to kMapTile queries, without dropout or packed sequences.
+cudaError_t launch_decode(const AttentionParams& params, cudaStream_t stream);
 
 }  // namespace jax_fused

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/attention/sequence.cuh"
-#include "kernels/sm90/warpgroup.cuh"
+#include "kernels/common/fragment.cuh"
 
 namespace jax_fused {
 
@@ -18,12 +18,17 @@ JF_DEVICE uint4 philox(uint4 words, uint2 key) {
   return words;
 }
 
-// Sets the top bit of each byte that is below `threshold`, in [1, 256], and clears all other bits.
-JF_DEVICE uint32_t bytes_below(uint32_t bytes, int threshold) {
-  constexpr uint32_t kTops = 0x80808080;
-  const uint32_t limits = (threshold - 1) * 0x01010101u;
-  const uint32_t low_fits = (limits | kTops) - (bytes & ~kTops);
-  return ((limits & ~bytes) | (~(limits ^ bytes) & low_fits)) & kTops;
+// A draw is eight planes of 16 bits. Compares the bytes of two draws with the limit all at once.
+JF_DEVICE uint32_t kept_bits(const uint4& low, const uint4& high, const Dropout& dropout) {
+  const uint32_t lows[4] = {low.x, low.y, low.z, low.w}, highs[4] = {high.x, high.y, high.z, high.w};
+  uint32_t fits = ~0u;
+#pragma unroll
+  for (int bit = 0; bit < 8; ++bit) {
+    const uint32_t plane = __byte_perm(lows[bit / 2], highs[bit / 2], bit % 2 ? 0x7632 : 0x5410);
+    const uint32_t limit = dropout.limit_planes[bit];
+    fits = (~plane & limit) | (~(plane ^ limit) & fits);
+  }
+  return fits;
 }
 
 // What one head of one sequence adds to the draws.
@@ -43,51 +48,56 @@ struct alignas(16) DrawSource {
   }
 };
 
-// For a warp's 16 rows from (row, column) on. Two lanes with neighbouring rows need the same draws,
-// a different half of each. So each makes half of the draws, and hands over the other's bits.
+// The entries of a thread's two rows that are kept: a word for each 64 columns.
 template <int kColumns, bool kTransposed>
-JF_DEVICE EntrySet kept_entries(const DrawSource& source, int threshold, uint32_t row,
-                                uint32_t column) {
-  constexpr int kDraws = kColumns / 32, kOwnBits = 4 * kDraws;
-  const uint32_t lane = sm90::lane_index(), parity = lane / 4 % 2;
-  const uint32_t row_block = row / 4 + lane / 8;
-  const uint32_t first_block = column / 4 + 4 * kDraws * parity + lane % 4;
+struct alignas(kColumns > 64 ? 8 : 4) KeptEntries {
+  static constexpr int kWords = ceil_div(kColumns, 64);
 
-  uint32_t by_parity[2] = {};  // row r's bits start at 16 * r
-  uint32_t gathered[4] = {};   // 128 times the bits of two draws, for each word
-  // The backward pass has registers for only two draws at a time.
-  in_runs<kDraws, kTransposed ? 2 : kDraws>([&](int draw) {
-    const uint32_t column_block = first_block + 4 * draw;
-    const uint4 drawn =
-        philox({kTransposed ? row_block : column_block, kTransposed ? column_block : row_block,
-                source.head, source.example},
-               source.key);
-    // Words go by query and bytes by key, each as 2 * half + parity.
-    const uint32_t words[4] = {drawn.x, drawn.y, drawn.z, drawn.w};
-    uint32_t nibbles = 0;
-#pragma unroll
-    for (int w = 0; w < 4; ++w) {
-      const uint32_t tops = bytes_below(words[w], threshold);
-      if constexpr (kTransposed) {
-        nibbles |= tops >> (7 - w);
-      } else {
-        gathered[w] =
-            draw % 2 ? __dp4a(tops, 0x80402010u, gathered[w]) : __dp4a(tops, 0x08040201u, 0u);
-      }
-    }
-#pragma unroll
-    for (int p = 0; p < 2; ++p) {
-      if constexpr (kTransposed) {
-        by_parity[p] |= (nibbles >> 8 * p & 0x000f000f) << 4 * draw;
-      } else if (draw % 2) {
-        by_parity[p] |= (gathered[p] + (gathered[2 + p] << 16)) >> 7 << 4 * (draw - 1);
-      }
-    }
-  });
-  const uint32_t own = parity ? by_parity[1] : by_parity[0];
-  const uint32_t received = __shfl_xor_sync(~0u, parity ? by_parity[0] : by_parity[1], 4);
-  const uint32_t early = parity ? received : own, late = parity ? own : received;
-  return {(early & 0xffff) | (late & 0xffff) << kOwnBits, early >> 16 | late >> 16 << kOwnBits};
-}
+  uint32_t words[kWords];
+
+  // For a warp's 16 rows from (row, column) on. Two lanes with neighbouring rows need the same
+  // draws, a different half of each. So each makes half of the draws, and they swap bits.
+  static JF_DEVICE KeptEntries draw(const Dropout& dropout, const DrawSource& source, uint32_t row,
+                                    uint32_t column) {
+    const uint32_t lane = lane_index(), parity = lane / 4 % 2;
+    const auto block = [&](int tile) {
+      const uint32_t down = row / 4 + lane / 8;
+      const uint32_t across = column / 64 * 16 + 4 * (tile + parity) + lane % 4;
+      return philox(
+          {source.head, kTransposed ? down : across, source.example, kTransposed ? across : down},
+          source.key);
+    };
+    constexpr uint32_t kEvenRows = kTransposed ? 0x55555555 : 0x33333333;
+    const uint32_t of_own_row = parity ? ~kEvenRows : kEvenRows;
+    KeptEntries kept;
+    // The backward pass has registers for only two draws at a time.
+    in_runs<kWords, kTransposed ? 1 : kWords>([&](int word) {
+      const uint32_t own = kept_bits(block(4 * word), block(4 * word + 2), dropout);
+      const uint32_t other = __shfl_xor_sync(~0u, own, 4);
+      const uint32_t moved = __funnelshift_r(other, other, parity ? kRowStep : -kRowStep);
+      kept.words[word] = (own & of_own_row) | (moved & ~of_own_row);
+    });
+    if (kColumns < 64) kept.words[0] >>= place(0, column % 64 / 4);
+    return kept;
+  }
+
+  JF_DEVICE bool has(int r, int c) const { return words[c / 16] >> place(r, c % 16) & 1; }
+
+  template <typename Fragment>
+  JF_DEVICE void zero_others(Fragment& fragment) const {
+    fragment.for_each([&](float& entry, int r, int c) { entry = has(r, c) ? entry : 0; });
+  }
+
+ private:
+  static constexpr int kRowStep = kTransposed ? 1 : 2;
+
+  // A draw's bits go by key half, query half, query parity and key parity. The row's parity is the
+  // same for all of a lane's entries, so that place tells two tiles of columns apart.
+  static JF_DEVICE int place(int r, int c) {
+    const int half = c / 2 % 2;
+    return c / 8 * 16 + c / 4 % 2 * kRowStep +
+           (kTransposed ? 8 * r + 4 * half + 2 * (c % 2) : 8 * half + 4 * r + c % 2);
+  }
+};
 
 }  // namespace jax_fused

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "kernels/attention/sequence.cuh"
+#include "kernels/common/fragment.cuh"
 #include "kernels/common/pack.cuh"
-#include "kernels/sm90/warpgroup.cuh"
 
 namespace jax_fused {
 
@@ -14,6 +14,59 @@ JF_DEVICE void squash(Fragment& scores, float scale_over_cap) {
     asm("tanh.approx.f32 %0, %1;" : "=f"(score) : "f"(score * scale_over_cap));
   });
 }
+
+#ifndef DEG
+#define DEG 7
+#define DROP 1
+#endif
+// The cap as a polynomial, for scores that are well below it, as nearly all are. That spares the
+// special-function unit, which the exponentials keep busy. It is good to 2^-16 of its value.
+class MildCap {
+ public:
+  MildCap() = default;
+
+  // `unit` is the cap in base 2.
+  JF_DEVICE MildCap(float scale_over_cap, float unit) {
+    // The two bounds keep the powers within float32.
+    reach_ = scale_over_cap > 1024 ? 0 : fminf(0.75f * reciprocal(scale_over_cap), 16384);
+    const float square = scale_over_cap * scale_over_cap, slope = scale_over_cap * unit;
+    terms_ = {slope, -0.33286116f * slope * square, 0.12802247f * slope * square * square,
+              -0.03606342f * slope * square * square * square};
+  }
+
+  // For a whole warp. `tops` are the greatest scores of a thread's rows.
+  template <typename Fragment>
+  JF_DEVICE bool reaches(const Fragment& scores, float2 tops) const {
+    // Taken as unsigned, the greatest bits are those of the most negative score.
+    uint32_t lowest[2] = {};
+#pragma unroll
+    for (int i = 0; i < 2 * Fragment::kPerRow; i += 2) {
+      lowest[i / 2 % 2] = __vimax3_u32(lowest[i / 2 % 2], __float_as_uint(scores.values[i]),
+                                       __float_as_uint(scores.values[i + 1]));
+    }
+    const float depth = -__uint_as_float(max(lowest[0], lowest[1]));
+    return __all_sync(~0u, fmaxf(fmaxf(tops.x, tops.y), depth) < reach_);
+  }
+
+  // A base-2 logit, less `base`.
+  JF_DEVICE float operator()(float score, float base) const {
+    const float square = score * score;
+#if DEG == 5
+    const float factor = fmaf(fmaf(terms_.z, square, terms_.y), square, terms_.x);
+#elif DEG == 7
+    const float factor =
+        fmaf(fmaf(fmaf(terms_.w, square, terms_.z), square, terms_.y), square, terms_.x);
+#else
+    float factor = terms_.x;
+    asm("tanh.approx.f32 %0, %1;" : "=f"(score) : "f"(score * terms_.y));
+#endif
+    return fmaf(score, factor, -base);
+  }
+
+ private:
+  float4 terms_;
+  float reach_;
+};
 
 // Calls visit(entry, distance): the query's position minus the key's, or its negative.
 template <typename Fragment, bool kTransposed, typename Visit>
@@ -64,7 +117,7 @@ JF_DEVICE void add_bias_of(Fragment& logits, const TiledTable& table,
                                                      at.query() + Fragment::row(0), at.key()) +
                            Fragment::column(0);
     const int64_t to_second = table.rows.query_stride ? 8 * int64_t{table.width} : 0;
-    in_runs<Fragment::kPerRow, 64 / sizeof(Element)>([&](int i) {
+    in_runs<Fragment::kRows * Fragment::kPerRow / 2, 64 / sizeof(Element)>([&](int i) {
       const int r = 2 * i / Fragment::kPerRow, c = 2 * i % Fragment::kPerRow;
       Pack<Element, 2> pair;
       pair.load(first + r * to_second + 4 * c);
@@ -77,6 +130,11 @@ JF_DEVICE void add_bias_of(Fragment& logits, const TiledTable& table,
 // In base 2, and 0 without ALiBi.
 JF_DEVICE float slope_of(const AttentionInputs& inputs, int batch, int head) {
   return inputs.slopes.data ? entry_of<float>(inputs.slopes, batch, head) * kLog2E : 0;
+}
+
+// In base 2, and -inf without sinks.
+JF_DEVICE float sink_of(const AttentionInputs& inputs, int batch, int head) {
+  return inputs.sinks.data ? entry_of<float>(inputs.sinks, batch, head) * kLog2E : -kInfinity<float>;
 }
 
 // Makes base-2 logits of `unit * scores` and ALiBi.
@@ -99,11 +157,21 @@ JF_DEVICE void add_bias(Fragment& logits, const TiledTable& bias, const Corner<k
                              [&](auto type) { add_bias_of<decltype(type)>(logits, bias, at); });
 }
 
+// All of the above at once.
+template <typename Fragment>
+JF_DEVICE void make_logits(Fragment& scores, const AttentionInputs& inputs, float scale_over_cap,
+                           float unit, float slope, const Corner<false>& at) {
+  if (inputs.soft_cap != 0) squash(scores, scale_over_cap);
+  scale_with_alibi(scores, unit, slope, at);
+  if (inputs.bias.rows.data != nullptr) add_bias(scores, inputs.bias, at);
+}
+
 // Brings a warp's 16 rows of the bias on into the L1 cache, while their scores are made.
-template <int kColumns>
+template <typename Fragment>
 JF_DEVICE void touch_bias(const TiledTable& bias, const Corner<false>& at) {
-  const int lane = sm90::lane_index();
-  const int query = at.query() + sm90::warp_in_group() * sm90::kWarpRows + lane / 2;
+  constexpr int kColumns = 4 * Fragment::kPerRow;
+  const int lane = lane_index();
+  const int query = at.query() + Fragment::first_row_of_warp() + lane / 2;
   const int key = at.key() + lane % 2 * kColumns / 2;
   const auto touch = [](const void* address) {
     asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
@@ -150,7 +218,7 @@ JF_DEVICE void add_term_gradients(Fragment& d_logits, const AttentionBackwardPar
                 [&](float& d_logit, float distance) { sum = with_alibi(sum, d_logit, distance); });
     sum = across(sum, kWarpSize);
     float* d_slopes = static_cast<float*>(const_cast<void*>(params.d_slopes.data));
-    if (sm90::lane_index() == 0)
+    if (lane_index() == 0)
       atomicAdd(d_slopes + params.d_slopes.row(at.sequence.batch, at.head, 0), sum);
   }
   const TiledTable& d_bias = params.d_bias;
@@ -162,7 +230,7 @@ JF_DEVICE void add_term_gradients(Fragment& d_logits, const AttentionBackwardPar
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const float sum = across(sums[r], 4);
-      if (sm90::lane_index() % 4 == 0) atomicAdd(row + Fragment::row(r), sum);
+      if (lane_index() % 4 == 0) atomicAdd(row + Fragment::row(r), sum);
     }
   } else {
     by_table_row<float, Fragment>(d_bias, at, [&](int c, float* address) {

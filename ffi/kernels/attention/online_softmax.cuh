@@ -5,27 +5,57 @@
 
 namespace jax_fused {
 
+// A scale that is safe for hidden scores: -inf times 0 is NaN.
+JF_DEVICE float positive(float scale) { return fmaxf(fabsf(scale), 1e-30f); }
+
 class OnlineSoftmax {
  public:
   // What the earlier tiles' output must be multiplied by.
   struct Correction {
     float factors[2];
     bool is_needed;  // by any lane of the warp
+
+    template <typename Fragment>
+    JF_DEVICE void apply(Fragment& output) const {
+      output.for_each([&](float& sum, int r, int) { sum *= factors[r]; });
+    }
   };
+
+  // After this no tile need be called the first.
+  JF_DEVICE void clear() {
+    top_[0] = top_[1] = -kInfinity<float>;
+    total_[0] = total_[1] = 0;
+  }
+
+  // The greatest entry of each of a thread's rows.
+  template <typename Fragment>
+  static JF_DEVICE float2 tops_of(const Fragment& scores) {
+    const auto top_of = [&](int r) {
+      float tops[2] = {scores.at(r, 0), scores.at(r, 1)};
+#pragma unroll
+      for (int c = 2; c < Fragment::kPerRow; ++c) tops[c % 2] = fmaxf(tops[c % 2], scores.at(r, c));
+      return across_row(fmaxf(tops[0], tops[1]), [](float a, float b) { return fmaxf(a, b); });
+    };
+    return {top_of(0), top_of(1)};
+  }
 
   // Turns scores into weights that aren't normalised. `scale` is positive.
   template <bool kFirst, bool kBiased, typename Fragment>
   JF_DEVICE Correction absorb(Fragment& scores, float scale) {
+    return absorb<kFirst, kBiased>(scores, tops_of(scores), [scale](float score, float base) {
+      return fmaf(score, scale, -base);
+    });
+  }
+
+  // The same for any rising logit_less(score, base).
+  template <bool kFirst, bool kBiased, typename Fragment, typename LogitLess>
+  JF_DEVICE Correction absorb(Fragment& scores, float2 tops, const LogitLess& logit_less) {
     Correction correction;
     bool grew = false;
     float bases[2];
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      float tops[2] = {scores.at(r, 0), scores.at(r, 1)};
-#pragma unroll
-      for (int c = 2; c < Fragment::kPerRow; ++c) tops[c % 2] = fmaxf(tops[c % 2], scores.at(r, c));
-      float top =
-          scale * across_row(fmaxf(tops[0], tops[1]), [](float a, float b) { return fmaxf(a, b); });
+      float top = logit_less(r ? tops.y : tops.x, 0);
       if (kBiased && hides_row(top)) top = -kInfinity<float>;
       if constexpr (kFirst) {
         top_[r] = top;
@@ -39,7 +69,7 @@ class OnlineSoftmax {
     }
     float sums[2] = {};
     scores.for_each([&](float& score, int r, int c) {
-      score = fast_exp2(fmaf(score, scale, -bases[r]));
+      score = fast_exp2(logit_less(score, bases[r]));
       sums[r] = c == 0 ? score : sums[r] + score;
     });
 #pragma unroll

@@ -108,7 +108,7 @@ struct alignas(8) EntrySet {
   JF_DEVICE void fill_others(Fragment& fragment, float fill) const {
     static_assert(Fragment::kPerRow <= 32);
 #pragma unroll
-    for (int i = 0; i < 2 * Fragment::kPerRow; ++i) {
+    for (int i = 0; i < Fragment::kRows * Fragment::kPerRow; ++i) {
       const int r = i / Fragment::kPerRow, c = i % Fragment::kPerRow;
       if (!(rows[r] >> c & 1)) fragment.at(r, c) = fill;
     }

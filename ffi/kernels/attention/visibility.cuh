@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/attention/sequence.cuh"
+#include "kernels/common/fragment.cuh"
 
 namespace jax_fused {
 
@@ -72,6 +73,42 @@ struct Steps {
       }
     }
   }
+};
+
+// Gives a whole warp the steps that are seen one at a time, for a loop that loads ahead.
+class StepWalker {
+ public:
+  struct Step {
+    int index;
+    int sight;  // 0 after the last step
+  };
+
+  JF_DEVICE explicit StepWalker(Span span) : next_(span.begin), end_(span.end) {}
+
+  template <typename SightAt>
+  JF_DEVICE Step take(const AttentionInputs& inputs, SightAt sight_at) {
+    if (!inputs.has_map()) {
+      const int index = next_++;
+      return {index, index < end_ ? kSeen : 0};
+    }
+    uint32_t seen;
+#pragma unroll 1
+    while ((seen = __ballot_sync(~0u, sight_ != 0)) == 0) {
+      if (next_ >= end_) return {};
+      const int own = next_ + lane_index();
+      sight_ = own < end_ ? sight_at(own) : 0;
+      next_ += kWarpSize;
+    }
+    const int lane = __ffs(seen) - 1;
+    const Step step = {next_ - kWarpSize + lane, __shfl_sync(~0u, sight_, lane)};
+    if (lane_index() == lane) sight_ = 0;
+    return step;
+  }
+
+ private:
+  int next_;
+  int end_;
+  int sight_ = 0;  // of this lane's among the 32 steps before `next_`, until it is taken
 };
 
 template <typename Fragment, bool kTransposed>

@@ -6,6 +6,8 @@
 #include <atomic>
 #include <cstdint>
 
+#include "kernels/common/portable.h"
+
 namespace jax_fused {
 
 #define JF_RETURN_IF_ERROR(call)              \
@@ -35,6 +37,13 @@ class PerDevice {
   std::atomic<int> values_[kCachedDevices] = {};
 };
 
+inline cudaError_t count_multiprocessors(int* count) {
+  static PerDevice counts;
+  return counts.get(count, [](int device, int* value) {
+    return cudaDeviceGetAttribute(value, cudaDevAttrMultiProcessorCount, device);
+  });
+}
+
 struct Grid {
   int64_t blocks;
   dim3 threads;
@@ -59,6 +68,24 @@ cudaError_t launch(void (*kernel)(Parameters...), const Grid& grid, cudaStream_t
   config.attrs = &cluster;
   config.numAttrs = grid.cluster > 1;
   return cudaLaunchKernelEx(&config, kernel, arguments...);
+}
+
+// The block's shared memory, in a kernel that `launch_with` started.
+template <typename Shared>
+JF_DEVICE Shared& shared_storage() {
+  extern __shared__ __align__(1024) uint8_t shared_bytes[];
+  return *reinterpret_cast<Shared*>(shared_bytes);
+}
+
+template <typename Shared, auto kKernel, typename Job>
+cudaError_t launch_with(int64_t blocks, int threads, cudaStream_t stream, const Job& job) {
+  static PerDevice allowed;
+  int shared_bytes;
+  JF_RETURN_IF_ERROR(allowed.get(&shared_bytes, [](int, int* bytes) {
+    *bytes = sizeof(Shared);
+    return cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, *bytes);
+  }));
+  return launch(kKernel, {blocks, dim3(threads), 1, shared_bytes}, stream, job);
 }
 
 }  // namespace jax_fused

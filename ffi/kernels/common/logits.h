@@ -37,6 +37,12 @@ struct Window {
   }
 };
 
+// A log-sum-exp in base 2, in two parts: beside a large bias, one float can't hold both.
+struct alignas(8) SplitLse {
+  float top;
+  float rest;
+};
+
 template <typename Real>
 JF_HOST_DEVICE bool bias_hides(Real bias) {
   return bias <= static_cast<Real>(-1e30);

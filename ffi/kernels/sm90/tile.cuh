@@ -47,31 +47,8 @@ struct alignas(1024) SharedTile {
   }
 };
 
-// A warpgroup's 64 x kColumns sums. A thread has two rows, and two of every eight columns.
 template <int kColumns>
-struct Accumulator {
-  static constexpr int kPerRow = kColumns / 4;
-
-  float values[2 * kPerRow];
-
-  static JF_DEVICE int row(int r) { return warp_in_group() * kWarpRows + lane_index() / 4 + 8 * r; }
-  static JF_DEVICE int column(int c) { return c / 2 * 8 + lane_index() % 4 * 2 + c % 2; }
-
-  JF_DEVICE float& at(int r, int c) { return values[c / 2 * 4 + 2 * r + c % 2]; }
-  JF_DEVICE float at(int r, int c) const { return values[c / 2 * 4 + 2 * r + c % 2]; }
-
-  template <typename Visit>
-  JF_DEVICE void for_each(Visit visit) {
-#pragma unroll
-    for (int i = 0; i < 2 * kPerRow; ++i) visit(values[i], i / 2 % 2, i / 4 * 2 + i % 2);
-  }
-
-  // Keeps the compiler from moving uses of the values across a product's start or its wait.
-  JF_DEVICE void pin() {
-#pragma unroll
-    for (int i = 0; i < 2 * kPerRow; ++i) asm volatile("" : "+f"(values[i])::"memory");
-  }
-};
+using Accumulator = Sums<kColumns, kWarpgroupSize / kWarpSize>;
 
 // An Accumulator rounded to T, which has the layout of a left factor in registers.
 template <typename T, int kColumns>

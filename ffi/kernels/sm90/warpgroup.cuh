@@ -1,25 +1,13 @@
 // Warpgroups: four warps that share a tensor-core product and a register budget.
 #pragma once
 
-#include "kernels/common/portable.h"
+#include "kernels/common/fragment.cuh"
 
 namespace jax_fused::sm90 {
 
 inline constexpr int kWarpgroupSize = 128;
 inline constexpr int kWarpgroupRows = 64;
-inline constexpr int kWarpRows = 16;
 
-// Tells the compiler that all lanes agree on a value, so that it can use the uniform registers.
-JF_DEVICE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
-
-// Read anew each time. What depends on it would otherwise be kept in registers through main loops.
-JF_DEVICE uint32_t thread_index() {
-  uint32_t index;
-  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
-  return index;
-}
-
-JF_DEVICE int lane_index() { return thread_index() % kWarpSize; }
 JF_DEVICE int warp_in_group() { return thread_index() / kWarpSize % 4; }
 
 // True in one lane of a converged warp, and always the same one.

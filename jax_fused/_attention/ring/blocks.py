@@ -29,7 +29,7 @@ class BlockAttention(fused.Attention, name="ring_block"):
         return _widened(super().results(x), x)
 
     def lower_for_cuda(self, x: Arrays, devices: Sequence[jax.Device]) -> Arrays:
-        if reason := fused.why_unsuited(x):
+        if reason := fused.why_unsuited(self.options, x):
             return self.through(functools.partial(composed.with_softmax_kernel, reason=reason), x)
         return super().lower_for_cuda(x, devices)
 
@@ -46,7 +46,7 @@ class BlockBackward(fused.AttentionBackward, name="ring_block_backward"):
         return _widened(super().results(x), x)
 
     def lower_for_cuda(self, x: Arrays, devices: Sequence[jax.Device]) -> Arrays:
-        if reason := fused.why_unsuited(x):
+        if reason := fused.why_unsuited(self.options, x):
             return self.through(functools.partial(composed.with_softmax_kernel, reason=reason), x)
         return super().lower_for_cuda(x, devices)
 

@@ -2,10 +2,10 @@
 // rows, so that P and dS feed dV and dK straight from registers.
 #pragma once
 
-#include "kernels/attention/dropout.cuh"
+#include "kernels/attention/backward_rows.cuh"
 #include "kernels/attention/hopper/backward_block.cuh"
-#include "kernels/attention/hopper/backward_rows.cuh"
 #include "kernels/attention/hopper/dq_adder.cuh"
+#include "kernels/attention/score_gradients.cuh"
 
 namespace jax_fused {
 
@@ -48,13 +48,13 @@ struct Backward : BackwardBlock<T, kHeadSize> {
     JF_DEVICE void run() {
       for (;; key_at_.advance()) {
         shared_.keys.wait_full(key_at_);
-        steps_left_ = sm90::uniform(tile().steps.count);
+        steps_left_ = uniform(tile().steps.count);
         if (steps_left_ == 0) return;
         const Band band = tile().sequence.band.transposed();
         const Span whole = band.seen_by_all(first_key(), sm90::kWarpgroupRows);
         // Queries beyond the length have no weight by their terms, unless a bias there is NaN.
         const bool is_open = !kGeneral && whole.end == band.columns;
-        plain_ = {sm90::uniform(whole.begin), sm90::uniform(is_open ? INT32_MAX : whole.end)};
+        plain_ = {uniform(whole.begin), uniform(is_open ? INT32_MAX : whole.end)};
         shared_.values.wait_full(key_at_);
         take_step<true>();
         while (steps_left_ > 0) take_step<false>();
@@ -111,8 +111,8 @@ struct Backward : BackwardBlock<T, kHeadSize> {
       rounded_ds.assign(ds);
 
       const auto note_step = [&] {
-        step_.index = sm90::uniform(shared_.steps[query_at_.stage()].index);
-        step_.after = sm90::uniform(shared_.steps[query_at_.stage()].after);
+        step_.index = uniform(shared_.steps[query_at_.stage()].index);
+        step_.after = uniform(shared_.steps[query_at_.stage()].after);
       };
       if constexpr (kLags) {
         sm90::start_product(dv_, rounded_p, d_output.columns_from(0), !kFirst);
@@ -144,78 +144,42 @@ struct Backward : BackwardBlock<T, kHeadSize> {
       step_.exchange.advance();
     }
 
-    // Calls visit(r, c, term) for each entry of a Fragment, with the term of its query.
-    template <int kRun = kGeneral ? 16 : Fragment::kPerRow, typename Visit>
-    JF_DEVICE void by_query(const float* terms, Visit visit) const {
-      const float* own = terms + own_query() + Fragment::column(0);
-      in_runs<Fragment::kPerRow / 2, kRun / 2>([&](int pair) {
-        const float2 both = *reinterpret_cast<const float2*>(own + 8 * pair);
-#pragma unroll
-        for (int i = 0; i < 4; ++i) visit(i / 2, 2 * pair + i % 2, i % 2 ? both.y : both.x);
-      });
-    }
-
     // Turns the scores and dP, which are on their way, into the weights for dV, and dS.
     JF_DEVICE void make_gradients(Fragment& p, sm90::Rounded<T, kOwnQueries>& rounded_p,
-                                  Fragment& ds, const typename Tiles::RowTerms& terms) {
+                                  Fragment& ds, const RowTerms<kQueries>& terms) {
       const QueryStep& step = shared_.steps[query_at_.stage()];
-      const int where = sm90::uniform(step.query_and_sight);
+      const int where = uniform(step.query_and_sight);
       const int query = (where & ~kSightBits) + own_query();
       const auto corner = [&] {
         return Corner<true>{tile().sequence, step.head, first_key(), query};
       };
       const bool is_edge = where & kMixed || !plain_.holds(query, kOwnQueries);
-      const bool has_dropout = kGeneral && inputs().dropout.seed.data != nullptr;
-      EntrySet visible, kept;
-      if (is_edge) visible = visible_entries<Fragment>(inputs(), corner(), where);
-      if (has_dropout) {
-        const int row = first_key() + sm90::warp_in_group() * sm90::kWarpRows;
-        kept = kept_entries<kOwnQueries, true>(step.draws, inputs().dropout.threshold, row, query);
-      }
+      HiddenEntries<kOwnQueries> hidden;
+      hidden.template find<Fragment, kGeneral>(inputs(), step, corner(), where, is_edge);
       const auto finish_dp = [&] {
         sm90::finish_products<0>(p, ds);
         if (--steps_left_ == 0) shared_.values.release(key_at_);
       };
 
-      float unit = tile().scale * kLog2E;
       if constexpr (kGeneral) {
-        // The cap's slope goes straight into dS, which spares its registers.
         finish_dp();
-        if (has_dropout) kept.fill_others(ds, 0);
-        by_query(terms.delta, [&](int r, int c, float delta) {
-          ds.at(r, c) = inputs().dropout.boost * ds.at(r, c) - delta;
-        });
-        if (inputs().soft_cap != 0) {
-          squash(p, tile().scale * reciprocal(inputs().soft_cap));
-          unit = inputs().soft_cap * kLog2E;
-          if (!job_.params.wants_terms()) {
-            ds.for_each([&](float& d, int r, int c) { d *= fmaf(-p.at(r, c), p.at(r, c), 1); });
-          }
-        }
-        if (inputs().has_terms()) {
-          scale_with_alibi(p, unit, step.slope, corner());
-          if (inputs().bias.rows.data != nullptr) add_bias(p, inputs().bias, corner());
-          by_query<8>(job_.workspace.tops + int64_t{step.index} * kQueries,
-                      [&](int r, int c, float top) { p.at(r, c) -= top; });
-          unit = 1;
-        }
-      } else {
-        sm90::finish_products<1>(p);
-      }
-      by_query(terms.lse, [&](int r, int c, float lse) {
-        p.at(r, c) = fast_exp2(fmaf(p.at(r, c), unit, -lse));
-      });
-      if (is_edge) visible.fill_others(p, 0);
-      p.pin();
-      if constexpr (kGeneral) {
-        ds.for_each([&](float& d, int r, int c) { d *= p.at(r, c); });
-        if (has_dropout) kept.fill_others(p, 0);
+        const float* tops = job_.workspace.tops + int64_t{step.index} * kQueries;
+        make_score_gradients(p, ds, job_.params, step, corner(), hidden, tile().scale,
+                             {terms.lse + own_query(), terms.delta + own_query(), tops + own_query()});
         rounded_p.assign(p);
         rounded_p.pin();
         if (job_.params.wants_terms()) add_term_gradients(ds, job_.params, corner());
       } else {
+        // The weights are made while dP is still on its way.
+        const float unit = tile().scale * kLog2E;
+        sm90::finish_products<1>(p);
+        by_query<Fragment, Fragment::kPerRow>(terms.lse + own_query(), [&](int r, int c, float lse) {
+          p.at(r, c) = fast_exp2(fmaf(p.at(r, c), unit, -lse));
+        });
+        if (is_edge) hidden.visible.fill_others(p, 0);
+        p.pin();
         finish_dp();
-        by_query<16>(terms.delta, [&](int r, int c, float delta) {
+        by_query<Fragment>(terms.delta + own_query(), [&](int r, int c, float delta) {
           ds.at(r, c) = p.at(r, c) * (ds.at(r, c) - delta);
         });
         rounded_p.assign(p);
@@ -230,8 +194,8 @@ struct Backward : BackwardBlock<T, kHeadSize> {
     }
 
     JF_DEVICE void add_dq(const typename Tiles::Dq& dq, const Step& step) {
-      const int warp = sm90::uniform(threadIdx.x / kWarpSize - 4);
-      adder_.add(dq, reinterpret_cast<typename Tiles::DqPart*>(shared_.dq + warp),
+      const int warp = uniform(threadIdx.x / kWarpSize - 4);
+      adder_.add(dq, reinterpret_cast<DqPart<Tiles>*>(shared_.dq + warp),
                  step.index * kConsumerWarps + warp, tile().index, step.after);
     }
 
@@ -270,31 +234,10 @@ struct Backward : BackwardBlock<T, kHeadSize> {
         job.value.describe(in.value, shape.keys, shape.key_heads, shape.value_size, kKeys));
     JF_RETURN_IF_ERROR(job.d_output.describe(params.d_output, shape.queries, shape.heads,
                                              shape.value_size, kQueries));
-    if (job.workspace.lay_out(params.workspace, in) > params.workspace_bytes)
-      return cudaErrorInvalidValue;
-    const int chunks = params.head_chunks * params.query_chunks;
-    job.params = params;
-    job.is_even = in.is_even() && params.query_chunks == 1;
-    job.chunks = Divisor(chunks);
-    job.key_heads = Divisor(shape.key_heads);
-    job.query_chunks = Divisor(params.query_chunks);
-    job.heads_per_chunk = Divisor(shape.heads / shape.key_heads / params.head_chunks);
-    const int64_t row_bytes =
-        sizeof(T) * (shape.head_size + shape.value_size) + sizeof(float) * kHeadSize;
-    job.schedule = plan_schedule(shape.batch * shape.key_heads * chunks,
-                                 count_slots(shape.keys, in.sequences, kKeys), params.query_chunks,
-                                 row_bytes * shape.queries * job.heads_per_chunk.value(),
-                                 in.is_even(), blocks);
-
-    const Grid rows = {int64_t{shape.batch} * shape.heads * job.workspace.query_tiles,
-                       kRowsThreads};
-    JF_RETURN_IF_ERROR(
-        jax_fused::launch(prepare_backward<T, Tiles>, rows, stream, params, job.workspace));
-    JF_RETURN_IF_ERROR(
-        launch_persistent<Backward>(job, lesser(blocks, job.schedule.tiles()), stream));
-    const auto finish =
-        params.unscaled_d_query ? finish_d_query<float, Tiles> : finish_d_query<T, Tiles>;
-    return jax_fused::launch(finish, rows, stream, params, job.workspace);
+    JF_RETURN_IF_ERROR(Block::plan(job, params, blocks));
+    return launch_backward<T>(params, job.workspace, stream, [&] {
+      return launch_persistent<Backward>(job, lesser(blocks, job.schedule.tiles()), stream);
+    });
   }
 };
 

@@ -2,39 +2,21 @@
 // values, and passes the query tiles that see it, last first, each for every head of the group.
 #pragma once
 
-#include "kernels/attention/dropout.cuh"
-#include "kernels/attention/hopper/backward_job.cuh"
-#include "kernels/attention/logit_terms.cuh"
-#include "kernels/attention/store_rows.cuh"
-#include "kernels/attention/visibility.cuh"
+#include "kernels/attention/hopper/backward_tiles.cuh"
+#include "kernels/attention/hopper/head_rows.cuh"
+#include "kernels/attention/key_tile.cuh"
 
 namespace jax_fused {
 
-// A tile of keys, as the producer describes it to the consumers.
-struct KeyTile {
-  Sequence sequence;
-  int key_head;
-  int chunk;
-  int index;
-  int first_head;
-  int last_query_tile;
-  Steps steps;  // none after the block's last tile
-  float scale;
-};
-
-// What comes with each stage of queries.
-struct alignas(16) QueryStep {
-  int query_and_sight;
-  int head;
-  int index;  // in the workspace
-  int after;  // as DqAdder takes it
-  DrawSource draws;
-  float slope;
-};
-
 template <typename T, int kHeadSize>
-struct BackwardBlock {
+struct BackwardBlock : KeyTiles<T, BackwardTiles<kHeadSize>> {
   using Tiles = BackwardTiles<kHeadSize>;
+  using Base = KeyTiles<T, Tiles>;
+  using Base::describe;
+  using Base::sight_at;
+  using Base::take_head;
+  using Base::with_target;
+
   static constexpr int kKeys = Tiles::kKeys;
   static constexpr int kQueries = Tiles::kQueries;
   static constexpr bool kSplitsKeys = Tiles::kSplitsKeys;
@@ -49,19 +31,11 @@ struct BackwardBlock {
   static constexpr int kExchanges = kLags ? 3 : 2;
   static constexpr int kProducerRegisters = 40;
 
-  struct Job {
+  struct Job : BackwardWork<Tiles> {
     HeadRows query;
     HeadRows key;
     HeadRows value;
     HeadRows d_output;
-    AttentionBackwardParams params;
-    typename Tiles::Workspace workspace;
-    Schedule schedule;  // a unit is a chunk of a key head of a batch entry
-    Divisor chunks;
-    Divisor key_heads;
-    Divisor query_chunks;
-    Divisor heads_per_chunk;
-    bool is_even;
   };
 
   using Keys = sm90::SharedTile<T, kKeys, kHeadSize>;
@@ -74,8 +48,8 @@ struct BackwardBlock {
     Queries query[kQueryStages];
     Queries d_output[kOutputStages];
     Scores exchanged[kExchanges][kSplitsKeys ? 1 : 2];  // dS, and P if both warpgroups need it
-    std::conditional_t<kStagesDq, typename Tiles::DqPart, uint4> dq[kConsumerWarps];
-    typename Tiles::RowTerms terms[kQueryStages];
+    std::conditional_t<kStagesDq, DqPart<Tiles>, uint4> dq[kConsumerWarps];
+    RowTerms<kQueries> terms[kQueryStages];
     QueryStep steps[kQueryStages];
     KeyTile tile;
     KeyTile next_tile;
@@ -105,66 +79,7 @@ struct BackwardBlock {
     for (sm90::Mbarrier& exchange : shared.exchanges) exchange.init(kConsumerWarps);
   }
 
-  // Calls visit(target) with the place of a tile's dK or dV, from (row, column) on.
-  template <typename Visit>
-  static JF_DEVICE void with_target(const Job& job, const KeyTile& tile, bool is_dv, int row,
-                                    int column, Visit visit) {
-    const AttentionBackwardParams& params = job.params;
-    const AttentionShape& shape = params.inputs.shape;
-    const int key = tile.index * kKeys + row;
-    const int64_t key_index = tile.sequence.batch * shape.keys + tile.sequence.keys.start + key;
-    const auto visit_at = [&](auto* array, int slots, int slot, int size) {
-      const int64_t stride = int64_t{slots} * size;
-      visit(RowsTarget<std::remove_pointer_t<decltype(array)>>{
-          array + key_index * stride + int64_t{slot} * size + column, stride,
-          tile.sequence.keys.size - key, size - column});
-    };
-    if (params.chunks != nullptr) {
-      visit_at(params.chunks, 2 * job.chunks.template value<int>() * shape.key_heads,
-               (2 * tile.chunk + is_dv) * shape.key_heads + tile.key_head,
-               greater(shape.head_size, shape.value_size));
-    } else {
-      visit_at(static_cast<T*>(is_dv ? params.d_value : params.d_key), shape.key_heads,
-               tile.key_head, is_dv ? shape.value_size : shape.head_size);
-    }
-  }
-
-  // Turns a step into its query, and returns its head.
-  static JF_DEVICE int take_head(const Job& job, const KeyTile& tile, int& step) {
-    const int head = tile.first_head + job.heads_per_chunk.take_remainder(step);
-    step = (tile.last_query_tile - step * job.params.query_chunks) * kQueries;
-    return head;
-  }
-
-  static JF_DEVICE auto sight_at(const Job& job, const KeyTile& tile) {
-    return [&](int step) {
-      const int head = take_head(job, tile, step);
-      return sight_of(job.params.inputs, tile.sequence.batch, head, step, tile.index * kKeys);
-    };
-  }
-
-  // For a whole warp, like the next.
-  static JF_DEVICE KeyTile describe(const Job& job, Ticket ticket) {
-    const AttentionInputs& inputs = job.params.inputs;
-    const int heads = job.heads_per_chunk.template value<int>();
-    KeyTile tile;
-    int batch = ticket.unit;
-    tile.chunk = job.chunks.take_remainder(batch);
-    tile.key_head = job.key_heads.take_remainder(batch);
-    tile.index = ticket.rank;
-    tile.scale = entry_of<float>(inputs.scale, batch);
-    tile.sequence = locate(inputs, inputs.keys, kKeys, batch, tile.index);
-    int head_chunk = tile.chunk;
-    const int query_chunk = job.query_chunks.take_remainder(head_chunk);
-    tile.first_head = (tile.key_head * job.params.head_chunks + head_chunk) * heads;
-    const Span seen =
-        tile.sequence.band.transposed().seen_by_any(tile.index * kKeys, kKeys).tiles(kQueries);
-    const Interleaved own = interleaved(seen, job.query_chunks, query_chunk);
-    tile.last_query_tile = own.last;
-    tile.steps = Steps::survey(inputs, own.count * heads, sight_at(job, tile));
-    return tile;
-  }
-
+  // For a whole warp.
   static JF_DEVICE void write_if_empty(const Job& job, Ticket ticket) {
     const KeyTile tile = describe(job, ticket);
     if (tile.steps.count > 0) return;
@@ -201,7 +116,7 @@ struct BackwardBlock {
       }
       shared_.keys.wait_empty(key_at_);
       if (sm90::elect_one()) {
-        shared_.tile.steps.count = 0;
+        shared_.tile.steps.count = 0;  // tells the consumers to end
         shared_.keys.expect(key_at_, 0);
       }
     }
@@ -222,42 +137,23 @@ struct BackwardBlock {
                     [&](int) { shared_.tile = next(); });
     }
 
-    // One more than the last key tile before this one that the queries see, or 0.
-    JF_DEVICE int last_visitor(int head, int query) const {
-      const Sequence& sequence = next().sequence;
-      const int first = sequence.band.seen_by_any(query, kQueries).begin / kKeys;
-#pragma unroll 1
-      for (int end = next().index; end > first; end -= kWarpSize) {
-        const int own = end - 1 - sm90::lane_index();
-        const uint32_t seen = __ballot_sync(
-            ~0u,
-            own >= first && sight_of(job_.params.inputs, sequence.batch, head, query, own * kKeys));
-        if (seen != 0) return end + 1 - __ffs(seen);
-      }
-      return 0;
-    }
-
     JF_DEVICE void load_queries(int head, int query, int sight) {
       const AttentionInputs& inputs = job_.params.inputs;
       const Sequence& sequence = next().sequence;
-      const int after = job_.params.reproducible ? last_visitor(head, query) : 0;
+      const QueryStep step = Base::describe_step(job_, next(), head, query, sight);
       const int key = next().index * kKeys;
-      const DrawSource draws =
-          inputs.dropout.seed.data ? DrawSource::of(inputs.dropout, sequence, head) : DrawSource{};
-      const float slope = slope_of(inputs, sequence.batch, head);
       prefetch_bias(inputs, sequence.batch, head, {query, query + kQueries}, {key, key + kKeys});
       const RowsPlace place = {sequence.batch, head, query, sequence.queries.start,
                                sequence.band.rows};
       shared_.queries.wait_empty(query_at_);
       if (sm90::elect_one()) {
-        constexpr int kTermBytes = sizeof(typename Tiles::RowTerms);
+        constexpr int kTermBytes = sizeof(RowTerms<kQueries>);
         const int stage = query_at_.stage();
-        const int index = job_.workspace.index(inputs.shape, sequence, head, query / kQueries);
-        shared_.steps[stage] = {query + sight, head, index, after, draws, slope};
+        shared_.steps[stage] = step;
         sm90::Mbarrier& barrier =
             shared_.queries.expect(query_at_, job_.query.template bytes<Queries>() + kTermBytes);
         job_.query.load(shared_.query[stage], place, barrier);
-        sm90::load_bytes(&shared_.terms[stage], job_.workspace.terms + index, kTermBytes, barrier);
+        sm90::load_bytes(&shared_.terms[stage], job_.workspace.terms + step.index, kTermBytes, barrier);
       }
       query_at_.advance();
       job_.d_output.feed(shared_.d_outputs, d_output_at_, shared_.d_output, place);

@@ -15,6 +15,7 @@ class DrawnAhead {
 
  public:
   using Place = sm90::Cursor<kStages>;
+  using Kept = KeptEntries<kKeys, false>;
 
   JF_DEVICE void init() {
     pipeline_.init(kConsumerWarps);
@@ -31,25 +32,26 @@ class DrawnAhead {
     at.advance();
   }
 
-  // For the spare warps. Each takes the parts of some of the consumers' warps.
-  JF_DEVICE void serve(int threshold, int spare_warp) {
+  // For the spare warps, which take the parts of the consumers' warps in turn.
+  JF_DEVICE void serve(const Dropout& dropout, int warp) {
     for (Place at;; at.advance()) {
       pipeline_.wait_full(at);
       const Request request = requests_[at.stage()];
       if (request.query < 0) return;
 #pragma unroll 1
-      for (int warp = spare_warp; warp < kConsumerWarps; warp += kSpareWarps) {
-        kept_[at.stage()][warp * kWarpSize + sm90::lane_index()] = kept_entries<kKeys, false>(
-            request.source, threshold, request.query + warp * sm90::kWarpRows, request.key);
+      for (; warp < kConsumerWarps; warp += kSpareWarps) {
+        kept_[at.stage()][warp * kWarpSize + lane_index()] = Kept::draw(
+            dropout, request.source, request.query + warp * kWarpRows, request.key);
       }
+      warp -= kConsumerWarps;
       drawn_[at.stage()].arrive();
     }
   }
 
   // For the consumers.
-  JF_DEVICE EntrySet take(Place at) {
+  JF_DEVICE Kept take(Place at) {
     drawn_[at.stage()].wait(at.parity());
-    const EntrySet kept = kept_[at.stage()][sm90::thread_index() - sm90::kWarpgroupSize];
+    const Kept kept = kept_[at.stage()][thread_index() - sm90::kWarpgroupSize];
     pipeline_.release(at);
     return kept;
   }
@@ -61,7 +63,7 @@ class DrawnAhead {
     int key;
   };
 
-  EntrySet kept_[kStages][kConsumerWarps * kWarpSize];
+  Kept kept_[kStages][kConsumerWarps * kWarpSize];
   Request requests_[kStages];
   sm90::Pipeline<kStages, sm90::Readers::kLanes> pipeline_;
   sm90::Mbarrier drawn_[kStages];

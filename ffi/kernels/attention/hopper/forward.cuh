@@ -2,7 +2,6 @@
 #pragma once
 
 #include "kernels/attention/hopper/forward_block.cuh"
-#include "kernels/attention/online_softmax.cuh"
 
 namespace jax_fused {
 
@@ -38,9 +37,7 @@ struct Forward : ForwardBlock<T, kHeadSize, kGeneral> {
           start_step(accumulate);
           const OnlineSoftmax::Correction correction = take_softmax<false, 1>();
           finish_output();
-          if (correction.is_needed) {
-            output_.for_each([&](float& sum, int r, int) { sum *= correction.factors[r]; });
-          }
+          if (correction.is_needed) correction.apply(output_);
           weights_.assign(scores_);
           accumulate = true;
         }
@@ -82,12 +79,12 @@ struct Forward : ForwardBlock<T, kHeadSize, kGeneral> {
 
     JF_DEVICE bool open_tile() {
       shared_.queries.wait_full(query_at());
-      steps_left_ = sm90::uniform(tile().steps.count);
-      scale_ = has_terms() ? 1 : fmaxf(fabsf(tile().unit), 1e-30f);  // -inf times 0 is NaN
+      steps_left_ = uniform(tile().steps.count);
+      scale_ = has_terms() ? 1 : positive(tile().unit);
       const Span whole = flips_scores() ? Span{}
                                         : tile().sequence.band.seen_by_all(tile().row + row_,
                                                                            sm90::kWarpgroupRows);
-      plain_ = {sm90::uniform(whole.begin), sm90::uniform(whole.end)};
+      plain_ = {uniform(whole.begin), uniform(whole.end)};
       return steps_left_ > 0;
     }
 
@@ -121,7 +118,7 @@ struct Forward : ForwardBlock<T, kHeadSize, kGeneral> {
     template <bool kFirst, int kPending>
     JF_DEVICE OnlineSoftmax::Correction take_softmax() {
       // What doesn't need the scores is done while they are made.
-      const int step = sm90::uniform(shared_.steps[key_at().stage()]);
+      const int step = uniform(shared_.steps[key_at().stage()]);
       const int key = step & ~kSightBits;
       const auto corner = [&] {
         return Corner<false>{tile().sequence, tile().head, tile().row + row_, key};
@@ -130,12 +127,26 @@ struct Forward : ForwardBlock<T, kHeadSize, kGeneral> {
       EntrySet visible;
       if (is_edge) visible = visible_entries<Scores>(inputs(), corner(), step);
       if (kGeneral && inputs().bias.rows.data != nullptr)
-        touch_bias<kKeys>(inputs().bias, corner());
+        touch_bias<Scores>(inputs().bias, corner());
+      typename DrawnAhead<kKeys>::Kept kept;
+      if (Block::has_dropout(job_)) kept = shared_.dropout.take({step_});
+      const bool is_only_capped = has_cap() && !has_terms() && !Block::has_dropout(job_) && !is_edge;
+      MildCap cap;
+      if (is_only_capped) cap = tile().mild_cap;
 
       sm90::finish_products<kPending>(scores_);
       shared_.keys.release(key_at());
       if (--steps_left_ == 0) {
         shared_.queries.release(query_at());
+      }
+      const auto finished = [&](OnlineSoftmax::Correction correction) {
+        scores_.pin();
+        return correction;
+      };
+      if (is_only_capped) {
+        const float2 tops = OnlineSoftmax::tops_of(scores_);
+        if (DEG == 0 || cap.reaches(scores_, tops))
+          return finished(softmax_.template absorb<kFirst, false>(scores_, tops, cap));
       }
       if (has_cap()) squash(scores_, tile().scale_over_cap);
       if (has_terms()) {
@@ -149,23 +160,23 @@ struct Forward : ForwardBlock<T, kHeadSize, kGeneral> {
         if (flips_scores()) scores_.for_each([](float& score, int, int) { score = -score; });
         visible.fill_others(scores_, -kInfinity<float>);
       }
+#if DROP == 0
       const auto correction = softmax_.template absorb<kFirst, kGeneral>(scores_, scale_);
-      if (Block::has_dropout(job_)) shared_.dropout.take({step_}).fill_others(scores_, 0);
+      if (Block::has_dropout(job_)) kept.zero_others(scores_);
+      return finished(correction);
+#else
+      if (!Block::has_dropout(job_))
+        return finished(softmax_.template absorb<kFirst, kGeneral>(scores_, scale_));
+      // A softmax of its own lets the dropping fill the gaps between the exponentials.
       scores_.pin();
-      return correction;
+      const auto correction = softmax_.template absorb<kFirst, kGeneral>(scores_, scale_);
+      kept.zero_others(scores_);
+      return finished(correction);
+#endif
     }
 
     JF_DEVICE void write(const QueryTile& tile, const OnlineSoftmax& softmax) {
-      float factors[2];
-#pragma unroll
-      for (int r = 0; r < 2; ++r) {
-        const int row = row_ + Scores::row(r);
-        SplitLse lse;
-        factors[r] = softmax.finish(r, Block::sink_of(tile, row), lse);
-        if (kGeneral) factors[r] *= inputs().dropout.boost;
-        if (threadIdx.x % 4 == 0) Block::write_lse(job_, tile, row, lse);
-      }
-      store_rows(output_, factors, Block::output_of(job_, tile, row_));
+      Block::write(job_, tile, row_, softmax, output_);
       // Shows ptxas that the lanes meet again. It would else keep the main loop's descriptors out
       // of the uniform registers, and fetch each one between two products.
       __syncwarp();
@@ -198,18 +209,12 @@ struct Forward : ForwardBlock<T, kHeadSize, kGeneral> {
         job.key.describe(in.key, shape.keys, shape.key_heads, shape.head_size, kKeys));
     JF_RETURN_IF_ERROR(
         job.value.describe(in.value, shape.keys, shape.key_heads, shape.value_size, kKeys));
-    job.params = params;
-    job.is_even = in.is_even();
-    job.heads = Divisor(shape.heads);
-    job.group = Divisor(shape.heads / shape.key_heads);
-    job.query_tiles = count_slots(shape.queries, in.sequences, kQueries);
-    const int64_t key_head_bytes = sizeof(T) * shape.keys * (shape.head_size + shape.value_size);
-    job.schedule = plan_schedule(shape.batch * shape.heads, job.query_tiles, job.group.value(),
-                                 key_head_bytes, job.is_even, blocks);
-    if (job.is_even || job.schedule.tiles() <= blocks) {
-      job.params.counter = nullptr;
-    } else {
-      JF_RETURN_IF_ERROR(cudaMemsetAsync(params.counter, 0, sizeof(int), stream));
+    Block::plan(job, params, blocks);
+    job.counter = nullptr;
+    if (!job.is_even && job.schedule.tiles() > blocks) {
+      if (params.workspace_bytes < sizeof(int)) return cudaErrorInvalidValue;
+      job.counter = static_cast<int*>(params.workspace);
+      JF_RETURN_IF_ERROR(cudaMemsetAsync(job.counter, 0, sizeof(int), stream));
     }
     return launch_persistent<Forward>(job, lesser(blocks, job.schedule.tiles()), stream);
   }

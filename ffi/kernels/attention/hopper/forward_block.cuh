@@ -5,44 +5,31 @@
 #include "kernels/attention/hopper/drawn_ahead.cuh"
 #include "kernels/attention/hopper/head_rows.cuh"
 #include "kernels/attention/hopper/persistent.cuh"
-#include "kernels/attention/logit_terms.cuh"
-#include "kernels/attention/store_rows.cuh"
-#include "kernels/attention/visibility.cuh"
+#include "kernels/attention/query_tile.cuh"
 
 namespace jax_fused {
 
-struct ForwardJob {
+struct ForwardJob : ForwardWork {
   HeadRows query;
   HeadRows key;
   HeadRows value;
-  AttentionParams params;
-  Schedule schedule;  // a unit is a query head of a batch entry
-  Divisor heads;
-  Divisor group;
-  int query_tiles;
-  bool is_even;
+  int* counter;
 };
 
-// A tile of queries, as the producer describes it to the consumers.
-struct QueryTile {
-  Sequence sequence;
-  int head;
-  int key_head;
-  int row;
-  int last_key;  // the first key of the last key tile in the band
-  Steps steps;   // none after the block's last tile
-  float scale_over_cap;
-  float unit;  // what makes base-2 logits of the scores, once they are capped
-  float slope;
-  DrawSource draws;
-  float sink;  // in base 2
-};
+template <typename T, int kHeadSize, bool kGeneral>
+using HopperQueryTiles = QueryTiles<T, kConsumerGroups * sm90::kWarpgroupRows,
+                                    kHeadSize <= 128 ? 128 : 64, kGeneral>;
 
 // `kGeneral` adds the branches, and the registers, for a cap, ALiBi, a bias and dropout.
 template <typename T, int kHeadSize, bool kGeneral>
-struct ForwardBlock {
-  static constexpr int kQueries = kConsumerGroups * sm90::kWarpgroupRows;
-  static constexpr int kKeys = kHeadSize <= 128 ? 128 : 64;
+struct ForwardBlock : HopperQueryTiles<T, kHeadSize, kGeneral> {
+  using Tiles = HopperQueryTiles<T, kHeadSize, kGeneral>;
+  using Tiles::describe;
+  using Tiles::has_dropout;
+  using Tiles::kKeys;
+  using Tiles::kQueries;
+  using Tiles::sight_at;
+
   // As many as fit in shared memory.
   static constexpr int kQueryStages = kHeadSize <= 128 ? 2 : 1;
   static constexpr int kStages = kHeadSize == 64 ? 4 : 2;
@@ -82,77 +69,18 @@ struct ForwardBlock {
     if (has_dropout(job)) shared.dropout.init();
   }
 
-  static JF_DEVICE bool has_dropout(const Job& job) {
-    return kGeneral && job.params.inputs.dropout.seed.data != nullptr;
-  }
-
   static JF_DEVICE void use_spare_warp(const Job& job, Shared& shared, int warp) {
-    if (has_dropout(job)) shared.dropout.serve(job.params.inputs.dropout.threshold, warp);
+    if (has_dropout(job)) shared.dropout.serve(job.params.inputs.dropout, warp);
   }
 
-  // The index of a row of the output, and of the log-sum-exp.
-  static JF_DEVICE int row_index(const Job& job, const QueryTile& tile, int row) {
-    const AttentionShape& shape = job.params.inputs.shape;
-    const int query = tile.sequence.queries.start + tile.row + row;
-    return (tile.sequence.batch * shape.queries + query) * shape.heads + tile.head;
-  }
-
-  static JF_DEVICE RowsTarget<T> output_of(const Job& job, const QueryTile& tile, int row) {
-    const AttentionShape& shape = job.params.inputs.shape;
-    return {
-        static_cast<T*>(job.params.output) + int64_t{row_index(job, tile, row)} * shape.value_size,
-        int64_t{shape.heads} * shape.value_size, tile.sequence.queries.size - tile.row - row,
-        shape.value_size};
-  }
-
-  static JF_DEVICE float sink_of(const QueryTile& tile, int row) {
-    return tile.row + row < tile.sequence.band.rows ? tile.sink : -kInfinity<float>;
-  }
-
-  static JF_DEVICE void write_lse(const Job& job, const QueryTile& tile, int row, SplitLse lse) {
-    if (tile.row + row >= tile.sequence.queries.size) return;
-    const int index = row_index(job, tile, row);
-    if (job.params.lse != nullptr) job.params.lse[index] = (lse.top + lse.rest) * (1 / kLog2E);
-    if (job.params.split_lse != nullptr) job.params.split_lse[index] = lse;
-  }
-
-  static JF_DEVICE auto sight_at(const Job& job, const QueryTile& tile) {
-    return [&](int step) {
-      return sight_of(job.params.inputs, tile.sequence.batch, tile.head, tile.row,
-                      tile.last_key - step * kKeys);
-    };
-  }
-
-  // For a whole warp, like the next.
-  static JF_DEVICE QueryTile describe(const Job& job, Ticket ticket) {
-    const AttentionInputs& inputs = job.params.inputs;
-    QueryTile tile;
-    int batch = ticket.unit, index = job.query_tiles - 1 - ticket.rank;
-    tile.head = job.heads.take_remainder(batch);
-    tile.key_head = job.group.quotient(tile.head);
-    const float scale = entry_of<float>(inputs.scale, batch);
-    tile.unit = (kGeneral && inputs.soft_cap != 0 ? inputs.soft_cap : scale) * kLog2E;
-    tile.scale_over_cap = kGeneral ? scale * reciprocal(inputs.soft_cap) : 0;
-    tile.slope = kGeneral ? slope_of(inputs, batch, tile.head) : 0;
-    tile.sink = inputs.sinks.data ? entry_of<float>(inputs.sinks, batch, tile.head) * kLog2E
-                                  : -kInfinity<float>;
-    tile.sequence = locate(inputs, inputs.queries, kQueries, batch, index);
-    tile.draws =
-        has_dropout(job) ? DrawSource::of(inputs.dropout, tile.sequence, tile.head) : DrawSource{};
-    tile.row = index * kQueries;
-    const Span key_tiles = tile.sequence.band.seen_by_any(tile.row, kQueries).tiles(kKeys);
-    tile.last_key = (key_tiles.end - 1) * kKeys;
-    tile.steps = Steps::survey(inputs, key_tiles.end - key_tiles.begin, sight_at(job, tile));
-    return tile;
-  }
-
+  // For a whole warp.
   static JF_DEVICE void write_if_empty(const Job& job, Ticket ticket) {
     const QueryTile tile = describe(job, ticket);
     if (tile.steps.count > 0) return;
-    output_of(job, tile, 0).clear(kQueries);
+    Tiles::output_of(job, tile, 0).clear(kQueries);
 #pragma unroll 1
-    for (int row = sm90::lane_index(); row < kQueries; row += kWarpSize)
-      write_lse(job, tile, row, {sink_of(tile, row), 0});
+    for (int row = lane_index(); row < kQueries; row += kWarpSize)
+      Tiles::write_lse(job, tile, row, {Tiles::sink_of(tile, row), 0});
   }
 
   class Producer {
@@ -161,7 +89,7 @@ struct ForwardBlock {
 
     // Values follow their keys by one step, in the order in which the consumers need them.
     JF_DEVICE void run() {
-      TurnTaker turns(job_.params.counter);
+      TurnTaker turns(job_.counter);
       for (int turn; (turn = turns.take()) < job_.schedule.tiles();) {
         const QueryTile& tile = keep(describe(job_, job_.schedule.at(turn)));
         int left = tile.steps.count;
@@ -180,7 +108,7 @@ struct ForwardBlock {
       }
       load_owed_values();
       if (has_dropout(job_)) shared_.dropout.request(dropout_at_, {}, -1, 0);
-      keep(QueryTile{});
+      keep(QueryTile{});  // a tile of no steps tells the consumers to end
       shared_.queries.wait_empty(query_at_);
       if (sm90::elect_one()) shared_.queries.expect(query_at_, 0);
     }

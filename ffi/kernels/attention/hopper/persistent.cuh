@@ -16,13 +16,6 @@ inline constexpr int kConsumerWarps = 4 * kConsumerGroups;
 inline constexpr int kSpareWarps = 3;
 inline constexpr int kPersistentThreads = (1 + kConsumerGroups) * sm90::kWarpgroupSize;
 
-template <typename Shared>
-JF_DEVICE Shared& shared_storage() {
-  static_assert(sizeof(Shared) <= kMaxSharedBytes);
-  extern __shared__ __align__(1024) uint8_t shared_bytes[];
-  return *reinterpret_cast<Shared*>(shared_bytes);
-}
-
 // Gives the loading warp its block's turns in a Schedule: from a counter that all blocks share, or
 // with none by going round.
 class TurnTaker {
@@ -33,25 +26,18 @@ class TurnTaker {
   JF_DEVICE void ask() {
     if (counter_ == nullptr) {
       turn_ = round_++ * gridDim.x + blockIdx.x;
-    } else if (sm90::lane_index() == 0) {
+    } else if (lane_index() == 0) {
       turn_ = atomicAdd(counter_, 1);
     }
   }
 
-  JF_DEVICE int take() const { return sm90::uniform(turn_); }
+  JF_DEVICE int take() const { return uniform(turn_); }
 
  private:
   int* counter_;
   int round_ = 0;
   int turn_ = 0;
 };
-
-inline cudaError_t count_multiprocessors(int* count) {
-  static PerDevice counts;
-  return counts.get(count, [](int device, int* value) {
-    return cudaDeviceGetAttribute(value, cudaDevAttrMultiProcessorCount, device);
-  });
-}
 
 // `Kernel` has the types Job, Shared, Producer and Consumer, and the functions used here.
 template <typename Kernel>
@@ -64,7 +50,7 @@ __global__ void __launch_bounds__(kPersistentThreads, 1)
     sm90::Mbarrier::publish_inits();
   }
   __syncthreads();
-  const int warp = sm90::uniform(threadIdx.x / kWarpSize);
+  const int warp = uniform(threadIdx.x / kWarpSize);
   if (warp < 4) {
     sm90::shrink_registers<Kernel::kProducerRegisters>();
     if (warp == 0) return typename Kernel::Producer(job, shared).run();
@@ -83,15 +69,9 @@ __global__ void __launch_bounds__(kPersistentThreads, 1)
 
 template <typename Kernel>
 cudaError_t launch_persistent(const typename Kernel::Job& job, int blocks, cudaStream_t stream) {
-  static PerDevice allowed;
-  int shared_bytes;
-  JF_RETURN_IF_ERROR(allowed.get(&shared_bytes, [](int, int* bytes) {
-    *bytes = sizeof(typename Kernel::Shared);
-    return cudaFuncSetAttribute(persistent<Kernel>, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                *bytes);
-  }));
-  const Grid grid = {blocks, kPersistentThreads, 1, shared_bytes};
-  return launch(persistent<Kernel>, grid, stream, job);
+  static_assert(sizeof(typename Kernel::Shared) <= kMaxSharedBytes);
+  return launch_with<typename Kernel::Shared, persistent<Kernel>>(blocks, kPersistentThreads, stream,
+                                                                  job);
 }
 
 }  // namespace jax_fused

@@ -1,13 +1,13 @@
 // The memory-bound kernels before and after the main one. A block takes one tile of queries.
 #pragma once
 
-#include "kernels/attention/hopper/backward_job.cuh"
+#include "kernels/attention/backward_workspace.cuh"
 #include "kernels/attention/store_rows.cuh"
+#include "kernels/common/launch.cuh"
 #include "kernels/common/row_reduce.cuh"
+#include "kernels/reduce/dkv_chunks.h"
 
 namespace jax_fused {
-
-inline constexpr int kRowsThreads = kConsumerWarps * kWarpSize;
 
 // Heads vary fastest, as they are neighbours in memory.
 template <typename Tiles>
@@ -19,7 +19,7 @@ struct BlockRows {
   int live;      // and how many lie within its length
   int64_t index;
 
-  JF_DEVICE BlockRows(const AttentionInputs& inputs, const typename Tiles::Workspace& workspace) {
+  JF_DEVICE BlockRows(const AttentionInputs& inputs, const BackwardWorkspace<Tiles>& workspace) {
     const unsigned rest = blockIdx.x / inputs.shape.heads;
     int tile = rest % workspace.query_tiles;
     head = blockIdx.x % inputs.shape.heads;
@@ -38,11 +38,11 @@ struct BlockRows {
 
 // Computes each row's terms, and zeroes what the main kernel adds to.
 template <typename T, typename Tiles>
-__global__ void __launch_bounds__(kRowsThreads)
+__global__ void __launch_bounds__(Tiles::kWarps * kWarpSize)
     prepare_backward(const __grid_constant__ AttentionBackwardParams params,
-                     const typename Tiles::Workspace workspace) {
+                     const BackwardWorkspace<Tiles> workspace) {
   constexpr int kWidth = 8, kLanes = Tiles::kHeadSize / kWidth;
-  constexpr int kRowsAtOnce = kRowsThreads / kLanes, kPasses = Tiles::kQueries / kRowsAtOnce;
+  constexpr int kRowsAtOnce = Tiles::kWarps * kWarpSize / kLanes, kPasses = Tiles::kQueries / kRowsAtOnce;
   const AttentionShape& shape = params.inputs.shape;
   const BlockRows<Tiles> rows(params.inputs, workspace);
   if (blockIdx.x == 0 && threadIdx.x == 0) *workspace.counter = 0;
@@ -77,10 +77,10 @@ __global__ void __launch_bounds__(kRowsThreads)
     d_lse[pass] = term(params.d_lse, 0);
   }
 
-  const int64_t part = rows.index * kConsumerWarps + threadIdx.x / kWarpSize;
+  const int64_t part = rows.index * Tiles::kWarps + threadIdx.x / kWarpSize;
 #pragma unroll
-  for (auto& vector : workspace.dq[part].vectors) vector[sm90::lane_index()] = {};
-  if (sm90::lane_index() == 0) workspace.progress[part] = 0;
+  for (auto& vector : workspace.dq[part].vectors) vector[lane_index()] = {};
+  if (lane_index() == 0) workspace.progress[part] = {0};
 
 #pragma unroll
   for (int pass = 0; pass < kPasses; ++pass) {
@@ -111,29 +111,62 @@ __global__ void __launch_bounds__(kRowsThreads)
 
 // Scales the summed dQ, rounds it and puts it in rows.
 template <typename Out, typename Tiles>
-__global__ void __launch_bounds__(kRowsThreads)
+__global__ void __launch_bounds__(Tiles::kWarps * kWarpSize)
     finish_d_query(const __grid_constant__ AttentionBackwardParams params,
-                   const typename Tiles::Workspace workspace) {
+                   const BackwardWorkspace<Tiles> workspace) {
   const AttentionShape& shape = params.inputs.shape;
   const BlockRows<Tiles> rows(params.inputs, workspace);
-  const auto& part = workspace.dq[rows.index * kConsumerWarps + threadIdx.x / kWarpSize];
+  const auto& part = workspace.dq[rows.index * Tiles::kWarps + threadIdx.x / kWarpSize];
   typename Tiles::Dq dq = {};
-  if (rows.live > 0) {
-#pragma unroll
-    for (int i = 0; i < Tiles::DqPart::kVectors; ++i) {
-      const float4 vector = part.vectors[i][sm90::lane_index()];
-      memcpy(dq.values + 4 * i, &vector, sizeof(vector));
-    }
-  }
+  if (rows.live > 0) part.read(dq);
   const float scale =
       params.unscaled_d_query ? 1 : entry_of<float>(params.inputs.scale, rows.batch);
-  const int group = threadIdx.x / sm90::kWarpgroupSize;
+  const int group = threadIdx.x / kWarpSize / Tiles::Dq::kWarps;
   const int row = Tiles::dq_row(group), column = Tiles::dq_column(group);
   Out* first = static_cast<Out*>(params.d_query) +
                rows.row_index(shape, rows.batch, row) * shape.head_size + column;
   store_rows<Out>(dq, {scale, scale},
                   {first, int64_t{shape.heads} * shape.head_size, rows.existing - row,
                    shape.head_size - column});
+}
+
+inline cudaError_t zero_term_gradients(const AttentionBackwardParams& params, cudaStream_t stream) {
+  for (const TiledTable& sum : {params.d_bias, TiledTable{params.d_slopes, 1}}) {
+    if (sum.rows.data == nullptr) continue;
+    const int64_t bytes = sum.rows.rows * sum.width * sizeof(float);
+    JF_RETURN_IF_ERROR(cudaMemsetAsync(const_cast<void*>(sum.rows.data), 0, bytes, stream));
+  }
+  return cudaSuccess;
+}
+
+inline cudaError_t sum_chunks(const AttentionBackwardParams& params, cudaStream_t stream) {
+  const AttentionShape& shape = params.inputs.shape;
+  DkvChunksParams sum = {};
+  sum.rows = int64_t{shape.batch} * shape.keys;
+  sum.parts = params.head_chunks * params.query_chunks;
+  sum.hidden = sum.row_stride = int64_t{shape.key_heads} * shape.larger_size();
+  sum.chunks = {params.chunks, {Divisor(1), Divisor(sum.rows)}, DType::kF32};
+  sum.dk = params.d_key;
+  sum.dv = params.d_value;
+  sum.dtype = params.inputs.query.dtype;
+  return launch_dkv_chunks(sum, stream);
+}
+
+// A whole backward pass, around launch_main().
+template <typename T, typename Tiles, typename LaunchMain>
+cudaError_t launch_backward(const AttentionBackwardParams& params,
+                            const BackwardWorkspace<Tiles>& workspace, cudaStream_t stream,
+                            LaunchMain launch_main) {
+  const AttentionShape& shape = params.inputs.shape;
+  const Grid rows = {int64_t{shape.batch} * shape.heads * workspace.query_tiles,
+                     Tiles::kWarps * kWarpSize};
+  const auto finish =
+      params.unscaled_d_query ? finish_d_query<float, Tiles> : finish_d_query<T, Tiles>;
+  JF_RETURN_IF_ERROR(zero_term_gradients(params, stream));
+  JF_RETURN_IF_ERROR(launch(prepare_backward<T, Tiles>, rows, stream, params, workspace));
+  JF_RETURN_IF_ERROR(launch_main());
+  JF_RETURN_IF_ERROR(launch(finish, rows, stream, params, workspace));
+  return params.chunks == nullptr ? cudaSuccess : sum_chunks(params, stream);
 }
 
 }  // namespace jax_fused

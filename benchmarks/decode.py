@@ -1,0 +1,69 @@
+"""Decoding: against cuDNN, and paged or partly live caches against our full contiguous one."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import jax_fused
+from benchmarks.attention import cudnn, fused
+from benchmarks.case import Case, normal
+
+CACHES = ((1, 32768), (1, 131072), (16, 8192), (64, 4096))  # batch x keys
+_HEADS, _KEY_HEADS, _SIZE = 32, 8, 128
+_PAGE_SIZE = 16
+
+
+def _contiguous(batch: int, keys: int) -> list[jax.Array]:
+    cache = (batch, keys, _KEY_HEADS, _SIZE)
+    return [normal(0, (batch, 1, _HEADS, _SIZE)), normal(1, cache), normal(2, cache)]
+
+
+def _paged(batch: int, keys: int) -> list[jax.Array]:
+    """The contiguous cache, then its shuffled pages with their tables and lengths."""
+    query, *caches = _contiguous(batch, keys)
+    tables = jax.random.permutation(jax.random.key(3), batch * keys // _PAGE_SIZE)
+    pages = [x.reshape(-1, _PAGE_SIZE, _KEY_HEADS, _SIZE)[jnp.argsort(tables)] for x in caches]
+    return [query, *caches, *pages, tables.reshape(batch, -1), jnp.full(batch, keys, jnp.int32)]
+
+
+def _partly_live(batch: int, keys: int) -> Iterator[Case]:
+    def by_lengths(query: jax.Array, key: jax.Array, value: jax.Array, live: jax.Array) -> Any:
+        return fused(query, key, value, key_value_seq_lengths=live)
+
+    def by_mask(query: jax.Array, key: jax.Array, value: jax.Array, mask: jax.Array) -> Any:
+        return fused(query, key, value, mask=mask)
+
+    def lengths() -> list[jax.Array]:
+        return [*_contiguous(batch, keys), jnp.full(batch, keys // 4, jnp.int32)]
+
+    def mask() -> list[jax.Array]:
+        live = jnp.broadcast_to(jnp.arange(keys) < keys // 4, (batch, 1, 1, keys))
+        return [*_contiguous(batch, keys), live]
+
+    for name, attend, arguments in (("lengths", by_lengths, lengths), ("mask", by_mask, mask)):
+        yield Case(
+            f"decode {batch} x {keys}, a quarter live by {name}",
+            arguments,
+            attend,
+            {"all live": fused},
+            1 / 0.4,
+            peer_arguments=functools.partial(_contiguous, batch, keys),
+        )
+
+
+def cases() -> Iterator[Case]:
+    for batch, keys in CACHES:
+        arguments = functools.partial(_contiguous, batch, keys)
+        yield Case(f"decode {batch} x {keys}", arguments, fused, {"cuDNN": cudnn}, 0.95)
+    batch, keys = CACHES[2]
+    yield Case(
+        f"decode {batch} x {keys}, shuffled pages of {_PAGE_SIZE}",
+        functools.partial(_paged, batch, keys),
+        lambda query, _, __, *paged: jax_fused.paged_attention(query, *paged, implementation="cuda"),
+        {"contiguous": lambda query, key, value, *_: fused(query, key, value)},
+        1 / 1.15,
+    )
+    yield from _partly_live(batch, keys)

@@ -1,0 +1,65 @@
+// Numbers the rows of heads that the portable kernels load. What lies beyond a length gets no
+// number, so it is never read, and may be NaN.
+#pragma once
+
+#include "kernels/attention/sequence.cuh"
+#include "kernels/sm80/tile.cuh"
+
+namespace jax_fused::portable {
+
+// Of the queries, or of an array like them whose rows have `size` entries.
+template <typename T>
+JF_DEVICE sm80::GlobalRows<T> query_rows(const AttentionShape& shape, const BatchOperand& array,
+                                         int size, const Sequence& sequence, int head, int query) {
+  const uint32_t row = array.batch(sequence.batch) * shape.queries + sequence.queries.start + query;
+  return {static_cast<const T*>(array.data), size,
+          query < sequence.band.rows ? static_cast<int>(row * shape.heads + head) : -1};
+}
+
+// Where one key lies. Making it starts the look-up of its page, so make it well before its use.
+class KeyPlace {
+ public:
+  KeyPlace() = default;
+
+  JF_DEVICE KeyPlace(const AttentionInputs& inputs, const Sequence& sequence, int key) {
+    const Pages& pages = inputs.pages;
+    if (key >= sequence.band.columns) return;
+    if (pages.tables.data == nullptr) {
+      row_ = sequence.keys.start + key;
+    } else {
+      row_ = pages.size.take_remainder(key);
+      const int table_size = pages.size.quotient(inputs.shape.keys);
+      page_ = __ldg(entries_of<int>(pages.tables, sequence.batch, table_size) + key);
+    }
+  }
+
+  template <typename T>
+  JF_DEVICE sm80::GlobalRows<T> in(const AttentionInputs& inputs, const BatchOperand& array,
+                                   int size, int batch, int key_head) const {
+    const Pages& pages = inputs.pages;
+    const uint32_t first =
+        pages.tables.data == nullptr
+            ? array.batch(batch) * inputs.shape.keys
+            : (array.batch(batch) * pages.count + clamped(page_, 0, pages.count - 1)) *
+                  pages.size.value<int>();
+    return {static_cast<const T*>(array.data), size,
+            row_ < 0 ? -1 : static_cast<int>((first + row_) * inputs.shape.key_heads + key_head)};
+  }
+
+  template <typename T>
+  JF_DEVICE sm80::GlobalRows<T> keys(const AttentionInputs& inputs, int batch, int key_head) const {
+    return in<T>(inputs, inputs.key, inputs.shape.head_size, batch, key_head);
+  }
+
+  template <typename T>
+  JF_DEVICE sm80::GlobalRows<T> values(const AttentionInputs& inputs, int batch,
+                                       int key_head) const {
+    return in<T>(inputs, inputs.value, inputs.shape.value_size, batch, key_head);
+  }
+
+ private:
+  int page_ = 0;
+  int row_ = -1;
+};
+
+}  // namespace jax_fused::portable

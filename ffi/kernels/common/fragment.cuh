@@ -1,0 +1,56 @@
+// The sums of a tensor-core product, as the threads hold them in registers.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/common/portable.h"
+
+namespace jax_fused {
+
+inline constexpr int kWarpRows = 16;
+
+// Tells the compiler that all lanes agree on a value, so that it can use the uniform registers.
+JF_DEVICE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
+
+// Read anew each time. What depends on it would otherwise be kept in registers through main loops.
+JF_DEVICE uint32_t thread_index() {
+  uint32_t index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
+
+JF_DEVICE int lane_index() { return thread_index() % kWarpSize; }
+
+// The sums of kGroupWarps warps, with 16 rows each. A thread has two rows, and two of every eight
+// columns.
+template <int kColumns, int kGroupWarps = 1>
+struct Sums {
+  static constexpr int kWarps = kGroupWarps;
+  static constexpr int kRows = 2;
+  static constexpr int kPerRow = kColumns / 4;
+
+  float values[2 * kPerRow];
+
+  static JF_DEVICE int first_row_of_warp() {
+    return kWarps == 1 ? 0 : thread_index() / kWarpSize % kWarps * kWarpRows;
+  }
+  static JF_DEVICE int row(int r) { return first_row_of_warp() + lane_index() / 4 + 8 * r; }
+  static JF_DEVICE int column(int c) { return c / 2 * 8 + lane_index() % 4 * 2 + c % 2; }
+
+  JF_DEVICE float& at(int r, int c) { return values[c / 2 * 4 + 2 * r + c % 2]; }
+  JF_DEVICE float at(int r, int c) const { return values[c / 2 * 4 + 2 * r + c % 2]; }
+
+  template <typename Visit>
+  JF_DEVICE void for_each(Visit visit) {
+#pragma unroll
+    for (int i = 0; i < 2 * kPerRow; ++i) visit(values[i], i / 2 % 2, i / 4 * 2 + i % 2);
+  }
+
+  // Keeps the compiler from moving uses of the values across this point.
+  JF_DEVICE void pin() {
+#pragma unroll
+    for (int i = 0; i < 2 * kPerRow; ++i) asm volatile("" : "+f"(values[i])::"memory");
+  }
+};
+
+}  // namespace jax_fused

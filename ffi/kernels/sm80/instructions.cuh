@@ -1,0 +1,66 @@
+// Ampere's asynchronous copies, matrix loads and products, which every later GPU has too.
+#pragma once
+
+#include "kernels/common/dtype.cuh"
+
+namespace jax_fused::sm80 {
+
+// Starts a copy of 16 bytes to shared memory. One that isn't live reads nothing and writes zeros.
+JF_DEVICE void start_copy(uint32_t to, const void* from, bool is_live) {
+  asm volatile(
+      "{ .reg .pred dead; setp.eq.u32 dead, %2, 0;"
+      "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, dead; }" ::"r"(to),
+      "l"(from), "r"(int{is_live})
+      : "memory");
+}
+
+JF_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all but the last kPending groups of this thread's copies.
+template <int kPending>
+JF_DEVICE void wait_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// Four matrices of 8 rows of 16 bytes. Each lane gives the address of one row.
+template <bool kTransposed>
+JF_DEVICE uint4 load_matrices(uint32_t address) {
+  uint4 words;
+  if constexpr (kTransposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+                 : "r"(address));
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+                 : "r"(address));
+  }
+  return words;
+}
+
+// The tensor cores would cut a float32 short, which biases every product.
+JF_DEVICE uint32_t rounded_to_tf32(float x) {
+  uint32_t bits;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+  return bits;
+}
+
+// Adds a product of 16 x 8 to four sums of each lane. Its terms take 32 bytes.
+template <typename T>
+JF_DEVICE void multiply_add(float* sums, const uint4& left, uint32_t early, uint32_t late) {
+#define JF_MMA(shape, type)                                                                       \
+  asm("mma.sync.aligned." shape ".row.col.f32." type "." type                                     \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                      \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                \
+      : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "r"(early), "r"(late))
+  if constexpr (std::is_same_v<T, f16>) {
+    JF_MMA("m16n8k16", "f16");
+  } else if constexpr (std::is_same_v<T, bf16>) {
+    JF_MMA("m16n8k16", "bf16");
+  } else {
+    JF_MMA("m16n8k8", "tf32");
+  }
+#undef JF_MMA
+}
+
+}  // namespace jax_fused::sm80

@@ -1,0 +1,219 @@
+// Tiles in shared memory and in registers, and one warp's products of them.
+//
+// A step of a product takes 32 bytes of terms. Float32 steps that sum over a tile's rows, or over
+// the columns of Sums, take their terms in the order 0, 2, 4, 6, 1, 3, 5, 7: that is how Sums hold
+// them, so that no value moves between lanes.
+#pragma once
+
+#include "kernels/common/fragment.cuh"
+#include "kernels/common/pack.cuh"
+#include "kernels/sm80/instructions.cuh"
+
+namespace jax_fused::sm80 {
+
+// What the smallest of the supported GPUs gives a block.
+inline constexpr int kMaxSharedBytes = 99 * 1024;
+
+template <typename T>
+inline constexpr int kStepTerms = 32 / sizeof(T);
+
+// Rows of `size` entries in global memory. Each lane names one by its number, or a row of zeros by
+// a negative number.
+template <typename T>
+struct GlobalRows {
+  const T* array;
+  int size;
+  int own;
+};
+
+// The 16-byte pieces of each 128 bytes are permuted by xor with the row, against bank conflicts.
+template <typename T, int kRows, int kColumns>
+struct alignas(128) SharedTile {
+  static constexpr int kPerPiece = kVectorBytes / sizeof(T);
+  static constexpr int kPieces = kColumns / kPerPiece;
+
+  uint4 pieces[kRows * kPieces];
+
+  // For a warp: starts to fill kCount rows from `row`, a multiple of that, with its lanes' first.
+  template <int kCount>
+  JF_DEVICE void load(int row, const GlobalRows<T>& from) {
+    const int column = lane() % kPieces * kPerPiece;
+    const uint32_t own = offset(row + lane() / kPieces, lane() % kPieces);
+#pragma unroll
+    for (int i = 0; i < kCount * kPieces; i += kWarpSize) {
+      const int number = __shfl_sync(~0u, from.own, i / kPieces + lane() / kPieces);
+      const int further = i % kPieces * kPerPiece;
+      const char* source = reinterpret_cast<const char*>(from.array + column + further) +
+                           uint64_t{static_cast<uint32_t>(number)} * uint32_t(from.size * sizeof(T));
+      start_copy(address(own, i / kPieces, i % kPieces), source,
+                 number >= 0 && column + further < from.size);
+    }
+  }
+
+  // For the same warp, once those copies have ended.
+  template <int kCount>
+  JF_DEVICE void settle(int row) {
+    if constexpr (!kIsHalf<T>) {
+      const uint32_t own = offset(row + lane() / kPieces, lane() % kPieces);
+#pragma unroll
+      for (int i = 0; i < kCount * kPieces; i += kWarpSize) {
+        uint4& piece = at<uint4>(own, i / kPieces, i % kPieces);
+        const auto rounded = [](uint32_t bits) { return rounded_to_tf32(__uint_as_float(bits)); };
+        piece = {rounded(piece.x), rounded(piece.y), rounded(piece.z), rounded(piece.w)};
+      }
+    }
+  }
+
+  // Stores a warp's 16 rows from `row` on, given as the steps of a left factor.
+  template <typename Left>
+  JF_DEVICE void store(int row, Left left) {
+    const int quad_lane = lane() % 4;
+    const uint32_t own = kIsHalf<T> ? offset(row + lane() / 4, 0) + 4 * quad_lane
+                                    : offset(row + lane() / 4, quad_lane / 2) + 8 * (quad_lane % 2);
+#pragma unroll
+    for (int step = 0; step < kPieces / 2; ++step) {
+      const uint4 words = left(0, step);
+      if constexpr (kIsHalf<T>) {
+        at<uint32_t>(own, 0, 2 * step) = words.x;
+        at<uint32_t>(own, 8, 2 * step) = words.y;
+        at<uint32_t>(own, 0, 2 * step + 1) = words.z;
+        at<uint32_t>(own, 8, 2 * step + 1) = words.w;
+      } else {
+        at<uint2>(own, 0, 2 * step) = {words.x, words.z};
+        at<uint2>(own, 8, 2 * step) = {words.y, words.w};
+      }
+    }
+  }
+
+  // The next four give a factor as a function of (part, step), where a part is 16 rows or columns
+  // from the first given. That first one is a multiple of all that the product takes.
+
+  // A left factor that is summed over its columns.
+  JF_DEVICE auto left_rows(int row) const {
+    return [this, own = offset(row + lane() % 16, lane() / 16)](int part, int step) {
+      return load_matrices<false>(address(own, 16 * part, 2 * step));
+    };
+  }
+
+  // A right factor that is summed over its columns.
+  JF_DEVICE auto right_rows(int row) const {
+    return [this, own = offset(row + lane() % 8 + lane() / 16 * 8, lane() / 8 % 2)](int part,
+                                                                                    int step) {
+      return load_matrices<false>(address(own, 16 * part, 2 * step));
+    };
+  }
+
+  // A right factor that is summed over its rows.
+  JF_DEVICE auto right_columns(int column) const {
+    if constexpr (kIsHalf<T>) {
+      return [this, own = offset(lane() % 16, column / 8 + lane() / 16)](int part, int step) {
+        return load_matrices<true>(address(own, 16 * step, 2 * part));
+      };
+    } else {
+      const uint32_t own = offset(lane() % 4 * 2, column / 4 + lane() / 16) + lane() / 4 % 4 * 4;
+      return [this, own](int part, int step) {
+        const auto word = [&](int row, int piece) {
+          return const_cast<SharedTile*>(this)->at<uint32_t>(own, 8 * step + row, 4 * part + piece);
+        };
+        return uint4{word(0, 0), word(1, 0), word(0, 2), word(1, 2)};
+      };
+    }
+  }
+
+  // A left factor that is summed over its rows.
+  JF_DEVICE auto left_columns(int column) const {
+    return [right = right_columns(column)](int part, int step) {
+      const uint4 words = right(part, step);
+      return uint4{words.x, words.z, words.y, words.w};
+    };
+  }
+
+ private:
+  static JF_DEVICE uint32_t lane() { return threadIdx.x % kWarpSize; }
+
+  static JF_DEVICE uint32_t offset(uint32_t row, uint32_t piece) {
+    const uint32_t twist = row / greater(8 / kPieces, 1) % lesser(kPieces, 8);
+    return ((row * kPieces + piece) ^ twist) * kVectorBytes;
+  }
+
+  // The offset is linear in xor. So a lane's own part is found once, and most of a constant part
+  // becomes the instruction's immediate. The two must share no bit of the row or the piece.
+  static JF_DEVICE uint32_t moved(uint32_t own, int row, int piece) {
+    constexpr uint32_t kPermuted = 7 * kVectorBytes;
+    return (own ^ (offset(row, piece) & kPermuted)) + (offset(row, piece) & ~kPermuted);
+  }
+
+  JF_DEVICE uint32_t address(uint32_t own, int row, int piece) const {
+    return static_cast<uint32_t>(__cvta_generic_to_shared(pieces)) + moved(own, row, piece);
+  }
+
+  template <typename Value>
+  JF_DEVICE Value& at(uint32_t own, int row, int piece) {
+    return *reinterpret_cast<Value*>(reinterpret_cast<char*>(pieces) + moved(own, row, piece));
+  }
+};
+
+// A warp's 16 rows, held as a left factor that is summed over its columns.
+template <typename T, int kColumns>
+struct HeldRows {
+  static constexpr int kSteps = kColumns / kStepTerms<T>;
+
+  uint4 steps[kSteps];
+
+  JF_DEVICE void load(const GlobalRows<T>& from) {
+    const int lane = threadIdx.x % kWarpSize, words = from.size * sizeof(T) / 4;
+    const int numbers[2] = {__shfl_sync(~0u, from.own, lane / 4),
+                            __shfl_sync(~0u, from.own, lane / 4 + 8)};
+    const auto word = [&](int r, int first) -> uint32_t {
+      const auto* row = reinterpret_cast<const uint32_t*>(from.array) + int64_t{numbers[r]} * words;
+      const uint32_t bits = numbers[r] >= 0 && first < words ? __ldg(row + lane % 4 + first) : 0;
+      return kIsHalf<T> ? bits : rounded_to_tf32(__uint_as_float(bits));
+    };
+#pragma unroll
+    for (int i = 0; i < kSteps; ++i) {
+      steps[i] = {word(0, 8 * i), word(1, 8 * i), word(0, 8 * i + 4), word(1, 8 * i + 4)};
+    }
+  }
+
+  JF_DEVICE auto left() const {
+    return [this](int, int step) { return steps[step]; };
+  }
+};
+
+// Parts of 16 rows each, rounded to T, as a left factor that is summed over its columns.
+template <typename T, int kColumns>
+JF_DEVICE auto rounded(const Sums<kColumns>* parts) {
+  return [parts](int part, int step) -> uint4 {
+    const float* x = parts[part].values + step * kStepTerms<T> / 2;
+    if constexpr (kIsHalf<T>) {
+      using Pair = Pack<T, 2>;
+      return {Pair::pair(x[0], x[1]), Pair::pair(x[2], x[3]), Pair::pair(x[4], x[5]),
+              Pair::pair(x[6], x[7])};
+    } else {
+      return {rounded_to_tf32(x[0]), rounded_to_tf32(x[2]), rounded_to_tf32(x[1]),
+              rounded_to_tf32(x[3])};
+    }
+  };
+}
+
+// Adds a product over kTerms terms to kParts parts of 16 rows each.
+template <typename T, int kTerms, int kParts = 1, int kColumns, typename Left, typename Right>
+JF_DEVICE void add_product(Sums<kColumns>* sums, Left left, Right right) {
+#pragma unroll
+  for (int step = 0; step < kTerms / kStepTerms<T>; ++step) {
+    uint4 lefts[kParts];
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) lefts[part] = left(part, step);
+#pragma unroll
+    for (int across = 0; across < kColumns / 16; ++across) {
+      const uint4 words = right(across, step);
+#pragma unroll
+      for (int part = 0; part < kParts; ++part) {
+        multiply_add<T>(sums[part].values + 8 * across, lefts[part], words.x, words.y);
+        multiply_add<T>(sums[part].values + 8 * across + 4, lefts[part], words.z, words.w);
+      }
+    }
+  }
+}
+
+}  // namespace jax_fused::sm80
