@@ -1,8 +1,5 @@
 """`ring_attention` equals attention over the whole sequence, values and gradients."""
 
-import re
-from pathlib import Path
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -185,14 +182,6 @@ def test_second_derivatives_match_differences_of_the_oracles_gradient(hessian_pr
     for name in point:
         expected = (after[name].value - before[name].value) / (2 * step)
         np.testing.assert_allclose(actual[name], expected, 1e-6, 1e-6, err_msg=name)
-
-
-def test_the_manuals_sample():
-    page = (Path(__file__).parents[1] / "docs" / "long-context.md").read_text()
-    names = {}
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
-    x = np.asarray(names["x"])
-    check_tree(names["out"], plain_problem(query=x, key=x, value=x, is_causal=True).expected)
 
 
 def rows(length, dtype="float32"):

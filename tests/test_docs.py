@@ -1,0 +1,185 @@
+"""Runs the manual's samples, and checks that what it links to and names exists."""
+
+import functools
+import inspect
+import re
+from pathlib import Path
+from types import SimpleNamespace
+
+import jax
+import numpy as np
+import pytest
+from support import oracle
+from support.arrays import Random
+
+import jax_fused
+from jax_fused import _native
+
+ROOT = Path(__file__).parents[1]
+PAGES = {path.stem: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+# The tests also run beside an installed package, with none of its sources.
+HAS_SOURCES = (ROOT / "ffi").is_dir()
+SHIPPED = ("README.md", "docs/", "examples/", "tests/")
+SOURCES = (".ci/", "benchmarks/", "cmake/", "ffi/", "jax_fused/")
+
+each_page = pytest.mark.parametrize("page", PAGES)
+
+
+def blocks(page, language):
+    found = re.findall(rf"^( *)```{language}\n(.*?)^ *```", PAGES[page].read_text(), re.M | re.S)
+    return [re.sub(f"(?m)^{indent}", "", code) for indent, code in found]
+
+
+def prose(path):
+    return re.sub(r"```.*?```", "", path.read_text(), flags=re.S)
+
+
+@functools.cache
+def run(page):
+    """Runs a page's samples in order, and gives the names that they define."""
+    names = {}
+    for number, code in enumerate(blocks(page, "python"), 1):
+        exec(compile(code, f"<{page}, sample {number}>", "exec", dont_inherit=True), names)
+    return SimpleNamespace(**names)
+
+
+# test_recipes.py runs that page.
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if page != "recipes" and blocks(page, "python")]
+)
+@pytest.mark.filterwarnings("ignore:jax_fused. running plain JAX")
+def test_the_samples_run(page):
+    jax.block_until_ready([x for x in vars(run(page)).values() if isinstance(x, jax.Array)])
+
+
+def test_the_three_ways_to_decode_agree():
+    page = run("inference")
+    *heads, lengths = map(np.asarray, (page.query, page.keys, page.values, page.lengths))
+    expected, _ = oracle.dot_product_attention(*heads, key_value_seq_lengths=lengths)
+    for name in ("decoded", "paged", "merged"):
+        expected.check(getattr(page, name), name)
+
+
+def test_the_ring_is_causal_attention():
+    page = run("long-context")
+    expected, _ = oracle.dot_product_attention(*[np.asarray(page.x)] * 3, is_causal=True)
+    expected.check(page.out, "output")
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ({"causal": True}, {"mask": np.tri(3, 9, 6, bool)}),
+        (
+            {"window_size": (2, -1), "softcap": 1.5},
+            {"mask": ~np.tri(3, 9, 3, bool), "logits_soft_cap": 1.5},
+        ),
+    ],
+)
+def test_flash_attns_queries_are_the_last_positions(theirs, ours):
+    random = Random()
+    heads = [random.normal((2, length, 2, 8), "bfloat16") for length in (3, 9, 9)]
+    expected, _ = oracle.dot_product_attention(*heads, **ours)
+    expected.check(run("migrating").like_flash_attn(*heads, **theirs), "output")
+
+
+def test_tensorrts_heads_are_interleaved():
+    random, lengths = Random(), np.int32([5, 2])
+    heads = [random.normal((2, 5, 4, 8), "bfloat16") for _ in range(3)]
+    qkv = np.concatenate(heads, -1).swapaxes(0, 1).reshape(5, 2, 96, 1, 1)
+    output = run("migrating").like_qkv_to_context(qkv, lengths, 4)
+    assert output.shape == (5, 2, 32, 1, 1)
+    expected, _ = oracle.dot_product_attention(*heads, key_value_seq_lengths=lengths)
+    expected.check(output.reshape(5, 2, 4, 8).swapaxes(0, 1), "output")
+
+
+def test_the_new_op_has_vmap_and_gradients():
+    """It has no handler, so it runs on the CPU."""
+    reverse = run("architecture").reverse
+    x = jax.device_put(np.arange(6, dtype=np.float32).reshape(2, 3), jax.devices("cpu")[0])
+    output, pull = jax.vjp(jax.vmap(reverse), x)
+    np.testing.assert_array_equal(output, x[:, ::-1])
+    np.testing.assert_array_equal(pull(output)[0], x)
+
+
+@pytest.mark.usefixtures("hopper")
+def test_the_kernels_are_those_that_the_sample_says(monkeypatch):
+    monkeypatch.delenv("JAX_FUSED_KERNEL", raising=False)
+    names = vars(run("attention"))
+    jax.clear_caches()  # The page may have been lowered for this machine's GPU.
+    claims = re.findall(r"print\((.*)\)  # (\[.*\])", "".join(blocks("attention", "python")))
+    assert claims
+    for call, printed in claims:
+        assert str(eval(call, names)) == printed
+
+
+@pytest.mark.extension
+def test_every_handler_is_listed():
+    listed = set(re.findall(r"`(jax_fused_\w+)`", prose(PAGES["attention"])))
+    built = {check.is_custom_call() for check in jax_fused.export_checks()}
+    assert built <= listed
+    assert built == listed or _native.why_not_hopper([])
+
+
+def test_the_api_page_has_every_name():
+    headings = re.findall(r"^## (.*)", prose(PAGES["api"]), re.M)
+    assert set(re.findall(r"`(\w+)`", " ".join(headings))) == set(jax_fused.__all__)
+
+
+def test_the_api_pages_signatures_are_the_real_ones():
+    def outline(function):
+        parameters = inspect.signature(function).parameters.values()
+        return [(parameter.name, parameter.kind, parameter.default) for parameter in parameters]
+
+    signatures = re.findall(r"^(\w+)\(([^)]*)\)", "".join(blocks("api", "text")), re.M)
+    assert signatures
+    for name, parameters in signatures:
+        assert outline(eval(f"(lambda {parameters}: None)")) == outline(getattr(jax_fused, name))
+
+
+def anchors(path):
+    """As GitHub makes them."""
+    headings = re.findall(r"^#+ (.*)", prose(path), re.M)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def links(page):
+    return re.findall(r"\]\((?!\w+:)([^)#]*)#?([^)]*)\)", prose(PAGES[page]))
+
+
+@each_page
+def test_links_lead_somewhere(page):
+    broken = []
+    for file, anchor in links(page):
+        target = (PAGES[page].parent / file).resolve() if file else PAGES[page].resolve()
+        if not (HAS_SOURCES or target.relative_to(ROOT.resolve()).as_posix().startswith(SHIPPED)):
+            continue
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(f"{file}#{anchor}")
+    assert not broken
+
+
+def test_the_readme_lists_every_page():
+    assert {Path(file).stem for file, _ in links("README")} >= set(PAGES) - {"README"}
+
+
+@functools.cache
+def repository_paths():
+    paths = [*ROOT.iterdir()]
+    paths += [path for folder in (*SHIPPED, *SOURCES) for path in (ROOT / folder).rglob("*")]
+    return [f"/{path.relative_to(ROOT).as_posix()}{'/' * path.is_dir()}" for path in paths]
+
+
+@each_page
+def test_named_paths_exist(page):
+    """A path may leave out its first folders, as `band.h` does."""
+    code = [*re.findall(r"`([^`]+)`", prose(PAGES[page])), *blocks(page, "sh")]
+    is_path = re.compile(r"\.?\w[\w./]*(/|\.(py|h|cc|cu|cuh|cmake|toml|md))|\.ci/\w+").fullmatch
+    named = set(filter(is_path, " ".join(code).split())) - {"build/"}
+    missing = [
+        name
+        for name in sorted(named)
+        if (HAS_SOURCES or name.startswith(SHIPPED))
+        and not any(path.endswith(f"/{name}") for path in repository_paths())
+    ]
+    assert not missing
