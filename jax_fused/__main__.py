@@ -19,10 +19,19 @@ from jax.typing import DTypeLike
 
 import jax_fused
 from jax_fused import _native, reference
+from jax_fused._attention import target
 
 # A result may be off by this many roundings of its type, relative to its row's largest entry.
 _ROUNDINGS = {"float32": 64, "float16": 4, "bfloat16": 4}
-_FUSED_KERNELS = {"jax_fused_attention", "jax_fused_attention_backward"}
+# TF32 has the precision of float16, but rounds the inputs too.
+_TF32_TOLERANCE = 8 * 2.0**-10
+_HOPPER_KERNELS = {"jax_fused_attention", "jax_fused_attention_backward"}
+_PORTABLE_KERNELS = {
+    "jax_fused_portable_attention",
+    "jax_fused_portable_attention_backward",
+    "jax_fused_decode",
+    "jax_fused_merge_attention",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +42,19 @@ class Check:
     shapes: tuple[tuple[int, ...], ...]
     options: dict[str, Any]
     dtypes: tuple[str, ...] = tuple(_ROUNDINGS)
+    gradients: bool = True
 
+    def tolerance(self, dtype: str) -> float:
+        multiplies = self.function.endswith("_attention") and self.function != "merge_attention"
+        if dtype == "float32" and multiplies and "precision" not in self.options:
+            return _TF32_TOLERANCE
+        return _ROUNDINGS[dtype] * float(jnp.finfo(dtype).eps)
+
+
+_PAGES = {
+    "block_tables": np.arange(40, dtype=np.int32).reshape(20, 2).T,
+    "seq_lengths": np.array([259, 140], np.int32),
+}
 
 # The sizes are odd, so that the kernels' ragged edges run too.
 CHECKS = (
@@ -56,24 +77,23 @@ CHECKS = (
         {"local_window_size": (19, 5), "precision": "highest"},
         dtypes=("float32",),
     ),
-    # Half precision takes the fused kernel where it can run. These reach each of its tilings.
+    # These reach each tiling of the fused kernels. Float32 takes the portable one on any GPU.
     Check(
         "dot_product_attention",
         ((2, 137, 4, 26), (2, 153, 2, 26), (2, 153, 2, 26)),
         {"local_window_size": (99, 5), "key_value_seq_lengths": np.array([153, 70], np.int32)},
-        dtypes=("float16", "bfloat16"),
     ),
     Check(
         "dot_product_attention",
         ((1, 197, 4, 128), (1, 261, 1, 128), (1, 261, 1, 128)),
         {"is_causal": True, "query_offset": 64, "reproducible": True},
-        dtypes=("bfloat16",),
+        dtypes=("float32", "bfloat16"),
     ),
     Check(
         "dot_product_attention",
-        ((1, 67, 2, 192), (1, 131, 2, 192), (1, 131, 2, 128)),
+        ((1, 133, 2, 192), (1, 131, 2, 192), (1, 131, 2, 128)),
         {},
-        dtypes=("float16",),
+        dtypes=("float32", "float16"),
     ),
     Check(
         "dot_product_attention",
@@ -95,10 +115,31 @@ CHECKS = (
         {"cu_seqlens": np.array([0, 37, 37, 190], np.int32), "is_causal": True},
         dtypes=("bfloat16",),
     ),
+    # Few queries take the decode kernel, which splits this many keys.
+    Check(
+        "dot_product_attention",
+        ((2, 1, 6, 72), (2, 2053, 2, 72), (2, 2053, 2, 72)),
+        {"key_value_seq_lengths": np.array([2053, 700], np.int32)},
+        dtypes=("float32", "bfloat16"),
+        gradients=False,
+    ),
+    *(
+        Check(
+            "paged_attention",
+            ((2, queries, 4, 64), (40, 13, 2, 64), (40, 13, 2, 64)),
+            _PAGES,
+            dtypes=("bfloat16",),
+            gradients=False,
+        )
+        for queries in (1, 131)
+    ),
+    Check("merge_attention", ((5, 37, 3, 26), (5, 37, 3)), {}, dtypes=("float32", "bfloat16")),
 )
 
 
-def _with_gradients(function: Callable[..., jax.Array], cotangent: Any, *operands: Any) -> Any:
+def _with_gradients(function: Callable[..., Any], cotangent: Any, *operands: Any) -> Any:
+    if cotangent is None:
+        return function(*operands)
     output, pullback = jax.vjp(function, *operands)
     return output, *pullback(cotangent)
 
@@ -118,21 +159,23 @@ def run_check(check: Check, dtype: DTypeLike, device: jax.Device) -> tuple[float
     """Returns the worst error of the value and the gradients, and the kernels that gave them."""
     rng = np.random.default_rng(0)
 
-    def draw(shape: tuple[int, ...]) -> np.ndarray:
+    def draw(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
         return rng.standard_normal(shape).astype(jnp.dtype(dtype))
 
     ours = functools.partial(getattr(jax_fused, check.function), **check.options)
     theirs = functools.partial(getattr(reference, check.function), **check.options)
-    operands = [draw(shape) for shape in check.shapes]
-    arguments = [draw(jax.eval_shape(theirs, *operands).shape), *operands]
+    operands = [draw(shape, dtype) for shape in check.shapes]
+    outputs = jax.eval_shape(theirs, *operands) if check.gradients else None
+    arguments = [jax.tree.map(lambda like: draw(like.shape, like.dtype), outputs), *operands]
 
     on_device = jax.device_put(arguments, device)
     lowered = jax.jit(functools.partial(_with_gradients, ours)).lower(*on_device)
     kernels = set(re.findall(r"custom_call @(jax_fused_\w+)", lowered.as_text()))
     actual = lowered.compile()(*on_device)
-    in_float32 = jax.device_put([array.astype(np.float32) for array in arguments], device)
-    expected = jax.jit(functools.partial(_with_gradients, theirs))(*in_float32)
-    return float(np.max([_error(*pair) for pair in zip(actual, expected, strict=True)])), kernels
+    in_float32 = jax.device_put(jax.tree.map(lambda x: x.astype(np.float32), arguments), device)
+    with jax.default_matmul_precision("highest"):
+        expected = jax.jit(functools.partial(_with_gradients, theirs))(*in_float32)
+    return float(np.max(jax.tree.leaves(jax.tree.map(_error, actual, expected)))), kernels
 
 
 def check_device(device: jax.Device) -> tuple[int, set[str]]:
@@ -148,7 +191,7 @@ def check_device(device: jax.Device) -> tuple[int, set[str]]:
                 print(f"{label} FAILED    {launch_error}", flush=True)
                 failures += 1
                 continue
-            matches = error <= _ROUNDINGS[dtype] * float(jnp.finfo(dtype).eps)
+            matches = error <= check.tolerance(dtype)
             ran = ", ".join(sorted(kernels)) or "plain JAX"
             verdict = "ok" if matches else "MISMATCH"
             print(f"{label} {verdict:<9} error {error:.1e}  {ran}", flush=True)
@@ -205,12 +248,31 @@ def explain_absence(device: jax.Device) -> list[str]:
     return reasons
 
 
+def report_on_attention(device: jax.Device, kernels: set[str]) -> bool:
+    """Says which fused kernel serves `device`. Returns whether all that should have run did."""
+    reason = _native.why_not_hopper([device])
+    if reason is None and target.portable_is_forced():
+        reason = f"{target.SWITCH}=portable is set"
+    if reason:
+        print(f"Fused attention takes the portable kernel here: {reason}.")
+    else:
+        print("Fused attention takes the Hopper kernel here, and the portable one for float32.")
+    missing = (_PORTABLE_KERNELS if reason else _PORTABLE_KERNELS | _HOPPER_KERNELS) - kernels
+    if missing:
+        print(f"These did NOT run, although this GPU can run them: {', '.join(sorted(missing))}.")
+    return not missing
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m jax_fused", description=__doc__)
     parser.add_argument(
         "--require-kernels", action="store_true", help="also fail if the CUDA kernels did not run"
     )
     args = parser.parse_args(argv)
+    try:
+        target.portable_is_forced()
+    except ValueError as error:
+        parser.error(str(error))
 
     print_installation()
     failures, without_kernels = 0, False
@@ -220,11 +282,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         failures += device_failures
         if kernels:
             print(f"\nThe CUDA kernels ran on {device}.")
-            if reason := _native.why_not_hopper([device]):
-                print(f"Attention took the composed path: {reason}.")
-            elif not kernels >= _FUSED_KERNELS:
-                print("The fused attention kernel did NOT run, although this GPU can run it.")
-                without_kernels = True
+            without_kernels |= not report_on_attention(device, kernels)
             continue
         without_kernels = True
         print(f"\nThe CUDA kernels did NOT run on {device}.")

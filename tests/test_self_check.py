@@ -1,5 +1,6 @@
 """`python -m jax_fused`: what it reports, and that a wrong result fails it."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -7,6 +8,7 @@ import sys
 import jax
 import jax.numpy as jnp
 import pytest
+from support.lowering import handlers
 
 import jax_fused
 from jax_fused import __main__ as self_check
@@ -88,18 +90,62 @@ def test_names_a_checkout_that_hides_the_installed_extension(tmp_path, monkeypat
     assert f"hides the installed package in {tmp_path}" in reason
 
 
-def test_says_why_only_the_fused_kernel_did_not_run(monkeypatch, capsys):
-    monkeypatch.setattr(self_check, "check_device", lambda device: (0, {"jax_fused_softmax"}))
-    monkeypatch.setattr(_native, "why_not_hopper", lambda devices: "this is no Hopper")
+HOPPER = {"attention", "attention_backward"}
+PORTABLE = {"portable_attention", "portable_attention_backward", "decode", "merge_attention"}
+
+
+@pytest.fixture
+def pretend(monkeypatch):
+    def install(ran, why_not_hopper=None, switch=""):
+        kernels = {f"jax_fused_{name}" for name in ran}
+        monkeypatch.setattr(self_check, "check_device", lambda device: (0, kernels))
+        monkeypatch.setattr(_native, "why_not_hopper", lambda devices: why_not_hopper)
+        monkeypatch.setenv("JAX_FUSED_KERNEL", switch)
+
+    return install
+
+
+@pytest.mark.parametrize(
+    ("machine", "report"),
+    [
+        ((HOPPER | PORTABLE,), "takes the Hopper kernel"),
+        ((PORTABLE, "this is no Hopper"), "portable kernel here: this is no Hopper"),
+        ((PORTABLE, None, "portable"), "portable kernel here: JAX_FUSED_KERNEL=portable"),
+    ],
+    ids=["hopper", "other-card", "switch"],
+)
+def test_says_which_fused_kernel_serves_and_why(machine, report, pretend, capsys):
+    pretend(*machine)
     assert self_check.main(["--require-kernels"]) == 0
-    assert "composed path: this is no Hopper" in capsys.readouterr().out
+    assert report in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("fused_ran", [False, True])
-def test_the_fused_kernel_is_required_where_it_can_run(monkeypatch, fused_ran):
-    kernels = {"jax_fused_softmax"}
-    if fused_ran:
-        kernels |= {"jax_fused_attention", "jax_fused_attention_backward"}
-    monkeypatch.setattr(self_check, "check_device", lambda device: (0, kernels))
-    monkeypatch.setattr(_native, "why_not_hopper", lambda devices: None)
-    assert self_check.main(["--require-kernels"]) == (0 if fused_ran else 1)
+@pytest.mark.parametrize("absent", sorted(HOPPER | PORTABLE))
+def test_each_fused_kernel_is_required_where_it_can_run(absent, pretend, capsys):
+    pretend((HOPPER | PORTABLE) - {absent})
+    assert self_check.main(["--require-kernels"]) == 1
+    assert f"can run them: jax_fused_{absent}." in capsys.readouterr().out
+
+
+def test_a_bad_switch_is_named(pretend, capsys):
+    pretend(PORTABLE, switch="hopper")
+    with pytest.raises(SystemExit, match="2"):
+        self_check.main([])
+    assert "JAX_FUSED_KERNEL must be" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("capability", ["8.0", "9.0"])
+def test_the_checks_reach_every_handler(capability, lower_for):
+    lower_for(capability)
+    launched = set()
+    for check in self_check.CHECKS:
+        function = functools.partial(getattr(jax_fused, check.function), **check.options)
+
+        def run(*operands, function=function, check=check):
+            cotangent = function(*operands) if check.gradients else None
+            return self_check._with_gradients(function, cotangent, *operands)
+
+        for dtype in check.dtypes:
+            launched.update(handlers(run, *(jax.ShapeDtypeStruct(x, dtype) for x in check.shapes)))
+    built = {name.removeprefix("jax_fused_") for name in _native._extension.handlers()}
+    assert launched == (built if capability == "9.0" else built - HOPPER)
