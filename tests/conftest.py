@@ -13,7 +13,7 @@ import jax
 import pytest
 
 from jax_fused import _native, _primitive
-from jax_fused._attention import plan
+from jax_fused._attention import decode_plan, plan, target
 
 jax.config.update("jax_num_cpu_devices", 4)
 pytest.register_assert_rewrite("support")
@@ -53,8 +53,32 @@ def force_chunks(monkeypatch):
 
 
 @pytest.fixture
+def large_tiles(monkeypatch):
+    """Keeps the decode kernel from taking problems that are small only to be quick."""
+    monkeypatch.setattr(decode_plan, "choose_splits", lambda *_: None)
+
+
+@pytest.fixture
+def portable(large_tiles, monkeypatch):
+    """Forces the portable kernel. JAX caches lowerings, so jit a new function, as `check` does."""
+    monkeypatch.setenv(target.SWITCH, "portable")
+
+
+@pytest.fixture(
+    params=[
+        "chosen",
+        *(pytest.param(x, marks=pytest.mark.gpu) for x in ("large_tiles", "portable")),
+    ]
+)
+def each_kernel(request):
+    """Takes a problem with few queries through the decode, the Hopper and the portable kernel."""
+    if request.param != "chosen":
+        request.getfixturevalue(request.param)
+
+
+@pytest.fixture
 def lower_for(monkeypatch):
-    """Sets the GPU that programs are lowered for, whichever this machine has."""
+    """Sets the GPU that programs are lowered for, whatever the machine and its environment."""
 
     def choose(capability):
         device = SimpleNamespace(
@@ -64,6 +88,8 @@ def lower_for(monkeypatch):
 
     if reason := _native.why_unusable(None) or _native.why_not_hopper([]):
         pytest.skip(reason)
+    monkeypatch.delenv(target.SWITCH, raising=False)
+    monkeypatch.setattr(_native._extension, "architectures", "80-real,90-real,90-virtual")
     _native.warn_once.cache_clear()
     yield choose
     _native.warn_once.cache_clear()
@@ -76,11 +102,8 @@ def hopper(lower_for):
 
 @pytest.fixture
 def check_fused():
-    """Checks a problem. On Hopper, leaving the fused kernel is an error too."""
-    devices = jax.devices()
-    can_run = jax.default_backend() == "gpu" and not (
-        _native.why_any_unusable(devices) or _native.why_not_hopper(devices)
-    )
+    """Checks a problem. Where the kernels can run, leaving them is an error too."""
+    can_run = jax.default_backend() == "gpu" and not _native.why_any_unusable(jax.devices())
 
     def check(problem):
         print(problem)  # Pytest shows it on failure.
@@ -92,10 +115,10 @@ def check_fused():
 
 @pytest.fixture
 def check_inference(check_fused):
-    """As `check_fused` in half precision. Wider types may take whichever path fits."""
+    """As `check_fused`, unless the problem asks for more than TF32."""
 
     def check(problem):
-        if problem.arrays["query"].dtype.itemsize == 2:
+        if problem.options.get("precision") is None:
             check_fused(problem)
         else:
             print(problem)

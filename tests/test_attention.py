@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.arrays import FLOAT_TYPES, HALF_TYPES, Random, with_nans
+from support.arrays import FLOAT_TYPES, FUSED_TYPES, HALF_TYPES, Random, with_nans
 from support.problem import check_tree, with_gradients
 from support.strategies import (
     HEAD_SIZES,
@@ -44,7 +44,7 @@ def test_any_options_with_dropout_match_the_oracle(dtype, data):
     data.draw(attention_problems(dtype, dropout=True)).check()
 
 
-@pytest.mark.parametrize("dtype", HALF_TYPES)
+@pytest.mark.parametrize("dtype", FUSED_TYPES)
 @pytest.mark.parametrize("head_sizes", HEAD_SIZES.values(), ids=[f"to-{x}" for x in HEAD_SIZES])
 @examples(5)
 @given(st.data())
@@ -52,12 +52,21 @@ def test_dense_problems_match_the_oracle(head_sizes, dtype, data):
     data.draw(dense_attention_problems(dtype, head_sizes)).check()
 
 
-@pytest.mark.parametrize("dtype", HALF_TYPES)
+@pytest.mark.parametrize("dtype", FUSED_TYPES)
 @pytest.mark.parametrize("tiling", HEAD_SIZES)
 @pytest.mark.parametrize("seed", range(scaled(4)))
 def test_sweep_of_all_options_over_tiles(seed, tiling, dtype, check_fused):
     """Each problem is a test, so that workers can share them and a failure can be run alone."""
     check_fused(tiled_problem(seed, dtype, tiling))
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("portable")
+@pytest.mark.parametrize("dtype", HALF_TYPES)
+@pytest.mark.parametrize("tiling", HEAD_SIZES)
+@pytest.mark.parametrize("seed", range(scaled(1)))
+def test_sweep_of_the_portable_kernel_in_half_precision(seed, tiling, dtype, check_fused):
+    check_fused(tiled_problem(f"portable {seed}", dtype, tiling))
 
 
 def test_heads_wider_than_256():
@@ -90,6 +99,7 @@ def test_is_a_drop_in_for_jax_nn(options):
 @IMPLEMENTATIONS
 @SOME_TYPES
 @pytest.mark.parametrize("sinks", [None, np.float32([0.5, -3, 40, -200])], ids=["plain", "sinks"])
+@pytest.mark.usefixtures("each_kernel")
 def test_empty_and_padded_rows(sinks, dtype, implementation):
     """The first two queries see no key, and the second entry's last three are padding."""
     small_problem(
@@ -105,6 +115,7 @@ def test_empty_and_padded_rows(sinks, dtype, implementation):
 
 @IMPLEMENTATIONS
 @SOME_TYPES
+@pytest.mark.usefixtures("each_kernel")
 def test_nan_beyond_the_lengths_reaches_no_option(dtype, implementation):
     padding = (np.arange(6)[:, None] >= 4) | (np.arange(9) >= 7)
     small_problem(
@@ -122,6 +133,7 @@ def test_nan_beyond_the_lengths_reaches_no_option(dtype, implementation):
 
 
 @SOME_TYPES
+@pytest.mark.usefixtures("each_kernel")
 def test_extreme_lengths_and_offsets_on_the_device(dtype):
     extremes = np.int32([2**31 - 1, -(2**31)])
     lengths = {"query_seq_lengths": extremes, "key_value_seq_lengths": extremes}
@@ -130,6 +142,7 @@ def test_extreme_lengths_and_offsets_on_the_device(dtype):
 
 @IMPLEMENTATIONS
 @pytest.mark.parametrize("level", [-1e9, -1e6, 1e6])
+@pytest.mark.usefixtures("each_kernel")
 def test_a_large_bias_on_every_key_changes_nothing(level, implementation):
     """With zero queries the logits are exact, so nothing excuses an error of the bias's size."""
     plain = small_problem("float16").replace(query=np.zeros((2, 6, 4, 8), np.float16))
@@ -138,6 +151,7 @@ def test_a_large_bias_on_every_key_changes_nothing(level, implementation):
 
 
 @IMPLEMENTATIONS
+@pytest.mark.usefixtures("each_kernel")
 def test_float16_scores_may_pass_the_range_of_float16(implementation):
     problem = small_problem("float16", scale=1e-5, implementation=implementation)
     problem.replace(**{name: 200 * problem.arrays[name] for name in ("query", "key")}).check()
@@ -152,10 +166,11 @@ def test_default_matmul_precision_is_honoured():
 
 
 @pytest.mark.parametrize("reproducible", [False, True])
-def test_runs_are_bit_identical(reproducible):
+@SOME_TYPES
+def test_runs_are_bit_identical(dtype, reproducible):
     """Outputs always are, and gradients on request."""
     shapes = (1, 400, 4, 64), (1, 400, 1, 64)
-    problem = attention_problem(Random(), *shapes, "bfloat16", reproducible=reproducible)
+    problem = attention_problem(Random(), *shapes, dtype, reproducible=reproducible)
     run = jax.jit(with_gradients(problem.call))
     runs = [run(problem.arrays, problem.cotangent) for _ in range(4)]
     compared = runs if reproducible else [output for output, _ in runs]
@@ -181,5 +196,6 @@ def test_lengths_and_offsets_may_be_host_values(convert):
     ],
     ids=["batch", "queries", "keys", "heads"],
 )
+@pytest.mark.usefixtures("each_kernel")
 def test_any_axis_may_pass_65535(query_shape, value_shape):
     attention_problem(Random(), query_shape, value_shape, "bfloat16").check()

@@ -4,13 +4,12 @@ import jax
 import numpy as np
 import pytest
 from support import oracle
-from support.arrays import HALF_TYPES, Random
+from support.arrays import FUSED_TYPES, Random
 from support.inference import decode_problem
 from support.problem import Mapped, check_tree
 from support.strategies import HEAD_SIZES, attention_problem, scaled
 
 LENGTHS = np.int32([1500, 0, 1, 640, 1025])
-TYPES = [*HALF_TYPES, "float32"]
 
 
 def step(queries=1, heads=(8, 2), sizes=(32, 32), dtype="bfloat16", keys=1500, batch=5, **options):
@@ -23,7 +22,7 @@ def at_the_end(queries, lengths=LENGTHS):
     return {"key_value_seq_lengths": lengths, "query_offset": lengths - queries, "is_causal": True}
 
 
-@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize("dtype", FUSED_TYPES)
 @pytest.mark.parametrize("tiling", HEAD_SIZES)
 @pytest.mark.parametrize("seed", range(scaled(3)))
 def test_sweep_of_decoding(seed, tiling, dtype, check_inference):
@@ -34,7 +33,7 @@ def test_sweep_of_decoding(seed, tiling, dtype, check_inference):
 @pytest.mark.parametrize("seed", range(scaled(1)))
 def test_sweep_of_decoding_with_gradients(seed, tiling, check_inference):
     """The backward pass reads the residuals that the split forward pass left."""
-    dtype = TYPES[(seed + tiling // 128) % len(TYPES)]
+    dtype = FUSED_TYPES[(seed + tiling // 128) % len(FUSED_TYPES)]
     check_inference(decode_problem(seed, dtype, tiling, gradients=True))
 
 
@@ -60,7 +59,7 @@ def test_lengths_with_nan_beyond_and_empty_rows(queries, sinks, check_fused):
     check_fused(step(queries, sinks=sinks, query_seq_lengths=new, **at_the_end(queries)))
 
 
-@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize("dtype", FUSED_TYPES)
 def test_the_decode_mask_of_flax(dtype, check_inference):
     mask = oracle.within_lengths(1500, LENGTHS)[:, None, None].astype(dtype)
     check_inference(step(dtype=dtype, mask=mask))

@@ -1,6 +1,6 @@
 """The fused attention kernel: when it runs, and its values where its own machinery is stretched.
 
-Off Hopper, the tests of values hold the path that stands in for it to the same oracle.
+Without a GPU, the tests of values hold the path that stands in for it to the same oracle.
 """
 
 import functools
@@ -12,17 +12,17 @@ import jax
 import numpy as np
 import pytest
 from support import samples
-from support.arrays import HALF_TYPES, Random
+from support.arrays import FUSED_TYPES, HALF_TYPES, Random
 from support.lowering import handlers, largest_array, launches, lowered_text
 from support.problem import Mapped, with_gradients
-from support.strategies import Choices, attention_problem
+from support.strategies import Choices, attention_problem, with_first_features
 
 import jax_fused
 import jax_fused.flax
-from jax_fused import _native
 
 BOTH_PASSES = ["attention", "attention_backward"]
 each_tiling = pytest.mark.parametrize("size", [64, 128, 256])
+each_width = pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 
 
 def training(problem):
@@ -45,7 +45,7 @@ def chunks_of(*program):
     return tuple(int(re.search(rf"{name}_chunks = (\d+)", text)[1]) for name in ("head", "query"))
 
 
-@pytest.mark.usefixtures("hopper")
+@pytest.mark.usefixtures("hopper", "large_tiles")
 class TestLowering:
     @pytest.mark.parametrize("dtype", HALF_TYPES)
     @pytest.mark.parametrize(
@@ -131,7 +131,7 @@ def with_every_option(**options):
     )
 
 
-@pytest.mark.usefixtures("hopper")
+@pytest.mark.usefixtures("hopper", "large_tiles")
 class TestLoweringOfOptions:
     @pytest.mark.parametrize(
         ("cap", "constants", "backward_launches"),
@@ -214,13 +214,13 @@ class TestLoweringOfOptions:
 class TestLeavingTheKernel:
     def test_cuda_is_refused_on_a_cpu(self):
         problem = samples.dense_attention().replace(implementation="cuda")
-        with pytest.raises(ValueError, match=r"implementation='cuda'.*Hopper GPU, not cpu"):
+        with pytest.raises(ValueError, match=r"implementation='cuda'.*NVIDIA GPU, not cpu"):
             lowered_text(problem.call, problem.arrays, platform="cpu")
 
     @pytest.mark.parametrize(
         ("dtype", "head_size", "value_size", "reason"),
         [
-            ("float32", 8, 8, "not float32"),
+            ("float64", 8, 8, "not float64"),
             ("float16", 257, 8, "up to 256, not 257"),
             ("float16", 8, 264, "up to 256, not 264"),
         ],
@@ -228,7 +228,10 @@ class TestLeavingTheKernel:
     def test_cuda_is_refused_while_tracing(self, dtype, head_size, value_size, reason):
         shapes = (3, 1, head_size), (3, 1, value_size)
         problem = attention_problem(Random(), *shapes, dtype, implementation="cuda")
-        with pytest.raises(ValueError, match=f"implementation='cuda'.*{reason}"):
+        with (
+            jax.enable_x64(dtype == "float64"),
+            pytest.raises(ValueError, match=f"implementation='cuda'.*{reason}"),
+        ):
             jax.eval_shape(problem.call, problem.arrays)
 
     def test_cuda_is_refused_for_sown_weights(self):
@@ -243,46 +246,25 @@ class TestLeavingTheKernel:
         with pytest.raises(ValueError, match=r"implementation='cuda'.*up to 2\^30"):
             lowered_text(*abstract_training(*shapes, implementation="cuda"))
 
-    @pytest.mark.parametrize("capability", ["8.0", "10.0"])
-    def test_other_gpus_take_the_composed_path_with_one_warning(
-        self, capability, lower_for, monkeypatch, recwarn
-    ):
-        monkeypatch.setattr(_native._extension, "architectures", "80-real,90")
-        lower_for(capability)
-        problem = samples.dense_attention()
-        assert set(handlers(*training(problem))) == {"softmax", "softmax_backward"}
-        assert handlers(problem.call, problem.arrays) == ["softmax"]
-        (warning,) = recwarn.list
-        assert re.search("composed path.*Hopper.*Test GPU", str(warning.message))
-        with pytest.raises(ValueError, match=r"implementation='cuda'.*Hopper.*Test GPU"):
-            lowered_text(problem.replace(implementation="cuda").call, problem.arrays)
-
-
-def with_first_features(problem, query, key):
-    """Adds `query[i] * key[j]` to the scores, in place of what the first feature gave."""
-    heads = {name: problem.arrays[name].copy() for name in ("query", "key")}
-    for rows, feature in zip(heads.values(), (query, key), strict=True):
-        rows[..., 0] = np.reshape(feature, (-1, 1))
-    return problem.replace(**heads)
-
 
 class TestValues:
-    @pytest.mark.parametrize("dtype", HALF_TYPES)
+    @pytest.mark.parametrize("dtype", FUSED_TYPES)
     def test_reproducible_gradients_of_slopes_and_a_broadcast_bias(self, dtype):
         heads = {x: samples.attention(dtype).arrays[x] for x in ("query", "key", "value")}
-        with_every_option(reproducible=True, **heads).check()
+        with_every_option(reproducible=True, precision=None, **heads).check()
 
     @pytest.mark.gpu
     @each_tiling
     @pytest.mark.parametrize("chunks", [(1, 1), (2, 1), (4, 1), (1, 3), (2, 2)], ids=str)
-    def test_chunks(self, chunks, size, force_chunks):
+    @each_width
+    def test_chunks(self, dtype, chunks, size, force_chunks):
         """The window and the lengths leave some chunks with no query tile."""
         force_chunks(*chunks)
         attention_problem(
             Random(),
             (2, 400, 8, size),
             (2, 270, 2, size),
-            "bfloat16",
+            dtype,
             local_window_size=(150, 20),
             query_seq_lengths=np.int32([400, 70]),
             key_value_seq_lengths=np.int32([270, 129]),
@@ -291,15 +273,19 @@ class TestValues:
 
     @pytest.mark.gpu
     @pytest.mark.parametrize(("head_size", "value_size"), [(64, 8), (26, 128), (192, 128)])
-    def test_chunks_with_a_value_size_that_differs(self, head_size, value_size, force_chunks):
+    @pytest.mark.parametrize("dtype", ["float16", "float32"])
+    def test_chunks_with_a_value_size_that_differs(
+        self, dtype, head_size, value_size, force_chunks
+    ):
         force_chunks(2, 2)
         shapes = (2, 260, 4, head_size), (2, 140, 2, value_size)
-        attention_problem(Random(), *shapes, "float16", is_causal=True).check()
+        attention_problem(Random(), *shapes, dtype, is_causal=True).check()
 
     @pytest.mark.gpu
     @pytest.mark.parametrize("size", [16, 72, 136])
     @pytest.mark.parametrize("kind", ["even", "uneven", "reproducible"])
-    def test_more_tiles_than_multiprocessors(self, kind, size):
+    @each_width
+    def test_more_tiles_than_multiprocessors(self, dtype, kind, size):
         """At least 400 tiles in each pass. Unless they are even, many of them are empty."""
         random = Random()
         uneven = {
@@ -310,10 +296,11 @@ class TestValues:
             "reproducible": kind == "reproducible",
         }
         shape, options = (50, 140, 4, size), {} if kind == "even" else uneven
-        attention_problem(random, shape, shape, "bfloat16", return_residual=True, **options).check()
+        attention_problem(random, shape, shape, dtype, return_residual=True, **options).check()
 
     @pytest.mark.parametrize("traced", [False, True], ids=["static", "traced"])
     @pytest.mark.parametrize("scale", [0.2, 0.0, -0.2])
+    @pytest.mark.usefixtures("each_kernel")
     def test_a_scale_of_any_sign(self, scale, traced):
         """The first tile of keys is seen whole, and the second in part."""
         attention_problem(
@@ -329,6 +316,7 @@ class TestValues:
         ).check()
 
     @pytest.mark.parametrize("dtype", HALF_TYPES)
+    @pytest.mark.usefixtures("each_kernel")
     def test_logits_near_1e4_of_either_sign(self, dtype):
         """A row's logits differ by little, so that many keys share its weight."""
         shapes = (1, 40, 1, 16), (1, 300, 1, 16)
@@ -337,6 +325,7 @@ class TestValues:
 
     @pytest.mark.parametrize("dtype", HALF_TYPES)
     @pytest.mark.parametrize("size", [16, pytest.param(256, marks=pytest.mark.gpu)])
+    @pytest.mark.usefixtures("each_kernel")
     def test_scores_that_rise_from_tile_to_tile(self, size, dtype):
         """The running maximum is corrected only once it lags far behind.
 
@@ -351,14 +340,17 @@ class TestValues:
     @each_tiling
     @pytest.mark.parametrize("chunks", [(1, 1), (2, 3)], ids=str)
     @pytest.mark.parametrize("window", [None, (None, 0), (700, 100), "blocks"], ids=str)
-    def test_reproducible_gradients_are_bit_identical(self, window, chunks, size, force_chunks):
+    @pytest.mark.parametrize("dtype", ["float16", "float32"])
+    def test_reproducible_gradients_are_bit_identical(
+        self, dtype, window, chunks, size, force_chunks
+    ):
         """Up to 32 key tiles add to each query's gradient, with more tiles than run at once."""
         force_chunks(*chunks)
         shapes = (5, 2048, 4, size), (5, 2048, 2, size)
         options = {"local_window_size": window, "reproducible": True}
         if window == "blocks":  # Empty tiles leave gaps among those that take turns.
             options = {"mask": Choices(seed=0).block_mask((1, 4, 2048, 2048)), "reproducible": True}
-        step, *arguments = training(attention_problem(Random(), *shapes, "float16", **options))
+        step, *arguments = training(attention_problem(Random(), *shapes, dtype, **options))
         run, arguments = jax.jit(step), jax.device_put(arguments)
         first, *others = (jax.tree.leaves(run(*arguments)) for _ in range(5))
         assert all(np.isfinite(x).all() and np.any(x) for x in first)
@@ -369,9 +361,19 @@ class TestValues:
     @pytest.mark.gpu
     @pytest.mark.parametrize("chunks", [(1, 1), (2, 2)], ids=str)
     @pytest.mark.parametrize("mapped", ["query", "key", "value", "scale", "query_offset"])
-    def test_vmap_with_unmapped_operands(self, mapped, chunks, force_chunks):
+    @each_width
+    def test_vmap_with_unmapped_operands(self, dtype, mapped, chunks, force_chunks):
         force_chunks(*chunks)
         options = {"scale": np.array(0.2, np.float32), "query_offset": np.int32([-20, 90])}
         shapes = (2, 150, 4, 24), (2, 200, 2, 24)
-        inner = attention_problem(Random(), *shapes, "bfloat16", is_causal=True, **options)
+        inner = attention_problem(Random(), *shapes, dtype, is_causal=True, **options)
         Mapped(inner, {mapped: 0}).check()
+
+    @pytest.mark.gpu
+    @each_tiling
+    @pytest.mark.usefixtures("portable")
+    def test_the_portable_kernel_in_chunks_and_in_turns(self, size, force_chunks, check_fused):
+        force_chunks(2, 3)
+        options = {"local_window_size": (150, 20), "query_seq_lengths": np.int32([400, 70])}
+        shapes = (2, 400, 4, size), (2, 270, 1, size)
+        check_fused(attention_problem(Random(), *shapes, "float16", reproducible=True, **options))

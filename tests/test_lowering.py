@@ -30,6 +30,7 @@ def gradient_launches(problem, *names):
         (samples.pad, "resize_rows", ["resize_rows"]),
         (samples.unpad, "resize_rows", ["resize_rows"]),
         (samples.attention, "softmax", ["softmax_backward"]),
+        (samples.merge, "merge_attention", []),
     ],
 )
 def test_each_function_launches_its_kernel(sample, forward, backward):

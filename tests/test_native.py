@@ -19,11 +19,12 @@ def extension(architectures="80-real,90", driver=13000, jaxlib_version="0.10.2")
         jaxlib_version=jaxlib_version,
         runtime_version=13000,
         driver_version=lambda: driver,
+        handlers=dict,
     )
 
 
 def gpu(capability="9.0"):
-    return SimpleNamespace(compute_capability=capability, device_kind="Test GPU")
+    return SimpleNamespace(compute_capability=capability, device_kind="Test GPU", core_count=132)
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 from support import samples
-from support.arrays import HALF_TYPES, Random
+from support.arrays import FUSED_TYPES, HALF_TYPES, Random
 from support.lowering import handlers, largest_array, lowered_text
 from support.problem import Mapped, check_tree, with_gradients
 from support.strategies import HEAD_SIZES, offsets_of, packed_problem, random_packed_problem, scaled
@@ -26,11 +26,20 @@ def small_problem(cu_seqlens, dtype="bfloat16", queries=40, keys=40, **options):
     )
 
 
-@pytest.mark.parametrize("dtype", HALF_TYPES)
+@pytest.mark.parametrize("dtype", FUSED_TYPES)
 @pytest.mark.parametrize("tiling", HEAD_SIZES)
 @pytest.mark.parametrize("seed", range(scaled(1)))
 def test_sweep_of_packed_options(seed, tiling, dtype, check_fused):
     check_fused(random_packed_problem(seed, dtype, tiling))
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("portable")
+@pytest.mark.parametrize("tiling", HEAD_SIZES)
+@pytest.mark.parametrize("seed", range(scaled(1)))
+def test_sweep_of_the_portable_kernel_in_half_precision(seed, tiling, check_fused):
+    dtype = HALF_TYPES[(seed + tiling // 128) % 2]
+    check_fused(random_packed_problem(f"portable {seed}", dtype, tiling))
 
 
 @pytest.mark.parametrize(

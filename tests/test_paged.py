@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import oracle, samples
-from support.arrays import HALF_TYPES, Random, with_nans
+from support.arrays import FUSED_TYPES, Random, with_nans
 from support.inference import paged_problem, random_paged_problem
 from support.lowering import lowered_text
 from support.problem import Mapped, Problem, check_tree
@@ -16,7 +16,6 @@ from support.strategies import HEAD_SIZES, Choices, attention_problem, scaled
 
 import jax_fused
 
-TYPES = [*HALF_TYPES, "float32"]
 each_path = pytest.mark.parametrize(
     ("dtype", "implementation"), [("bfloat16", None), ("float64", None), ("float16", "xla")]
 )
@@ -26,7 +25,7 @@ def small_problem(lengths, queries=1, page_size=16, dtype="bfloat16", **options)
     return paged_problem(Random(), (queries, 4, 8), (page_size, 2, 16), dtype, lengths, **options)
 
 
-@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize("dtype", FUSED_TYPES)
 @pytest.mark.parametrize("tiling", HEAD_SIZES)
 @pytest.mark.parametrize("prefill", [False, True], ids=["decode", "prefill"])
 @pytest.mark.parametrize("seed", range(scaled(1)))
@@ -35,6 +34,7 @@ def test_sweep_of_paged_options(seed, prefill, tiling, dtype, check_inference):
 
 
 @pytest.mark.parametrize("page_size", [1, 3, 16, 48, 100, 256, 1000])
+@pytest.mark.usefixtures("each_kernel")
 def test_lengths_around_the_edges_of_pages(page_size, check_fused):
     edges = [page_size, page_size * -(-600 // page_size)]
     lengths = [0, *(edge + step for edge in edges for step in (-1, 0, 1))]
@@ -47,6 +47,7 @@ def test_a_full_table(check_fused):
 
 
 @each_path
+@pytest.mark.usefixtures("each_kernel")
 def test_prefill_mixed_with_decoding(dtype, implementation):
     """A whole prompt, a later chunk of one, a decoding step, a paused row and an idle one."""
     small_problem(
@@ -189,7 +190,7 @@ class TestAppend:
         tables = tables.ravel().argsort().astype("int32").reshape(tables.shape)
         lengths = choose.random.integers(batch, 0, tables.shape[-1] * page_size)
         new = choose.random.integers(batch, 0, tokens) if choose.chance() else None
-        dtype = choose.one_of(TYPES)
+        dtype = choose.one_of(FUSED_TYPES)
         append_problem(
             tables, lengths, tokens, page_size, tables.size, dtype, query_seq_lengths=new
         ).check()

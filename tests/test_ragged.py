@@ -15,6 +15,8 @@ from support.strategies import (
     softmax_problem,
 )
 
+OTHER_KERNELS = ["portable", "float32"]
+
 
 def check_in_one_program(problems):
     @jax.jit
@@ -111,7 +113,15 @@ def test_row_pitches():
     )
 
 
-def fused_problems(**options):
+@pytest.fixture(params=["half", *(pytest.param(x, marks=pytest.mark.gpu) for x in OTHER_KERNELS)])
+def typed(request, large_tiles):
+    """Chooses a kernel with large tiles, and gives the type that stands for a half type in it."""
+    if request.param == "portable":
+        request.getfixturevalue("portable")
+    return lambda dtype: "float32" if request.param == "float32" else dtype
+
+
+def fused_problems(typed, **options):
     """One for each tiling. Lengths end inside a tile, on its edge, and out of range."""
     random = Random()
     lengths = {
@@ -125,7 +135,10 @@ def fused_problems(**options):
         ((3, 131, 2, 72), (3, 133, 1, 128), "bfloat16", offsets),
         ((3, 67, 2, 256), (3, 131, 1, 136), "bfloat16", lengths | window),
     ]
-    return [attention_problem(random, *case, **own, **options) for *case, own in cases]
+    return [
+        attention_problem(random, *shapes, typed(dtype), **own, **options)
+        for *shapes, dtype, own in cases
+    ]
 
 
 @pytest.mark.parametrize(
@@ -138,18 +151,20 @@ def fused_problems(**options):
     ],
     ids=["plain", "reproducible", "chunks", "reproducible-chunks"],
 )
-def test_fused_attention(chunks, reproducible, force_chunks):
+def test_fused_attention(chunks, reproducible, force_chunks, typed):
     force_chunks(*chunks)
-    check_in_one_program(fused_problems(reproducible=reproducible))
+    check_in_one_program(fused_problems(typed, reproducible=reproducible))
 
 
-def test_fused_attention_of_one_row_and_of_more_tiles_than_multiprocessors():
+def test_fused_attention_of_one_row_and_of_more_tiles_than_multiprocessors(typed):
     random = Random()
     shape, lengths = (70, 5, 3, 8), random.integers(70, -1, 6)
     check_in_one_program(
         [
-            attention_problem(random, (1, 1, 8), (1, 1, 8), "float16"),
-            attention_problem(random, shape, shape, "float16", key_value_seq_lengths=lengths),
+            attention_problem(random, (1, 1, 8), (1, 1, 8), typed("float16")),
+            attention_problem(
+                random, shape, shape, typed("float16"), key_value_seq_lengths=lengths
+            ),
         ]
     )
 
@@ -175,7 +190,7 @@ def head_options(random, reproducible):
 
 @pytest.mark.gpu
 @each_split
-def test_fused_attention_with_every_option(chunks, reproducible, force_chunks):
+def test_fused_attention_with_every_option(chunks, reproducible, force_chunks, typed):
     """Each tiling gets another way to broadcast the bias and the mask."""
     force_chunks(*chunks)
     choose = Choices(seed=0)
@@ -199,7 +214,7 @@ def test_fused_attention_with_every_option(chunks, reproducible, force_chunks):
                 random,
                 (3, 131, 2, size),
                 (3, 259, 1, size),
-                dtype,
+                typed(dtype),
                 bias=random.normal(bias_shape, bias_type),
                 mask=choose.block_mask(mask_shape).astype(mask_type),
                 **shared,
@@ -211,7 +226,7 @@ def test_fused_attention_with_every_option(chunks, reproducible, force_chunks):
 
 @pytest.mark.gpu
 @each_split
-def test_packed_attention(chunks, reproducible, force_chunks):
+def test_packed_attention(chunks, reproducible, force_chunks, typed):
     """The later offsets start above 0, fall, and leave the arrays on both sides."""
     force_chunks(*chunks)
     random = Random()
@@ -233,7 +248,7 @@ def test_packed_attention(chunks, reproducible, force_chunks):
                 random,
                 (197, 2, size),
                 (263, 1, size),
-                "bfloat16",
+                typed("bfloat16"),
                 cu_seqlens=np.int32(of_queries),
                 cu_seqlens_kv=np.int32(of_keys),
                 **({"reproducible": reproducible} | options),
@@ -261,6 +276,8 @@ def test_decoding():
         ((3, 5, 3, 256), (3, 1031, 1, 136), "bfloat16", offsets | {"local_window_size": 333}),
         ((3, 3, 5, 8), (3, 1031, 1, 8), "float16", lengths | terms),
         ((3, 2, 2, 24), (3, 1031, 2, 24), "float32", lengths),
+        ((3, 1, 3, 72), (3, 1031, 1, 100), "float32", offsets),
+        ((3, 1, 2, 136), (3, 1031, 1, 256), "float32", lengths),
     ]
     check_in_one_program(
         [
@@ -280,6 +297,7 @@ def test_page_ids_and_lengths_out_of_range():
         (7, 3, 136, "bfloat16"),
         (48, 131, 72, "float16"),
         (256, 2, 8, "float32"),
+        (5, 131, 136, "float32"),
     ]
     problems = []
     for page_size, queries, size, dtype in cases:

@@ -146,7 +146,7 @@ def test_packed_documents(recipes):
     check(recipes.documents_end_to_end, q[0], k[0], v[0], lengths, expected=expected[0])
 
 
-@pytest.mark.usefixtures("hopper")
+@pytest.mark.usefixtures("hopper", "large_tiles")
 def test_every_recipe_is_fused(recipes):
     layer = recipes.llama(32, 4, 2, dtype="bfloat16", decode=False, rngs=nnx.Rngs(0))
     flags, rng = np.ones((2, 20), bool), np.uint32([1, 2])

@@ -178,7 +178,7 @@ def test_the_backward_pass_keeps_no_keys_of_other_devices():
 
 
 @each_layout
-@pytest.mark.usefixtures("hopper")
+@pytest.mark.usefixtures("hopper", "large_tiles")
 def test_on_hopper_both_passes_are_kernels_in_linear_memory(layout):
     problem = full_problem("bfloat16", length=16384)
     text = lowered_text(*training(problem, layout))
@@ -188,7 +188,7 @@ def test_on_hopper_both_passes_are_kernels_in_linear_memory(layout):
     assert largest_array(text) < (16384 // 8) ** 2
 
 
-@pytest.mark.usefixtures("hopper")
+@pytest.mark.usefixtures("hopper", "large_tiles")
 def test_on_hopper_the_backward_pass_runs_no_forward_kernel():
     problem = plain_problem("bfloat16", is_causal=True)
     forward = handlers(attention(problem), problem.arrays)
@@ -207,7 +207,7 @@ def test_on_hopper_the_backward_pass_runs_no_forward_kernel():
     assert forward_launches(wrap=saving) == len(forward)
 
 
-@pytest.mark.usefixtures("hopper")
+@pytest.mark.usefixtures("hopper", "large_tiles")
 def test_on_hopper_fixed_slopes_cost_no_gradient():
     def backward_launches(problem):
         return [x for x in launches(*training(problem)) if x.handler == "attention_backward"]
@@ -219,7 +219,7 @@ def test_on_hopper_fixed_slopes_cost_no_gradient():
 
 
 @pytest.mark.parametrize(("dtype", "size"), [("bfloat16", 512), ("float64", 8)])
-@pytest.mark.usefixtures("hopper")
+@pytest.mark.usefixtures("hopper", "large_tiles")
 def test_what_the_fused_kernel_cannot_take_is_composed_with_a_warning(dtype, size):
     problem = plain_problem(dtype, size=size)
     with jax.enable_x64(True), pytest.warns(UserWarning, match="composed path"):

@@ -4,7 +4,8 @@ import jax.numpy as jnp
 import numpy as np
 
 HALF_TYPES = ["float16", "bfloat16"]
-FLOAT_TYPES = [*HALF_TYPES, "float32", "float64"]
+FUSED_TYPES = [*HALF_TYPES, "float32"]
+FLOAT_TYPES = [*FUSED_TYPES, "float64"]
 
 
 def is_float(array):

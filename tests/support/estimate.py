@@ -44,6 +44,12 @@ class Expected:
         additions = (len(parts) - 1) * rounding_error(np.abs(values).sum(0), dtype)
         return Expected(values.sum(0), tolerances.sum(0) + additions, dtype)
 
+    def admitting(self, other):
+        """With room for the step to `other`, as well as for the errors that it allowed before."""
+        with np.errstate(invalid="ignore"):
+            step = np.where(other.value == self.value, 0, np.abs(other.value - self.value))
+        return Expected(self.value, self.tolerance + step, self.dtype)
+
     def check(self, actual, label="result"):
         assert (actual.shape, actual.dtype) == (self.value.shape, self.dtype), label
         actual = np.asarray(actual).astype(np.float64)

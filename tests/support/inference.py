@@ -101,7 +101,7 @@ def _logit_options(choose, batch, heads, keys, head_size, dtype, share):
         # Near the log-sum-exp of the keys, or the sink would hardly show.
         options["sinks"] = choose.random.normal(heads, scale=3) + np.float32(math.log(keys))
     if dtype == "float32":
-        options["precision"] = choose.one_of([None, "highest"])
+        options["precision"] = choose.one_of([None, None, None, "highest"])
     return options
 
 

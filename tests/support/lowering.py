@@ -15,7 +15,9 @@ class Launch(NamedTuple):
 
 
 def lowered_text(function, *arguments, platform="cuda"):
-    return jax.jit(function).trace(*arguments).lower(lowering_platforms=(platform,)).as_text()
+    # A new function each time: a cached lowering may be for another GPU or another kernel.
+    traced = jax.jit(lambda *inputs: function(*inputs)).trace(*arguments)
+    return traced.lower(lowering_platforms=(platform,)).as_text()
 
 
 def _shapes(types):

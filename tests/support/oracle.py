@@ -13,7 +13,7 @@ import numpy as np
 from support.estimate import MARGIN, Estimate, Expected, unit_roundoff
 
 HIDING_BIAS = -1e30
-TF32_ROUNDOFF = 2.0**-10  # Tensor cores truncate to ten bits.
+TF32_ROUNDOFF = 2.0**-10  # XLA's products may truncate to ten bits; the kernels' round.
 FAST_TANH_ERROR = 2.0**-11  # PTX's bound on the relative error of tanh.approx.
 
 
@@ -90,8 +90,10 @@ def _logits(scores, visible, real, scale, cap, bias, alibi_slopes, query_offset,
     logits = (scores * factor).rounded(real)
     cap_slope = 1.0
     if cap is not None:
-        tanh, tanh_error = np.tanh(logits.value / cap), 4 * unit_roundoff(real)
-        tanh = Estimate(tanh, logits.variance * ((1 - tanh**2) / cap) ** 2).noisy(tanh_error)
+        tanh = np.tanh(logits.value / cap)
+        tanh = Estimate(tanh, logits.variance * ((1 - tanh**2) / cap) ** 2)
+        # Both errors are relative, or a huge cap would excuse anything.
+        tanh = tanh.noisy(4 * unit_roundoff(real) * tanh.value)
         tanh = tanh.noisy(fast_tanh * FAST_TANH_ERROR * tanh.value)
         logits, cap_slope = tanh * cap, Estimate(1) - tanh * tanh
     for term in _biases(bias):
@@ -152,28 +154,45 @@ def masked_softmax(scores, *, scale=1.0, alibi_slopes=None, in_place=False, **ru
     return weights.stored_as(dtype), pullback
 
 
-def dot_product_attention(
+def rounded_to_tf32(x):
+    return ((x.view(np.uint32) + np.uint32(0x1000)) & np.uint32(0xFFFFE000)).view(np.float32)
+
+
+def dot_product_attention(query, key, value, *, precision=None, **options):
+    """`dropout_factors`, `[*B, N, T, S]`, multiply the weights."""
+    uses_tf32 = query.dtype == np.float32 and precision is None and jax.default_backend() != "cpu"
+    expected, pullback = _attention(query, key, value, uses_tf32, **options)
+    if not uses_tf32:
+        return expected, pullback
+    # All of a row's scores share the rounding of its query, so many keys don't average that out.
+    moved, moved_pullback = _attention(rounded_to_tf32(query), key, value, False, **options)
+
+    def admitting(*trees):
+        return jax.tree.map(Expected.admitting, *trees)
+
+    return admitting(expected, moved), lambda x: admitting(pullback(x), moved_pullback(x))
+
+
+def _attention(
     query,
     key,
     value,
+    uses_tf32,
     *,
     scale=None,
     alibi_slopes=None,
     logits_soft_cap=None,
     sinks=None,
     return_residual=False,
-    precision=None,
     dropout_factors=1.0,
     **rules,
 ):
-    """`dropout_factors`, `[*B, N, T, S]`, multiply the weights."""
     dtype, real = query.dtype, accumulator_for(query.dtype)
     *batch, queries, heads, head_size = query.shape
     keys, key_heads = key.shape[-3:-1]
     group = heads // key_heads
     scale = head_size**-0.5 if scale is None else scale
-    uses_tf32 = dtype == np.float32 and precision is None and jax.default_backend() != "cpu"
-    may_be_fused = dtype.itemsize == 2 and rules.get("implementation") != "xla"
+    may_be_fused = (dtype.itemsize == 2 or uses_tf32) and rules.get("implementation") != "xla"
     fast_tanh = may_be_fused and jax.default_backend() == "gpu"
     real_queries = within_lengths(queries, rules.get("query_seq_lengths"))[..., None, :, None]
     real_keys = within_lengths(keys, rules.get("key_value_seq_lengths"))[..., None, :, None]

@@ -108,7 +108,7 @@ def dense_attention(dtype="bfloat16", key_heads=2):
 
 
 def attention(dtype="float32", key_heads=2):
-    """Every option but dropout. Float32 keeps it on the composed path."""
+    """Every option but dropout. The precision keeps float32 on the composed path."""
     random = Random(1)
     return dense_attention(dtype, key_heads).replace(
         bias=random.normal((1, 4, 6, 10), dtype),

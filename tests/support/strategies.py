@@ -194,6 +194,14 @@ def attention_problem(random, query_shape, value_shape, dtype, **options):
     )
 
 
+def with_first_features(problem, query, key):
+    """Adds `query[i] * key[j]` to the scores, in place of what the first feature gave."""
+    heads = {name: problem.arrays[name].copy() for name in ("query", "key")}
+    for rows, feature in zip(heads.values(), (query, key), strict=True):
+        rows[..., 0] = np.reshape(feature, (-1, 1))
+    return problem.replace(**heads)
+
+
 def packed_problem(random, query_shape, value_shape, dtype, **options):
     """Unused rows hold NaN, cotangents included."""
     query_rows, key_rows = oracle.packed_rows(

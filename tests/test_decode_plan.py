@@ -1,0 +1,65 @@
+"""What the decode kernel's plan must do, whatever the constants of its model of time."""
+
+import itertools
+
+import pytest
+
+from jax_fused._attention import decode_plan
+from jax_fused._attention.plan import Sizes
+from jax_fused._attention.target import Target
+from jax_fused._logits import Window
+
+SIZES = [
+    Sizes(batch, queries, keys, *heads, head_size, 0, entry_bytes)
+    for batch, queries, keys, heads, (head_size, entry_bytes) in itertools.product(
+        [1, 7, 256],
+        [1, 5, 128],
+        [1, 129, 4096, 2**20],
+        [(1, 1), (32, 1), (32, 8), (32, 32)],
+        [(8, 2), (128, 2), (256, 4)],
+    )
+]
+
+pytestmark = pytest.mark.parametrize(
+    "target", [Target(20, False), Target(108, False), Target(132, True)], ids=str
+)
+each_kind = pytest.mark.parametrize("is_ragged", [False, True], ids=["full", "ragged"])
+
+
+@each_kind
+@pytest.mark.parametrize("window", [Window(), Window(None, 0), Window(0, 0)], ids=str)
+def test_splits_are_valid_and_their_memory_is_bounded(window, is_ragged, target):
+    for sizes in SIZES:
+        splits = decode_plan.choose_splits(sizes, window, target, is_ragged)
+        if splits is None:
+            assert sizes.queries * sizes.heads // sizes.key_heads > 16, sizes
+            continue
+        assert 1 <= splits <= sizes.keys, sizes
+        words = decode_plan.workspace_words(sizes, splits)
+        rows = sizes.batch * sizes.queries * sizes.heads
+        assert words >= max(1, (splits > 1) * splits * rows * (sizes.head_size + 2)), sizes
+        assert 4 * words <= 2**28, sizes
+
+
+def test_many_queries_and_packed_sequences_are_left_to_large_tiles(target):
+    for sizes in SIZES:
+        for other in (sizes._replace(queries=129), sizes._replace(sequences=1)):
+            assert decode_plan.choose_splits(other, Window(), target, False) is None, other
+
+
+@each_kind
+@pytest.mark.parametrize("key_heads", [1, 2, 8])
+def test_one_long_sequence_fills_the_gpu(key_heads, is_ragged, target):
+    sizes = Sizes(1, 1, 2**17, 4 * key_heads, key_heads, 128)
+    splits = decode_plan.choose_splits(sizes, Window(), target, is_ragged)
+    assert splits * key_heads >= target.multiprocessors / 2
+
+
+def test_few_visible_keys_are_not_split(target):
+    short, long = (Sizes(1, 1, keys, 8, 2, 128) for keys in (16, 2**17))
+    assert decode_plan.choose_splits(short, Window(), target, False) == 1
+    assert decode_plan.choose_splits(long, Window(15, 0), target, False) == 1
+
+
+def test_a_batch_that_fills_the_gpu_many_times_is_not_split(target):
+    assert decode_plan.choose_splits(Sizes(1024, 1, 2048, 32, 8, 128), Window(), target, False) == 1
