@@ -1,10 +1,13 @@
 """jax.export, and the checks that it has to skip for the kernels."""
 
+import re
+
 import jax
 import pytest
 from support import samples
 from support.problem import with_gradients
 from support.samples import each_sample
+from support.tour import Tour
 
 import jax_fused
 
@@ -18,6 +21,33 @@ def test_one_export_serves_cpu_and_gpu(sample):
         disabled_checks=jax_fused.export_checks(),
     )(problem.arrays, problem.cotangent)
     problem.check_results(*exported.call(problem.arrays, problem.cotangent))
+
+
+def export_tour(tour, platforms):
+    checks = jax_fused.export_checks()
+    return jax.export.export(tour.jitted(), platforms=platforms, disabled_checks=checks)(
+        tour.inputs
+    )
+
+
+def through_bytes(exported):
+    pytest.importorskip("flatbuffers")
+    return jax.export.deserialize(exported.serialize())
+
+
+@pytest.mark.parametrize(
+    "carry", [through_bytes, pytest.param(lambda x: x, marks=pytest.mark.gpu, id="in_memory")]
+)
+def test_an_export_of_every_handler_runs_on_new_data(carry):
+    exported, other = carry(export_tour(Tour(), ("cpu", "cuda"))), Tour(shift=1)
+    other.check(exported.call(other.inputs))
+
+
+@pytest.mark.usefixtures("hopper")
+def test_every_handler_survives_serialisation():
+    text = through_bytes(export_tour(Tour(), ("cuda",))).mlir_module()
+    built = {check.is_custom_call() for check in jax_fused.export_checks()}
+    assert set(re.findall(r"custom_call @(jax_fused_\w+)", text)) == built
 
 
 @pytest.mark.extension

@@ -12,6 +12,7 @@ class Launch(NamedTuple):
     operand_shapes: list[tuple[int, ...]]
     result_shapes: list[tuple[int, ...]]
     in_place: bool
+    attribute_types: dict[str, str]
 
 
 def lowered_text(function, *arguments, platform="cuda"):
@@ -29,11 +30,22 @@ def largest_array(text):
     return max(map(math.prod, _shapes(text)))
 
 
+def _attribute_types(attributes):
+    ours = "".join(re.findall(r"backend_config = \{(.*?)\}", attributes))
+    return dict(re.findall(r"(\w+) = [^,:]+(?: : (\w+))?(?:,|$)", ours))
+
+
 def launches(function, *arguments):
     text = lowered_text(function, *arguments)
     calls = re.findall(r"custom_call @jax_fused_(\w+)(.*) : (.*) -> (.*)", text)
     return [
-        Launch(name, _shapes(operands), _shapes(results), "output_operand_alias<" in attributes)
+        Launch(
+            name,
+            _shapes(operands),
+            _shapes(results),
+            "output_operand_alias<" in attributes,
+            _attribute_types(attributes),
+        )
         for name, attributes, operands, results in calls
     ]
 
