@@ -11,7 +11,7 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import attention, blocks, decode, options
+from benchmarks import attention, blocks, decode, options, sweep
 from benchmarks.case import Measurement, compile_case, measure
 from benchmarks.timing import copy_rate
 
@@ -54,14 +54,12 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("-k", default="", metavar="REGEX", help="only cases whose name matches")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
+    parser.add_argument("--sweep", action="store_true", help="other shapes, in search of cliffs")
     arguments = parser.parse_args()
     if jax.default_backend() != "gpu":
         parser.error(f"the benchmarks need a CUDA device, and JAX found {jax.devices()}")
-    cases = [
-        case
-        for case in (*blocks.cases(), *attention.cases(), *options.cases(), *decode.cases())
-        if re.search(arguments.k, case.name)
-    ]
+    groups = [sweep] if arguments.sweep else [blocks, attention, options, decode]
+    cases = [c for group in groups for c in group.cases() if re.search(arguments.k, c.name)]
     if not cases:
         parser.error(f"-k {arguments.k!r} matches no case")
 

@@ -6,15 +6,14 @@ from jax_fused._logits import Window
 
 MAX_QUERIES = 128
 _TILE_ROWS = 16
-_RESIDENT_BLOCKS = 2  # on one multiprocessor
 
-# Rough times on an H100, in microseconds. Only their ratios matter.
-_MEMORY_RATE = 24_000  # bytes: each multiprocessor's share
-_BLOCK_RATE = 40_000  # bytes: the most that one block reads, or any from the L2 cache
-_BLOCK_OVERHEAD = 1.5
-_MERGE_OVERHEAD = 2.5
-_HOPPER_RATE = 38_000  # bytes that a tile of 128 queries passes
+# Rough figures of an H100, in bytes and microseconds. Only their ratios matter.
+_MEMORY_RATE = 24_000  # each multiprocessor's share
+_MULTIPROCESSOR_RATE = 25_500  # the most that one reads, as when it has the L2 cache's help
+_HOPPER_RATE = 38_000  # at which a tile of 128 queries passes its keys and values
 _PORTABLE_RATE = 18_000
+_BLOCK_OVERHEAD = 1.0
+_MERGE_OVERHEAD = 2.5
 
 
 def choose_splits(sizes: Sizes, window: Window, target: Target, is_ragged: bool) -> int | None:
@@ -27,21 +26,17 @@ def choose_splits(sizes: Sizes, window: Window, target: Target, is_ragged: bool)
     head_bytes = reach * 2 * sizes.padded_head_size * sizes.entry_bytes
     row_tiles = ceil_div(sizes.queries * sizes.heads // sizes.key_heads, _TILE_ROWS)
     units = sizes.batch * sizes.key_heads * row_tiles
-    slots = _RESIDENT_BLOCKS * target.multiprocessors
-    rate = target.multiprocessors * min(_MEMORY_RATE * row_tiles, _BLOCK_RATE)
 
     def time(splits: int) -> float:
-        waves, rest = divmod(units * splits, slots)
-        block_bytes = head_bytes / splits
-        alone = block_bytes / _BLOCK_RATE
-        total = waves * (slots * block_bytes / rate + _BLOCK_OVERHEAD / _RESIDENT_BLOCKS)
-        if rest:
-            total += max(rest * block_bytes / rate, alone) + _BLOCK_OVERHEAD / _RESIDENT_BLOCKS
+        blocks, block_bytes = units * splits, head_bytes / splits
+        in_memory = blocks * block_bytes / (row_tiles * target.multiprocessors * _MEMORY_RATE)
+        rounds = ceil_div(blocks, target.multiprocessors)
+        total = max(in_memory, rounds * block_bytes / _MULTIPROCESSOR_RATE)
         if is_ragged and sizes.batch > 1:
-            total += alone / 4  # the longest sequence may be left to finish by itself
-        return total + _MERGE_OVERHEAD * (splits > 1)
+            total += block_bytes / _MULTIPROCESSOR_RATE / 16  # a long sequence may end by itself
+        return total + rounds * _BLOCK_OVERHEAD + _MERGE_OVERHEAD * (splits > 1)
 
-    most = min(ceil_div(reach, 128), ceil_div(8 * slots, units))
+    most = min(ceil_div(reach, 64), ceil_div(16 * target.multiprocessors, units))
     splits = min(range(1, most + 1), key=time)
     pace = _HOPPER_RATE if target.takes_hopper(sizes.entry_bytes) else _PORTABLE_RATE
     rounds = ceil_div(sizes.batch * sizes.heads, target.multiprocessors)

@@ -8,17 +8,13 @@ import jax
 
 from jax_fused import _sharding
 from jax_fused._attention import composed, fused
-from jax_fused._attention.problem import AXES, WHOLE, Options
+from jax_fused._attention.problem import AXES, WHOLE, Options, check_implementation
 from jax_fused._primitive import Arrays
 
 
 def attend(options: Options, x: Arrays, implementation: Any, *, with_weights: bool) -> Arrays:
     """`output` and `lse`, and `weights` if asked for."""
-    if implementation not in (None, "cuda", "xla"):
-        hint = ": 'cuda' is this package's fused kernel" if implementation == "cudnn" else ""
-        raise ValueError(
-            f"implementation must be None, 'cuda' or 'xla', got {implementation!r}{hint}"
-        )
+    check_implementation(implementation)
     out: Arrays = _attend(options, x, implementation, with_weights)
     return out
 

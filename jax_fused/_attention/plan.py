@@ -7,7 +7,8 @@ from jax_fused._logits import Window
 
 # Times are in steps: one query tile against one key tile, on one multiprocessor.
 _TILE_OVERHEAD = 2
-_CHUNKED_OVERHEAD = 5  # a chunk's float32 dK and dV are written, then read again
+_CHUNKED_OVERHEAD = 6  # a chunk writes its dK and dV in float32
+_SUMMING = 2  # and another kernel reads them again
 
 
 class Sizes(NamedTuple):
@@ -69,10 +70,12 @@ def choose_chunks(sizes: Sizes, window: Window, target: Target) -> Chunks:
         steps = group // chunks.heads * ceil_div(query_tiles, chunks.queries)
         overhead = _TILE_OVERHEAD if chunks.parts == 1 else _CHUNKED_OVERHEAD
         tiles = key_tiles * chunks.parts
+        share = tiles / multiprocessors
+        summing = 0 if chunks.parts == 1 else 1 + _SUMMING * share
         if is_triangle:
             # Falling lengths pack well, unless the longest alone is most of a block's share.
-            return max(1.3 * steps + overhead, tiles / multiprocessors * (steps / 2 + overhead))
-        return ceil_div(tiles, multiprocessors) * (steps + overhead)
+            return max(1.3 * steps + overhead, share * (steps / 2 + overhead)) + summing
+        return ceil_div(tiles, multiprocessors) * (steps + overhead) + summing
 
     # The limit keeps the chunks' memory small: 128 KB at most for each of these tiles.
     most = max(1, 8 * multiprocessors // key_tiles)

@@ -57,6 +57,10 @@ struct Pages {
   int count;
 };
 
+// What makes the weights more than the softmax of scaled scores. An instance of a kernel for kAny
+// has branches, and registers, for the cap, ALiBi, a bias and dropout.
+enum class Extras { kNone, kCap, kDropout, kAny };
+
 struct AttentionInputs {
   AttentionShape shape;
   Window window;
@@ -83,8 +87,10 @@ struct AttentionInputs {
   JF_HOST_DEVICE bool has_map() const { return mask_classes.data || queries.segments.data; }
   JF_HOST_DEVICE bool has_terms() const { return bias.rows.data || slopes.data; }
 
-  // Whether weights are more than the softmax of scaled scores.
-  bool is_general() const { return has_terms() || soft_cap != 0 || has_dropout(); }
+  JF_HOST_DEVICE Extras extras() const {
+    if (has_terms() || (soft_cap != 0 && has_dropout())) return Extras::kAny;
+    return soft_cap != 0 ? Extras::kCap : has_dropout() ? Extras::kDropout : Extras::kNone;
+  }
 
   // Whether all tiles take the same time.
   bool is_even() const {

@@ -50,7 +50,7 @@ struct alignas(16) DrawSource {
 
 // The entries of a thread's two rows that are kept: a word for each 64 columns.
 template <int kColumns, bool kTransposed>
-struct alignas(kColumns > 64 ? 8 : 4) KeptEntries {
+struct KeptEntries {
   static constexpr int kWords = ceil_div(kColumns, 64);
 
   uint32_t words[kWords];
@@ -79,6 +79,12 @@ struct alignas(kColumns > 64 ? 8 : 4) KeptEntries {
     });
     if (kColumns < 64) kept.words[0] >>= place(0, column % 64 / 4);
     return kept;
+  }
+
+  // Keeps the compiler from putting the draws off.
+  JF_DEVICE void pin() {
+#pragma unroll
+    for (int word = 0; word < kWords; ++word) asm volatile("" : "+r"(words[word]));
   }
 
   JF_DEVICE bool has(int r, int c) const { return words[c / 16] >> place(r, c % 16) & 1; }

@@ -15,23 +15,18 @@ JF_DEVICE void squash(Fragment& scores, float scale_over_cap) {
   });
 }
 
-#ifndef DEG
-#define DEG 7
-#define DROP 1
-#endif
-// The cap as a polynomial, for scores that are well below it, as nearly all are. That spares the
-// special-function unit, which the exponentials keep busy. It is good to 2^-16 of its value.
-class MildCap {
+// The cap as a polynomial, for logits under half of it, as nearly all are. That spares the
+// special-function unit, which the exponentials keep busy. It is good to 2^-15 of its value.
+class alignas(16) MildCap {
  public:
   MildCap() = default;
 
   // `unit` is the cap in base 2.
   JF_DEVICE MildCap(float scale_over_cap, float unit) {
     // The two bounds keep the powers within float32.
-    reach_ = scale_over_cap > 1024 ? 0 : fminf(0.75f * reciprocal(scale_over_cap), 16384);
+    reach_ = scale_over_cap > 1024 ? 0 : fminf(0.5f * reciprocal(scale_over_cap), 16384);
     const float square = scale_over_cap * scale_over_cap, slope = scale_over_cap * unit;
-    terms_ = {slope, -0.33286116f * slope * square, 0.12802247f * slope * square * square,
-              -0.03606342f * slope * square * square * square};
+    terms_ = {slope, -0.33206915f * slope * square, 0.11644056f * slope * square * square};
   }
 
   // For a whole warp. `tops` are the greatest scores of a thread's rows.
@@ -51,20 +46,11 @@ class MildCap {
   // A base-2 logit, less `base`.
   JF_DEVICE float operator()(float score, float base) const {
     const float square = score * score;
-#if DEG == 5
-    const float factor = fmaf(fmaf(terms_.z, square, terms_.y), square, terms_.x);
-#elif DEG == 7
-    const float factor =
-        fmaf(fmaf(fmaf(terms_.w, square, terms_.z), square, terms_.y), square, terms_.x);
-#else
-    float factor = terms_.x;
-    asm("tanh.approx.f32 %0, %1;" : "=f"(score) : "f"(score * terms_.y));
-#endif
-    return fmaf(score, factor, -base);
+    return fmaf(score, fmaf(fmaf(terms_.z, square, terms_.y), square, terms_.x), -base);
   }
 
  private:
-  float4 terms_;
+  float3 terms_;
   float reach_;
 };
 

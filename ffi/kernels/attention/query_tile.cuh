@@ -33,11 +33,11 @@ struct QueryTile {
   float sink;  // in base 2
 };
 
-// Without `kGeneral` there is no cap, ALiBi, bias or dropout.
-template <typename T, int kTileQueries, int kTileKeys, bool kGeneral>
+template <typename T, int kTileQueries, int kTileKeys, Extras kExtras>
 struct QueryTiles {
   static constexpr int kQueries = kTileQueries;
   static constexpr int kKeys = kTileKeys;
+  static constexpr bool kGeneral = kExtras == Extras::kAny;
 
   // `blocks` run at a time.
   static void plan(ForwardWork& job, const AttentionParams& params, int blocks) {
@@ -53,7 +53,11 @@ struct QueryTiles {
   }
 
   static JF_DEVICE bool has_dropout(const ForwardWork& job) {
-    return kGeneral && job.params.inputs.has_dropout();
+    return kExtras == Extras::kDropout || (kGeneral && job.params.inputs.has_dropout());
+  }
+
+  static JF_DEVICE bool has_cap(const ForwardWork& job) {
+    return kExtras == Extras::kCap || (kGeneral && job.params.inputs.soft_cap != 0);
   }
 
   // The index of a row of the output, and of the log-sum-exp.
@@ -92,7 +96,7 @@ struct QueryTiles {
       const int row = first + Fragment::row(r);
       SplitLse lse;
       factors[r] = softmax.finish(r, sink_of(tile, row), lse);
-      if (kGeneral) factors[r] *= job.params.inputs.dropout.boost;
+      if (has_dropout(job)) factors[r] *= job.params.inputs.dropout.boost;
       if (threadIdx.x % 4 == 0) write_lse(job, tile, row, lse);
     }
     store_rows(output, factors, output_of(job, tile, first));
@@ -113,9 +117,9 @@ struct QueryTiles {
     tile.head = job.heads.take_remainder(batch);
     tile.key_head = job.group.quotient(tile.head);
     const float scale = entry_of<float>(inputs.scale, batch);
-    tile.unit = (kGeneral && inputs.soft_cap != 0 ? inputs.soft_cap : scale) * kLog2E;
-    tile.scale_over_cap = kGeneral ? scale * reciprocal(inputs.soft_cap) : 0;
-    if (kGeneral) tile.mild_cap = {tile.scale_over_cap, tile.unit};
+    tile.unit = (has_cap(job) ? inputs.soft_cap : scale) * kLog2E;
+    tile.scale_over_cap = has_cap(job) ? scale * reciprocal(inputs.soft_cap) : 0;
+    if (kExtras == Extras::kCap) tile.mild_cap = {tile.scale_over_cap, tile.unit};
     tile.slope = kGeneral ? slope_of(inputs, batch, tile.head) : 0;
     tile.sink = jax_fused::sink_of(inputs, batch, tile.head);
     tile.sequence = locate(inputs, inputs.queries, kQueries, batch, index);

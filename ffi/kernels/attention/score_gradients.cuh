@@ -17,41 +17,41 @@ JF_DEVICE void by_query(const float* terms, Visit visit) {
   });
 }
 
-// What is hidden or dropped in a fragment. It can be found before the scores arrive.
-template <int kQueries>
-struct HiddenEntries {
-  bool is_edge;
-  EntrySet visible;
-  KeptEntries<kQueries, true> kept;
+// The two halves of `make_score_gradients`, for a problem without extras.
+template <typename Fragment>
+JF_DEVICE void make_plain_weights(Fragment& p, float scale, const float* lses) {
+  const float unit = scale * kLog2E;
+  by_query<Fragment, Fragment::kPerRow>(
+      lses, [&](int r, int c, float lse) { p.at(r, c) = fast_exp2(fmaf(p.at(r, c), unit, -lse)); });
+}
 
-  template <typename Fragment, bool kMayDrop>
-  JF_DEVICE void find(const AttentionInputs& inputs, const QueryStep& step, const Corner<true>& at,
-                      int sight, bool hides_any) {
-    is_edge = hides_any;
-    if (is_edge) visible = visible_entries<Fragment>(inputs, at, sight);
-    if (kMayDrop && inputs.has_dropout()) {
-      kept = kept.draw(inputs.dropout, step.draws, at.row + Fragment::first_row_of_warp(), at.column);
-    }
+template <int kRun, typename Fragment>
+JF_DEVICE void make_plain_gradients(const Fragment& p, Fragment& ds, const float* deltas) {
+  by_query<Fragment, kRun>(
+      deltas, [&](int r, int c, float delta) { ds.at(r, c) = p.at(r, c) * (ds.at(r, c) - delta); });
+}
+
+// What dropout keeps of a fragment, if there is any. It can be drawn before the scores arrive.
+template <typename Fragment>
+JF_DEVICE auto draw_kept(const AttentionInputs& inputs, const QueryStep& step, const Corner<true>& at) {
+  KeptEntries<4 * Fragment::kPerRow, true> kept;
+  if (inputs.has_dropout()) {
+    kept = kept.draw(inputs.dropout, step.draws, at.row + Fragment::first_row_of_warp(), at.column);
   }
-};
-
-// From a fragment's first query on.
-struct QueryTerms {
-  const float* lse;
-  const float* delta;
-  const float* tops;
-};
+  return kept;
+}
 
 // With every option. `p` comes as the scores and `ds` as dP. Neither leaves with its constant
-// factor, which is dropout's boost and the scale.
-template <typename Fragment>
-JF_DEVICE void make_score_gradients(Fragment& p, Fragment& ds, const AttentionBackwardParams& params,
+// factor, which is dropout's boost and the scale. `first` is the fragment's query within the tile.
+template <typename Fragment, typename Tiles>
+JF_DEVICE void make_score_gradients(Fragment& p, Fragment& ds, const BackwardWork<Tiles>& work,
                                     const QueryStep& step, const Corner<true>& at,
-                                    const HiddenEntries<4 * Fragment::kPerRow>& hidden, float scale,
-                                    const QueryTerms& terms) {
+                                    bool is_edge, const KeptEntries<4 * Fragment::kPerRow, true>& kept, const float& scale,
+ const RowTerms<Tiles::kQueries>& terms, int first) {
+  const AttentionBackwardParams& params = work.params;
   const AttentionInputs& inputs = params.inputs;
-  if (inputs.has_dropout()) hidden.kept.zero_others(ds);
-  by_query<Fragment>(terms.delta, [&](int r, int c, float delta) {
+  if (inputs.has_dropout()) kept.zero_others(ds);
+  by_query<Fragment>(terms.delta + first, [&](int r, int c, float delta) {
     ds.at(r, c) = inputs.dropout.boost * ds.at(r, c) - delta;
   });
   float unit = scale * kLog2E;
@@ -66,16 +66,17 @@ JF_DEVICE void make_score_gradients(Fragment& p, Fragment& ds, const AttentionBa
   if (inputs.has_terms()) {
     scale_with_alibi(p, unit, step.slope, at);
     if (inputs.bias.rows.data != nullptr) add_bias(p, inputs.bias, at);
-    by_query<Fragment, 8>(terms.tops, [&](int r, int c, float top) { p.at(r, c) -= top; });
+    const float* tops = work.workspace.tops + int64_t{step.index} * Tiles::kQueries + first;
+    by_query<Fragment, 8>(tops, [&](int r, int c, float top) { p.at(r, c) -= top; });
     unit = 1;
   }
-  by_query<Fragment>(terms.lse, [&](int r, int c, float lse) {
+  by_query<Fragment>(terms.lse + first, [&](int r, int c, float lse) {
     p.at(r, c) = fast_exp2(fmaf(p.at(r, c), unit, -lse));
   });
-  if (hidden.is_edge) hidden.visible.fill_others(p, 0);
+  if (is_edge) visible_entries<Fragment>(inputs, at, step.query_and_sight).fill_others(p, 0);
   p.pin();
   ds.for_each([&](float& d, int r, int c) { d *= p.at(r, c); });
-  if (inputs.has_dropout()) hidden.kept.zero_others(p);
+  if (inputs.has_dropout()) kept.zero_others(p);
 }
 
 }  // namespace jax_fused

@@ -57,7 +57,9 @@ JF_DEVICE Sequence locate(const AttentionInputs& inputs, const AttentionSide& si
     const auto length = [&](const BatchOperand& lengths, int limit) {
       return lengths.data == nullptr ? limit : clamped(entry_of<int>(lengths, batch), 0, limit);
     };
-    sequence.offset = entry_of<int>(inputs.offset, batch);
+    // A short kernel would notice the wait for an offset that nothing uses.
+    if (!inputs.window.is_open() || inputs.slopes.data != nullptr)
+      sequence.offset = entry_of<int>(inputs.offset, batch);
     queries = length(inputs.queries.lengths, inputs.shape.queries);
     keys = length(inputs.keys.lengths, inputs.shape.keys);
   } else {

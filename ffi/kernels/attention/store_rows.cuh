@@ -46,7 +46,10 @@ JF_DEVICE void transpose_quad(uint32_t (&words)[4]) {
 template <typename T, typename Fragment>
 JF_DEVICE void store_rows(const Fragment& sums, const float (&factors)[2],
                           const RowsTarget<T>& target) {
-  const int quad_lane = Fragment::column(0) / 2;
+  // Not from the thread's index: ptxas would keep what a main loop made of that, and spill it.
+  uint32_t lane;
+  asm("mov.u32 %0, %%laneid;" : "=r"(lane));
+  const int quad_lane = lane % 4;
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
     T* const row = target.first + Fragment::row(r) * target.stride;

@@ -21,7 +21,7 @@ struct Window {
   int64_t right;
 
   bool is_valid() const { return 0 <= lesser(left, right) && greater(left, right) <= kOpen; }
-  bool is_open() const { return left == kOpen && right == kOpen; }
+  JF_HOST_DEVICE bool is_open() const { return left == kOpen && right == kOpen; }
 
   JF_HOST_DEVICE int64_t most_keys_seen(int64_t keys) const {
     return lesser(lesser(left, keys) + lesser(right, keys) + 1, keys);

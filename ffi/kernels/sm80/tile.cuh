@@ -6,6 +6,7 @@
 #pragma once
 
 #include "kernels/common/fragment.cuh"
+#include "kernels/common/in_runs.cuh"
 #include "kernels/common/pack.cuh"
 #include "kernels/sm80/instructions.cuh"
 
@@ -24,6 +25,20 @@ struct GlobalRows {
   const T* array;
   int size;
   int own;
+
+  JF_DEVICE int number(int row) const { return __shfl_sync(~0u, own, row); }
+};
+
+// The same for rows that lie evenly apart, of which the first `count` exist.
+template <typename T>
+struct StridedRows {
+  const T* array;
+  int size;
+  uint32_t first;
+  uint32_t stride;
+  int count;
+
+  JF_DEVICE int number(int row) const { return row < count ? static_cast<int>(first + row * stride) : -1; }
 };
 
 // The 16-byte pieces of each 128 bytes are permuted by xor with the row, against bank conflicts.
@@ -34,14 +49,15 @@ struct alignas(128) SharedTile {
 
   uint4 pieces[kRows * kPieces];
 
-  // For a warp: starts to fill kCount rows from `row`, a multiple of that, with its lanes' first.
-  template <int kCount>
-  JF_DEVICE void load(int row, const GlobalRows<T>& from) {
-    const int column = lane() % kPieces * kPerPiece;
-    const uint32_t own = offset(row + lane() / kPieces, lane() % kPieces);
+  // For a warp: starts to fill kCount rows from `row`, a multiple of that.
+  template <int kCount, typename Rows>
+  JF_DEVICE void load(int row, const Rows& from) {
+    const uint32_t lane = lane_index();
+    const int column = lane % kPieces * kPerPiece;
+    const uint32_t own = offset(row + lane / kPieces, lane % kPieces);
 #pragma unroll
     for (int i = 0; i < kCount * kPieces; i += kWarpSize) {
-      const int number = __shfl_sync(~0u, from.own, i / kPieces + lane() / kPieces);
+      const int number = from.number(i / kPieces + lane / kPieces);
       const int further = i % kPieces * kPerPiece;
       const char* source = reinterpret_cast<const char*>(from.array + column + further) +
                            uint64_t{static_cast<uint32_t>(number)} * uint32_t(from.size * sizeof(T));
@@ -122,10 +138,17 @@ struct alignas(128) SharedTile {
 
   // A left factor that is summed over its rows.
   JF_DEVICE auto left_columns(int column) const {
-    return [right = right_columns(column)](int part, int step) {
-      const uint4 words = right(part, step);
-      return uint4{words.x, words.z, words.y, words.w};
-    };
+    if constexpr (kIsHalf<T>) {
+      const uint32_t own = offset(lane() % 8 + lane() / 16 * 8, column / 8 + lane() / 8 % 2);
+      return [this, own](int part, int step) {
+        return load_matrices<true>(address(own, 16 * step, 2 * part));
+      };
+    } else {
+      return [right = right_columns(column)](int part, int step) {
+        const uint4 words = right(part, step);
+        return uint4{words.x, words.z, words.y, words.w};
+      };
+    }
   }
 
  private:
@@ -162,8 +185,7 @@ struct HeldRows {
 
   JF_DEVICE void load(const GlobalRows<T>& from) {
     const int lane = threadIdx.x % kWarpSize, words = from.size * sizeof(T) / 4;
-    const int numbers[2] = {__shfl_sync(~0u, from.own, lane / 4),
-                            __shfl_sync(~0u, from.own, lane / 4 + 8)};
+    const int numbers[2] = {from.number(lane / 4), from.number(lane / 4 + 8)};
     const auto word = [&](int r, int first) -> uint32_t {
       const auto* row = reinterpret_cast<const uint32_t*>(from.array) + int64_t{numbers[r]} * words;
       const uint32_t bits = numbers[r] >= 0 && first < words ? __ldg(row + lane % 4 + first) : 0;
@@ -196,11 +218,11 @@ JF_DEVICE auto rounded(const Sums<kColumns>* parts) {
   };
 }
 
-// Adds a product over kTerms terms to kParts parts of 16 rows each.
-template <typename T, int kTerms, int kParts = 1, int kColumns, typename Left, typename Right>
+// Adds a product over kTerms terms to kParts parts of 16 rows each. Shorter runs of terms keep
+// the compiler from loading so far ahead that it spills.
+template <typename T, int kTerms, int kParts = 1, int kRunTerms = kTerms, int kColumns, typename Left, typename Right>
 JF_DEVICE void add_product(Sums<kColumns>* sums, Left left, Right right) {
-#pragma unroll
-  for (int step = 0; step < kTerms / kStepTerms<T>; ++step) {
+  in_runs<kTerms / kStepTerms<T>, kRunTerms / kStepTerms<T>>([&](int step) {
     uint4 lefts[kParts];
 #pragma unroll
     for (int part = 0; part < kParts; ++part) lefts[part] = left(part, step);
@@ -213,7 +235,7 @@ JF_DEVICE void add_product(Sums<kColumns>* sums, Left left, Right right) {
         multiply_add<T>(sums[part].values + 8 * across + 4, lefts[part], words.z, words.w);
       }
     }
-  }
+  });
 }
 
 }  // namespace jax_fused::sm80

@@ -154,34 +154,29 @@ struct Backward : BackwardBlock<T, kHeadSize> {
         return Corner<true>{tile().sequence, step.head, first_key(), query};
       };
       const bool is_edge = where & kMixed || !plain_.holds(query, kOwnQueries);
-      HiddenEntries<kOwnQueries> hidden;
-      hidden.template find<Fragment, kGeneral>(inputs(), step, corner(), where, is_edge);
       const auto finish_dp = [&] {
         sm90::finish_products<0>(p, ds);
         if (--steps_left_ == 0) shared_.values.release(key_at_);
       };
 
       if constexpr (kGeneral) {
+        const auto kept = draw_kept<Fragment>(inputs(), step, corner());
         finish_dp();
-        const float* tops = job_.workspace.tops + int64_t{step.index} * kQueries;
-        make_score_gradients(p, ds, job_.params, step, corner(), hidden, tile().scale,
-                             {terms.lse + own_query(), terms.delta + own_query(), tops + own_query()});
+        make_score_gradients(p, ds, job_, step, corner(), is_edge, kept, tile().scale, terms, own_query());
         rounded_p.assign(p);
         rounded_p.pin();
         if (job_.params.wants_terms()) add_term_gradients(ds, job_.params, corner());
       } else {
         // The weights are made while dP is still on its way.
-        const float unit = tile().scale * kLog2E;
+        EntrySet visible;
+        if (is_edge) visible = visible_entries<Fragment>(inputs(), corner(), where);
+        const float scale = tile().scale;
         sm90::finish_products<1>(p);
-        by_query<Fragment, Fragment::kPerRow>(terms.lse + own_query(), [&](int r, int c, float lse) {
-          p.at(r, c) = fast_exp2(fmaf(p.at(r, c), unit, -lse));
-        });
-        if (is_edge) hidden.visible.fill_others(p, 0);
+        make_plain_weights(p, scale, terms.lse + own_query());
+        if (is_edge) visible.fill_others(p, 0);
         p.pin();
         finish_dp();
-        by_query<Fragment>(terms.delta + own_query(), [&](int r, int c, float delta) {
-          ds.at(r, c) = p.at(r, c) * (ds.at(r, c) - delta);
-        });
+        make_plain_gradients<16>(p, ds, terms.delta + own_query());
         rounded_p.assign(p);
       }
     }

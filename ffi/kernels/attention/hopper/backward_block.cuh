@@ -89,8 +89,6 @@ struct BackwardBlock : KeyTiles<T, BackwardTiles<kHeadSize>> {
     }
   }
 
-  static JF_DEVICE void use_spare_warp(const Job&, Shared&, int) {}
-
   class Producer {
    public:
     JF_DEVICE Producer(const Job& job, Shared& shared) : job_(job), shared_(shared) {}

@@ -5,10 +5,11 @@
 
 namespace jax_fused {
 
-template <typename T, int kHeadSize, bool kGeneral>
-struct Forward : ForwardBlock<T, kHeadSize, kGeneral> {
-  using Block = ForwardBlock<T, kHeadSize, kGeneral>;
+template <typename T, int kHeadSize, Extras kExtras>
+struct Forward : ForwardBlock<T, kHeadSize, kExtras> {
+  using Block = ForwardBlock<T, kHeadSize, kExtras>;
   using Block::kDescriptions;
+  using Block::kGeneral;
   using Block::kKeys;
   using Block::kQueries;
   using Block::kQueryStages;
@@ -29,13 +30,12 @@ struct Forward : ForwardBlock<T, kHeadSize, kGeneral> {
       wait_for_turn();
       start_scores();
       turns_.pass();
-      take_softmax<true, 0>();
+      take_softmax<true, 0>(look_at_step());
       weights_.assign(scores_);
       while (true) {
         bool accumulate = false;
         while (steps_left_ > 0) {
-          start_step(accumulate);
-          const OnlineSoftmax::Correction correction = take_softmax<false, 1>();
+          const OnlineSoftmax::Correction correction = take_softmax<false, 1>(start_step(accumulate));
           finish_output();
           if (correction.is_needed) correction.apply(output_);
           weights_.assign(scores_);
@@ -50,8 +50,7 @@ struct Forward : ForwardBlock<T, kHeadSize, kGeneral> {
           finish_output();
           return write(finished_tile, finished);
         }
-        start_step(accumulate);
-        take_softmax<true, 1>();
+        take_softmax<true, 1>(start_step(accumulate));
         finish_output();
         weights_.assign(scores_);
         write(finished_tile, finished);
@@ -59,6 +58,15 @@ struct Forward : ForwardBlock<T, kHeadSize, kGeneral> {
     }
 
    private:
+    // What is known of a step before its scores are.
+    struct Step {
+      int key;
+      bool is_edge;
+      EntrySet visible;
+      KeptEntries<kKeys, false> kept;
+      MildCap cap;
+    };
+
     JF_DEVICE const QueryTile& tile() const { return shared_.tiles[tile_count_ % kDescriptions]; }
     JF_DEVICE sm90::Cursor<kQueryStages> query_at() const { return {tile_count_}; }
     JF_DEVICE sm90::Cursor<kStages> key_at() const { return {step_}; }
@@ -70,7 +78,6 @@ struct Forward : ForwardBlock<T, kHeadSize, kGeneral> {
     }
 
     JF_DEVICE const AttentionInputs& inputs() const { return job_.params.inputs; }
-    JF_DEVICE bool has_cap() const { return kGeneral && inputs().soft_cap != 0; }
     JF_DEVICE bool has_terms() const { return kGeneral && inputs().has_terms(); }
 
     // The maximum is taken before scaling. So a negative scale gives its sign to the scores, in the
@@ -88,12 +95,15 @@ struct Forward : ForwardBlock<T, kHeadSize, kGeneral> {
       return steps_left_ > 0;
     }
 
-    JF_DEVICE void start_step(bool accumulate) {
+    JF_DEVICE Step start_step(bool accumulate) {
       ++step_;
       wait_for_turn();
       start_scores();
+      // The next product reads registers, so its start waits for this one's end. Work here is free.
+      const Step step = look_at_step();
       start_output(accumulate);
       turns_.pass();
+      return step;
     }
 
     JF_DEVICE void start_scores() {
@@ -115,64 +125,60 @@ struct Forward : ForwardBlock<T, kHeadSize, kGeneral> {
       shared_.values.release(value_at());
     }
 
-    template <bool kFirst, int kPending>
-    JF_DEVICE OnlineSoftmax::Correction take_softmax() {
-      // What doesn't need the scores is done while they are made.
-      const int step = uniform(shared_.steps[key_at().stage()]);
-      const int key = step & ~kSightBits;
-      const auto corner = [&] {
-        return Corner<false>{tile().sequence, tile().head, tile().row + row_, key};
-      };
-      const bool is_edge = step & kMixed || !plain_.holds(key, kKeys);
-      EntrySet visible;
-      if (is_edge) visible = visible_entries<Scores>(inputs(), corner(), step);
-      if (kGeneral && inputs().bias.rows.data != nullptr)
-        touch_bias<Scores>(inputs().bias, corner());
-      typename DrawnAhead<kKeys>::Kept kept;
-      if (Block::has_dropout(job_)) kept = shared_.dropout.take({step_});
-      const bool is_only_capped = has_cap() && !has_terms() && !Block::has_dropout(job_) && !is_edge;
-      MildCap cap;
-      if (is_only_capped) cap = tile().mild_cap;
+    JF_DEVICE Corner<false> corner(int key) const {
+      return {tile().sequence, tile().head, tile().row + row_, key};
+    }
 
+    JF_DEVICE Step look_at_step() {
+      const int where = uniform(shared_.steps[key_at().stage()]);
+      Step step;
+      step.key = where & ~kSightBits;
+      step.is_edge = where & kMixed || !plain_.holds(step.key, kKeys);
+      if (step.is_edge) step.visible = visible_entries<Scores>(inputs(), corner(step.key), where);
+      if (kGeneral && inputs().bias.rows.data != nullptr)
+        touch_bias<Scores>(inputs().bias, corner(step.key));
+      if (Block::has_dropout(job_)) {
+        const int row = tile().row + row_ + Scores::first_row_of_warp();
+        step.kept = step.kept.draw(inputs().dropout, tile().draws, row, step.key);
+        step.kept.pin();
+      }
+      if (kExtras == Extras::kCap) step.cap = tile().mild_cap;
+      return step;
+    }
+
+    template <bool kFirst, int kPending>
+    JF_DEVICE OnlineSoftmax::Correction take_softmax(const Step& step) {
       sm90::finish_products<kPending>(scores_);
       shared_.keys.release(key_at());
-      if (--steps_left_ == 0) {
-        shared_.queries.release(query_at());
+      if (--steps_left_ == 0) shared_.queries.release(query_at());
+      OnlineSoftmax::Correction correction;
+      const bool tries_polynomial = kExtras == Extras::kCap && !step.is_edge;
+      const float2 tops = tries_polynomial ? OnlineSoftmax::tops_of(scores_) : float2{};
+      if (tries_polynomial && step.cap.reaches(scores_, tops)) {
+        correction = softmax_.template absorb<kFirst, false>(scores_, tops, step.cap);
+      } else {
+        make_logits(step);
+        correction = softmax_.template absorb<kFirst, kGeneral>(scores_, scale_);
       }
-      const auto finished = [&](OnlineSoftmax::Correction correction) {
-        scores_.pin();
-        return correction;
-      };
-      if (is_only_capped) {
-        const float2 tops = OnlineSoftmax::tops_of(scores_);
-        if (DEG == 0 || cap.reaches(scores_, tops))
-          return finished(softmax_.template absorb<kFirst, false>(scores_, tops, cap));
-      }
-      if (has_cap()) squash(scores_, tile().scale_over_cap);
+      if (Block::has_dropout(job_)) step.kept.zero_others(scores_);
+      scores_.pin();
+      return correction;
+    }
+
+    // Less the factor `scale_`.
+    JF_DEVICE void make_logits(const Step& step) {
+      if (Block::has_cap(job_)) squash(scores_, tile().scale_over_cap);
       if (has_terms()) {
-        scale_with_alibi(scores_, tile().unit, tile().slope, corner());
+        scale_with_alibi(scores_, tile().unit, tile().slope, corner(step.key));
         if (inputs().bias.rows.data != nullptr) {
           sm90::finish_products<0>(scores_);  // the loads need the last weights' registers
-          add_bias(scores_, inputs().bias, corner());
+          add_bias(scores_, inputs().bias, corner(step.key));
         }
       }
-      if (is_edge) {
+      if (step.is_edge) {
         if (flips_scores()) scores_.for_each([](float& score, int, int) { score = -score; });
-        visible.fill_others(scores_, -kInfinity<float>);
+        step.visible.fill_others(scores_, -kInfinity<float>);
       }
-#if DROP == 0
-      const auto correction = softmax_.template absorb<kFirst, kGeneral>(scores_, scale_);
-      if (Block::has_dropout(job_)) kept.zero_others(scores_);
-      return finished(correction);
-#else
-      if (!Block::has_dropout(job_))
-        return finished(softmax_.template absorb<kFirst, kGeneral>(scores_, scale_));
-      // A softmax of its own lets the dropping fill the gaps between the exponentials.
-      scores_.pin();
-      const auto correction = softmax_.template absorb<kFirst, kGeneral>(scores_, scale_);
-      kept.zero_others(scores_);
-      return finished(correction);
-#endif
     }
 
     JF_DEVICE void write(const QueryTile& tile, const OnlineSoftmax& softmax) {

@@ -2,7 +2,6 @@
 // the key tiles that it sees, last first.
 #pragma once
 
-#include "kernels/attention/hopper/drawn_ahead.cuh"
 #include "kernels/attention/hopper/head_rows.cuh"
 #include "kernels/attention/hopper/persistent.cuh"
 #include "kernels/attention/query_tile.cuh"
@@ -16,16 +15,15 @@ struct ForwardJob : ForwardWork {
   int* counter;
 };
 
-template <typename T, int kHeadSize, bool kGeneral>
+template <typename T, int kHeadSize, Extras kExtras>
 using HopperQueryTiles = QueryTiles<T, kConsumerGroups * sm90::kWarpgroupRows,
-                                    kHeadSize <= 128 ? 128 : 64, kGeneral>;
+                                    kHeadSize <= 128 ? 128 : 64, kExtras>;
 
-// `kGeneral` adds the branches, and the registers, for a cap, ALiBi, a bias and dropout.
-template <typename T, int kHeadSize, bool kGeneral>
-struct ForwardBlock : HopperQueryTiles<T, kHeadSize, kGeneral> {
-  using Tiles = HopperQueryTiles<T, kHeadSize, kGeneral>;
+template <typename T, int kHeadSize, Extras kExtras>
+struct ForwardBlock : HopperQueryTiles<T, kHeadSize, kExtras> {
+  using Tiles = HopperQueryTiles<T, kHeadSize, kExtras>;
   using Tiles::describe;
-  using Tiles::has_dropout;
+  using Tiles::kGeneral;
   using Tiles::kKeys;
   using Tiles::kQueries;
   using Tiles::sight_at;
@@ -50,7 +48,6 @@ struct ForwardBlock : HopperQueryTiles<T, kHeadSize, kGeneral> {
     sm90::Pipeline<kQueryStages, sm90::Readers::kLanes> queries;
     sm90::Pipeline<kStages, sm90::Readers::kLanes> keys;
     sm90::Pipeline<kStages> values;
-    DrawnAhead<kKeys> dropout;
   };
 
   static JF_DEVICE void clear_tiles(const Job& job, Shared& shared) {
@@ -66,11 +63,6 @@ struct ForwardBlock : HopperQueryTiles<T, kHeadSize, kGeneral> {
     shared.queries.init(kConsumerWarps);
     shared.keys.init(kConsumerWarps);
     shared.values.init(kConsumerWarps);
-    if (has_dropout(job)) shared.dropout.init();
-  }
-
-  static JF_DEVICE void use_spare_warp(const Job& job, Shared& shared, int warp) {
-    if (has_dropout(job)) shared.dropout.serve(job.params.inputs.dropout, warp);
   }
 
   // For a whole warp.
@@ -107,7 +99,6 @@ struct ForwardBlock : HopperQueryTiles<T, kHeadSize, kGeneral> {
         });
       }
       load_owed_values();
-      if (has_dropout(job_)) shared_.dropout.request(dropout_at_, {}, -1, 0);
       keep(QueryTile{});  // a tile of no steps tells the consumers to end
       shared_.queries.wait_empty(query_at_);
       if (sm90::elect_one()) shared_.queries.expect(query_at_, 0);
@@ -140,7 +131,6 @@ struct ForwardBlock : HopperQueryTiles<T, kHeadSize, kGeneral> {
       if (kGeneral)
         prefetch_bias(job_.params.inputs, sequence.batch, tile.head,
                       {tile.row, tile.row + kQueries}, {key, key + kKeys});
-      if (has_dropout(job_)) shared_.dropout.request(dropout_at_, tile.draws, tile.row, key);
       job_.key.feed(shared_.keys, key_at_, shared_.key, place,
                     [&](int stage) { shared_.steps[stage] = key + sight; });
       load_owed_values();
@@ -156,7 +146,6 @@ struct ForwardBlock : HopperQueryTiles<T, kHeadSize, kGeneral> {
     sm90::Cursor<kQueryStages> query_at_;
     sm90::Cursor<kStages> key_at_;
     sm90::Cursor<kStages> value_at_;
-    typename DrawnAhead<kKeys>::Place dropout_at_;
     uint32_t published_ = 0;
     RowsPlace owed_ = {};
   };

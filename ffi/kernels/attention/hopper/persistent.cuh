@@ -59,7 +59,6 @@ __global__ void __launch_bounds__(kPersistentThreads, 1)
          !job.is_even && turn < job.schedule.tiles(); turn += kSpareWarps * gridDim.x) {
       Kernel::write_if_empty(job, job.schedule.at(turn));
     }
-    Kernel::use_spare_warp(job, shared, warp - 1);
   } else {
     // A block starts with 168 registers for each thread.
     sm90::grow_registers<(3 * 168 - Kernel::kProducerRegisters) / kConsumerGroups>();

@@ -37,7 +37,7 @@ class Backward {
   static constexpr int kQueries = Tiles::kQueries;
   // A second buffer of dS spares a barrier, where it fits.
   static constexpr int kExchanges = Tiles::kRowBytes < 1024 ? 2 : 1;
-  // A step is described two ahead, and is needed until its dQ is added.
+  // A step is described one ahead, and is needed until its dQ is added.
   static constexpr int kDescriptions = 4;
 
   struct Stage {
@@ -51,7 +51,11 @@ class Backward {
     Stage stages[2];
     sm80::SharedTile<T, kKeys, kQueries> exchanged[kExchanges];
     QueryStep steps[kDescriptions];
+    bool is_plain[kDescriptions];  // with no extras, and nothing hidden
     KeyTile tile;
+    // The numbers of the rows with which the sequence starts.
+    uint32_t first_query;
+    uint32_t first_d_output;
   };
   static_assert(sizeof(Shared) <= sm80::kMaxSharedBytes);
 
@@ -66,7 +70,14 @@ class Backward {
       int turn = blockIdx.x;
       if (params().reproducible && threadIdx.x == 0) turn = atomicAdd(work_.workspace.counter, 1);
       const KeyTile described = Keys::describe(work_, work_.schedule.at(uniform(turn)));
-      if (threadIdx.x == 0) shared_.tile = described;
+      const auto first_of = [&](const BatchOperand& array) {
+        return query_rows<T>(inputs().shape, array, 0, described.sequence, 0, 0).first;
+      };
+      if (threadIdx.x == 0) {
+        shared_.tile = described;
+        shared_.first_query = first_of(inputs().query);
+        shared_.first_d_output = first_of(params().d_output);
+      }
     }
     __syncthreads();
     if (tile().steps.count > 0) take_steps();
@@ -102,16 +113,20 @@ class Backward {
     sm80::wait_copies<0>();
     shared_.key.template settle<kWarpKeys>(warp_ * kWarpKeys);
     wait_for_step(0);
-    load_step(walker, 1);
     const uint32_t count = uniform(tile().steps.count);
+    // A step's dQ needs every warp's dS, and so follows the barrier. Half of the warps leave it to
+    // the end of the next step, so that their products overlap the others' arithmetic.
+    const bool lags = kExchanges > 1 && warp_ < kWarps / 2;
 #pragma unroll 1
     for (uint32_t step = 0; step < count; ++step) {
-      add_dk_and_dv(step);
-      wait_for_step(step + 1);
-      load_step(walker, step + 2);
-      add_dq(step);
+      if (step > 0 && !lags) add_dq(step - 1);
+      load_step(walker, step + 1);
       if (kExchanges == 1) __syncthreads();
+      add_dk_and_dv(step);
+      if (step > 0 && lags) add_dq(step - 1);
+      wait_for_step(step + 1);
     }
+    add_dq(count - 1);
   }
 
   JF_DEVICE void load_step(StepWalker& walker, uint32_t step) {
@@ -121,15 +136,22 @@ class Backward {
     const Sequence& sequence = tile().sequence;
     const int head = Keys::take_head(work_, tile(), query);
     Stage& stage = shared_.stages[step % 2];
-    const int row = warp_ * kWarpQueries, own = query + row + lane_index();
-    stage.query.template load<kWarpQueries>(
-        row, query_rows<T>(shape, inputs().query, shape.head_size, sequence, head, own));
+    const int row = warp_ * kWarpQueries, own = query + row;
+    const auto rows = [&](const BatchOperand& array, int size, uint32_t of_first) {
+      const uint32_t heads = shape.heads;
+      return sm80::StridedRows<T>{static_cast<const T*>(array.data), size,
+                                  of_first + own * heads + head, heads, sequence.band.rows - own};
+    };
+    stage.query.template load<kWarpQueries>(row, rows(inputs().query, shape.head_size, shared_.first_query));
     stage.d_output.template load<kWarpQueries>(
-        row, query_rows<T>(shape, params().d_output, shape.value_size, sequence, head, own));
-    // The warps take turns, so that none is always the last at the barrier.
-    if (warp_ == step % kWarps) {
+        row, rows(params().d_output, shape.value_size, shared_.first_d_output));
+    if (warp_ == 0) {
       const QueryStep described = Keys::describe_step(work_, tile(), head, query, sight);
-      if (lane_index() == 0) shared_.steps[step % kDescriptions] = described;
+      if (lane_index() == 0) {
+        shared_.steps[step % kDescriptions] = described;
+        shared_.is_plain[step % kDescriptions] =
+            inputs().extras() == Extras::kNone && !is_edge(query + sight, tile().index * kKeys, kKeys);
+      }
       if (const int piece = lane_index(); piece < sizeof(stage.terms) / kVectorBytes) {
         sm80::start_copy(__cvta_generic_to_shared(&stage.terms) + piece * kVectorBytes,
                          reinterpret_cast<const uint4*>(work_.workspace.terms + described.index) + piece,
@@ -137,6 +159,11 @@ class Backward {
       }
     }
     sm80::commit_copies();
+  }
+
+  JF_DEVICE bool is_edge(int query_and_sight, int key, int keys) const {
+    const Span plain = tile().sequence.band.transposed().seen_by_all(key, keys);
+    return query_and_sight & kMixed || !plain.holds(query_and_sight & ~kSightBits, kQueries);
   }
 
   JF_DEVICE void wait_for_step(uint32_t step) {
@@ -148,28 +175,35 @@ class Backward {
 
   JF_DEVICE void add_dk_and_dv(uint32_t index) {
     const Stage& stage = shared_.stages[index % 2];
-    const QueryStep& step = shared_.steps[index % kDescriptions];
-    const int where = step.query_and_sight;
-    const Corner<true> at = {tile().sequence, step.head, tile().index * kKeys + own_row(),
-                             where & ~kSightBits};
-    const Span plain = tile().sequence.band.transposed().seen_by_all(at.row, kWarpRows);
-    const bool is_edge = where & kMixed || !plain.holds(at.column, kQueries);
     Scores p = {}, ds = {};
-    sm80::add_product<T, kHeadSize>(&p, shared_.key.left_rows(own_row()), stage.query.right_rows(0));
-    sm80::add_product<T, kHeadSize>(&ds, value_.left(), stage.d_output.right_rows(0));
-    HiddenEntries<kQueries> hidden;
-    hidden.template find<Scores, true>(inputs(), step, at, where, is_edge);
-    const float* tops = work_.workspace.tops + int64_t{step.index} * kQueries;
-    make_score_gradients(p, ds, params(), step, at, hidden, tile().scale,
-                         {stage.terms.lse, stage.terms.delta, tops});
-    if (own_column() == 0) {
-      if (params().wants_terms()) add_term_gradients(ds, params(), at);
-      shared_.exchanged[index % kExchanges].store(own_row(), sm80::rounded<T>(&ds));
+    const auto make_scores = [&] {
+      sm80::add_product<T, kHeadSize>(&p, shared_.key.left_rows(own_row()), stage.query.right_rows(0));
+      sm80::add_product<T, kHeadSize>(&ds, value_.left(), stage.d_output.right_rows(0));
+    };
+    const auto use_gradients = [&] {
+      if (own_column() == 0) shared_.exchanged[index % kExchanges].store(own_row(), sm80::rounded<T>(&ds));
+      sm80::add_product<T, kQueries>(&dv_, sm80::rounded<T>(&p),
+                                     stage.d_output.right_columns(own_column()));
+      sm80::add_product<T, kQueries>(&dk_, sm80::rounded<T>(&ds),
+                                     stage.query.right_columns(own_column()));
+    };
+    // With no branch between them, a plain step's arithmetic fills the gaps between its products.
+    if (shared_.is_plain[index % kDescriptions]) {
+      make_scores();
+      make_plain_weights(p, tile().scale, stage.terms.lse);
+      make_plain_gradients<Scores::kPerRow>(p, ds, stage.terms.delta);
+      return use_gradients();
+    } else {
+      make_scores();
+      const QueryStep& step = shared_.steps[index % kDescriptions];
+      const int where = step.query_and_sight;
+      const Corner<true> at = {tile().sequence, step.head, tile().index * kKeys + own_row(),
+                               where & ~kSightBits};
+      make_score_gradients(p, ds, work_, step, at, is_edge(where, at.row, kWarpRows),
+                           draw_kept<Scores>(inputs(), step, at), tile().scale, stage.terms, 0);
+      if (params().wants_terms() && own_column() == 0) add_term_gradients(ds, params(), at);
     }
-    sm80::add_product<T, kQueries>(&dv_, sm80::rounded<T>(&p),
-                                   stage.d_output.right_columns(own_column()));
-    sm80::add_product<T, kQueries>(&dk_, sm80::rounded<T>(&ds),
-                                   stage.query.right_columns(own_column()));
+    use_gradients();
   }
 
   JF_DEVICE void add_dq(uint32_t index) {

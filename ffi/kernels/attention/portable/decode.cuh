@@ -44,15 +44,14 @@ struct RowOf {
   }
 };
 
-#ifndef STAGES
-#define STAGES 3
-#endif
 template <typename T, int kHeadSize>
 class Decode {
  public:
   static constexpr int kRowBytes = kHeadSize * sizeof(T);
   static constexpr int kKeys = greater(16, 4096 / kRowBytes);
-  static constexpr int kStages = STAGES;
+  // The widest queries don't fit in registers beside their output. They take a stage's room.
+  static constexpr bool kHoldsQueries = kRowBytes < 1024;
+  static constexpr int kStages = kHoldsQueries ? 3 : 2;
   static constexpr int kWarps = 16384 / (kKeys * kRowBytes);
 
   struct Stage {
@@ -70,6 +69,7 @@ class Decode {
       Stage stages[kStages];
       Part part;
     } warps[kWarps];
+    std::conditional_t<kHoldsQueries, char, sm80::SharedTile<T, kWarpRows, kHeadSize>> query;
   };
   static_assert(sizeof(Shared) <= sm80::kMaxSharedBytes);
 
@@ -149,45 +149,63 @@ class Decode {
     };
 
     Stage* const stages = shared_.warps[warp_].stages;
-    look_ahead();
-#pragma unroll 1
-    for (int stage = 0; stage < kStages; ++stage) load(stages[stage]);
     const Row own = row_at(lane_index());
-    query_.load(query_rows<T>(inputs().shape, inputs().query, inputs().shape.head_size, sequence_,
-                              own.head, own.query));
+    const auto onward = query_rows<T>(inputs().shape, inputs().query, inputs().shape.head_size,
+                                      sequence_, own.head, own.query);
+    const sm80::GlobalRows<T> rows = {onward.array, onward.size, onward.number(0)};
+    if constexpr (kHoldsQueries) {
+      query_.load(rows);
+    } else {
+      shared_.query.template load<kWarpRows>(0, rows);
+      sm80::commit_copies();
+      sm80::wait_copies<0>();
+      shared_.query.template settle<kWarpRows>(0);
+    }
     const float scale = entry_of<float>(inputs().scale, sequence_.batch);
+    look_ahead();
+    // The first turns only load. One copy of the code is fetched sooner, which a short kernel shows.
 #pragma unroll 1
-    for (int stage = 0; loading[0] != 0; stage = stage + 1 == kStages ? 0 : stage + 1) {
-      sm80::wait_copies<kStages - 1>();
-      stages[stage].key.template settle<kKeys>(0);
-      stages[stage].value.template settle<kKeys>(0);
-      __syncwarp();
-      const int key = loading[0] & ~kSightBits;
-      take_step(stages[stage], key, scale, loading[0] & kMixed || !plain.holds(key, kKeys));
-      __syncwarp();
+    for (int stage = 0; (ahead | loading[0] | loading[1] | loading[kStages - 1]) != 0; stage = stage + 1 == kStages ? 0 : stage + 1) {
+      if (loading[0] != 0) {
+        sm80::wait_copies<kStages - 1>();
+        stages[stage].key.template settle<kKeys>(0);
+        stages[stage].value.template settle<kKeys>(0);
+        __syncwarp();
+        const int key = loading[0] & ~kSightBits;
+        take_step(stages[stage], key, scale, loading[0] & kMixed || !plain.holds(key, kKeys));
+        __syncwarp();
+      }
       load(stages[stage]);
     }
   }
 
   JF_DEVICE void take_step(const Stage& stage, int key, float scale, bool is_edge) {
     Sums<kKeys> scores = {};
-    sm80::add_product<T, kHeadSize>(&scores, query_.left(), stage.key.right_rows(0));
+    if constexpr (kHoldsQueries) {
+      sm80::add_product<T, kHeadSize>(&scores, query_.left(), stage.key.right_rows(0));
+    } else {
+      static_assert(kWarps == 1);
+      sm80::add_product<T, kHeadSize>(&scores, shared_.query.left_rows(0), stage.key.right_rows(0));
+    }
     const float cap = inputs().soft_cap;
+    float unit = (cap != 0 ? cap : scale) * kLog2E;
+    if (is_edge || inputs().extras() != Extras::kNone || unit < 0) {
 #pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      RowOf<kKeys> logits = {scores, r};
-      const Row row = row_at(scores.row(r));
-      const Corner<false> at = {sequence_, row.head, row.query, key};
-      make_logits(logits, inputs(), scale * reciprocal(cap), (cap != 0 ? cap : scale) * kLog2E,
-                  slope_of(inputs(), sequence_.batch, row.head), at);
-      if (is_edge) {
+      for (int r = 0; r < 2; ++r) {
+        RowOf<kKeys> logits = {scores, r};
+        const Row row = row_at(scores.row(r));
+        const Corner<false> at = {sequence_, row.head, row.query, key};
+        make_logits(logits, inputs(), scale * reciprocal(cap), unit,
+                    slope_of(inputs(), sequence_.batch, row.head), at);
+        if (!is_edge) continue;
         const int sight = sight_of(inputs(), sequence_.batch, row.head, row.query, key);
         const EntrySet visible =
             sight == 0 ? EntrySet{} : visible_entries<RowOf<kKeys>>(inputs(), at, sight);
         visible.fill_others(logits, -kInfinity<float>);
       }
+      unit = 1;
     }
-    const auto correction = softmax_.absorb<false, true>(scores, 1);
+    const auto correction = softmax_.absorb<false, true>(scores, positive(unit));
     if (correction.is_needed) correction.apply(output_);
     sm80::add_product<T, kKeys>(&output_, sm80::rounded<T>(&scores), stage.value.right_columns(0));
   }

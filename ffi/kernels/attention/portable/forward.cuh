@@ -20,8 +20,9 @@ class Forward {
   static constexpr int kKeys = lesser<int>(64, 16384 / (kHeadSize * sizeof(T)));
   static constexpr int kWarpKeys = kKeys / kWarps;  // those that each warp loads
 
-  using Tiles = QueryTiles<T, kQueries, kKeys, true>;
+  using Tiles = QueryTiles<T, kQueries, kKeys, Extras::kAny>;
   using Scores = Sums<kKeys>;
+  using Kept = KeptEntries<kKeys, false>;
 
   struct Shared {
     sm80::SharedTile<T, kQueries, kHeadSize> query;
@@ -56,7 +57,7 @@ class Forward {
   // The first key plus the Sight, or 0 after the last step.
   JF_DEVICE int next_step(StepWalker& walker) const {
     const StepWalker::Step step = walker.take(inputs(), Tiles::sight_at(work_, tile()));
-    return step.sight == 0 ? 0 : tile().last_key - step.index * kKeys + step.sight;
+    return uniform(step.sight == 0 ? 0 : tile().last_key - step.index * kKeys + step.sight);
   }
 
   JF_DEVICE KeyPlace place_of(int step) const {
@@ -87,30 +88,38 @@ class Forward {
     const AttentionShape& shape = inputs().shape;
     shared_.query.template load<kWarpQueries>(
         own_row(), query_rows<T>(shape, inputs().query, shape.head_size, tile().sequence,
-                                 tile().head, tile().row + own_row() + lane_index()));
+                                 tile().head, tile().row + own_row()));
     StepWalker walker(tile().steps.span);
     int step = next_step(walker);
-    KeyPlace place = place_of(step);
-    load_keys(place);
+    load_keys(place_of(step));
     sm80::wait_copies<0>();
     shared_.query.template settle<kWarpQueries>(own_row());
     do {
       wait_for(shared_.key);
-      load_values(place);
+      load_values(place_of(step));
       const int next = next_step(walker), key = step & ~kSightBits;
-      place = place_of(next);
+      const KeyPlace place = place_of(next);
       // A warp with nothing to see only loads: a short sequence may share a batch with long ones.
       const Span seen = tile().sequence.band.seen_by_any(tile().row + own_row(), kWarpQueries);
       const bool is_seen = uniform(seen.begin < key + kKeys && key < seen.end);
+      // Drawn while there are registers for it.
+      Kept kept[kParts] = {};
+      if (inputs().has_dropout()) {
+#pragma unroll
+        for (int part = 0; part < kParts; ++part) {
+          const int row = tile().row + own_row() + part * kWarpRows;
+          kept[part] = Kept::draw(inputs().dropout, tile().draws, row, key);
+        }
+      }
       Scores scores[kParts] = {};
       if (is_seen) {
-        sm80::add_product<T, kHeadSize, kParts>(scores, shared_.query.left_rows(own_row()),
+        sm80::add_product<T, kHeadSize, kParts, (kParts > 1 ? 64 : kHeadSize)>(scores, shared_.query.left_rows(own_row()),
                                                 shared_.key.right_rows(0));
       }
       wait_for(shared_.value);
       if (next != 0) load_keys(place);
       if (is_seen) {
-        take_softmax(scores, step);
+        take_softmax(scores, step, kept);
         sm80::add_product<T, kKeys, kParts>(output_, sm80::rounded<T>(scores),
                                             shared_.value.right_columns(0));
       }
@@ -118,7 +127,7 @@ class Forward {
     } while (step != 0);
   }
 
-  JF_DEVICE void take_softmax(Scores (&scores)[kParts], int step) {
+  JF_DEVICE void take_softmax(Scores (&scores)[kParts], int step, const Kept (&kept)[kParts]) {
     const int key = step & ~kSightBits;
     const auto each_part = [&](auto visit) {
 #pragma unroll
@@ -153,9 +162,8 @@ class Forward {
       for (int part = 0; part < kParts; ++part) corrections[part].apply(output_[part]);
     }
     if (inputs().has_dropout()) {
-      each_part([&](Scores& own, const Corner<false>& at) {
-        KeptEntries<kKeys, false>::draw(inputs().dropout, tile().draws, at.row, key).zero_others(own);
-      });
+#pragma unroll
+      for (int part = 0; part < kParts; ++part) kept[part].zero_others(scores[part]);
     }
   }
 

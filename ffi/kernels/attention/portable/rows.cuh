@@ -7,13 +7,13 @@
 
 namespace jax_fused::portable {
 
-// Of the queries, or of an array like them whose rows have `size` entries.
+// One head's rows from `query` on: of the queries, or of an array like them with `size` entries.
 template <typename T>
-JF_DEVICE sm80::GlobalRows<T> query_rows(const AttentionShape& shape, const BatchOperand& array,
-                                         int size, const Sequence& sequence, int head, int query) {
+JF_DEVICE sm80::StridedRows<T> query_rows(const AttentionShape& shape, const BatchOperand& array,
+                                          int size, const Sequence& sequence, int head, int query) {
   const uint32_t row = array.batch(sequence.batch) * shape.queries + sequence.queries.start + query;
-  return {static_cast<const T*>(array.data), size,
-          query < sequence.band.rows ? static_cast<int>(row * shape.heads + head) : -1};
+  return {static_cast<const T*>(array.data), size, row * shape.heads + head,
+          static_cast<uint32_t>(shape.heads), sequence.band.rows - query};
 }
 
 // Where one key lies. Making it starts the look-up of its page, so make it well before its use.

@@ -1,0 +1,43 @@
+"""Looks for cliffs: the default path against the faster of cuDNN and XLA, over many shapes."""
+
+import functools
+from collections.abc import Iterator
+
+import jax
+
+import jax_fused
+from benchmarks.attention import Shape, cudnn
+from benchmarks.case import Case, Function, forward_and_train, normal
+
+MIN_SPEEDUP = 0.9
+_MAX_XLA_SCORES = 2**26  # beyond that it is many times slower than cuDNN
+
+SHAPES: tuple[Shape, ...] = (
+    *((1, length, 12, 64) for length in (128, 512, 2048)),
+    *((1, length, 16, 128) for length in (128, 256, 512, 1024, 2048)),
+    *((1, 32768, 4, size) for size in (64, 128)),
+    *((batch, 128, 16, size) for batch in (8, 256) for size in (32, 64, 128, 256)),
+    *((1, 1024, 8, size) for size in (32, 256)),
+    *((32, length, 16, size) for length in (256, 384) for size in (64, 128)),
+    *((8, 2048, 16, size) for size in (32, 48, 80, 96, 160, 192, 224)),
+)
+
+
+def _cases_of(shape: Shape, is_causal: bool) -> Iterator[Case]:
+    batch, length, heads, _ = shape
+    peers: dict[str, Function] = {"cuDNN": cudnn}
+    if batch * heads * length**2 <= _MAX_XLA_SCORES:
+        peers["XLA"] = jax.nn.dot_product_attention
+    return forward_and_train(
+        f"sweep {list(shape)}{' causal' * is_causal}",
+        lambda: [normal(seed, shape) for seed in range(3)],
+        functools.partial(jax_fused.dot_product_attention, is_causal=is_causal),
+        {name: functools.partial(peer, is_causal=is_causal) for name, peer in peers.items()},
+        MIN_SPEEDUP,
+    )
+
+
+def cases() -> Iterator[Case]:
+    for shape in SHAPES:
+        for is_causal in (False, True):
+            yield from _cases_of(shape, is_causal)
