@@ -31,9 +31,11 @@ def choose_splits(sizes: Sizes, window: Window, target: Target, is_ragged: bool)
         blocks, block_bytes = units * splits, head_bytes / splits
         in_memory = blocks * block_bytes / (row_tiles * target.multiprocessors * _MEMORY_RATE)
         rounds = ceil_div(blocks, target.multiprocessors)
+        if is_ragged or rounds > 1:
+            rounds += rounds % 2  # blocks run in pairs, and one alone can't hide its look-ups
         total = max(in_memory, rounds * block_bytes / _MULTIPROCESSOR_RATE)
         if is_ragged and sizes.batch > 1:
-            total += block_bytes / _MULTIPROCESSOR_RATE / 16  # a long sequence may end by itself
+            total += block_bytes / _MULTIPROCESSOR_RATE / 24  # a long sequence may end by itself
         return total + rounds * _BLOCK_OVERHEAD + _MERGE_OVERHEAD * (splits > 1)
 
     most = min(ceil_div(reach, 64), ceil_div(16 * target.multiprocessors, units))

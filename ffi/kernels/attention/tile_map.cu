@@ -8,6 +8,10 @@ namespace {
 
 constexpr int kThreads = 256;
 
+JF_DEVICE TileClass class_of(bool any, bool all) {
+  return all ? TileClass::kFull : any ? TileClass::kMixed : TileClass::kEmpty;
+}
+
 // A block reads one tile, and keeps what is visible as bytes in shared memory if it is mixed.
 template <typename T>
 __global__ void __launch_bounds__(kThreads) tile_map(const TileMapParams params) {
@@ -45,11 +49,7 @@ __global__ void __launch_bounds__(kThreads) tile_map(const TileMapParams params)
   for (int i = 0; i < kPasses * kWidth; ++i) any |= is_visible(i), all &= is_visible(i);
   any = __syncthreads_or(any);
   all = __syncthreads_and(all);
-  if (threadIdx.x == 0) {
-    params.classes[blockIdx.x] = all   ? TileClass::kFull
-                                 : any ? TileClass::kMixed
-                                       : TileClass::kEmpty;
-  }
+  if (threadIdx.x == 0) params.classes[blockIdx.x] = class_of(any, all);
   if (all || !any) return;
 
   __shared__ bool visible[kMapTile][kMapTile + 4];  // padded against bank conflicts
@@ -72,6 +72,41 @@ __global__ void __launch_bounds__(kThreads) tile_map(const TileMapParams params)
   }
 }
 
+// For a mask of one row, as in decoding, where a block for each tile would
+// add several microseconds. A warp reads a tile.
+template <typename T>
+__global__ void __launch_bounds__(kThreads) row_map(const TileMapParams params) {
+  const int lane = threadIdx.x % kWarpSize, across = ceil_div(params.keys, kMapTile);
+  const int64_t tile = (int64_t{blockIdx.x} * kThreads + threadIdx.x) / kWarpSize;
+  if (tile >= params.planes * across) return;
+  const T* row = static_cast<const T*>(params.mask) + tile / across * params.keys;
+  constexpr int kRuns = kMapTile / kWarpSize;
+  float entries[kRuns];
+#pragma unroll
+  for (int run = 0; run < kRuns; ++run) {
+    const int key = tile % across * kMapTile + run * kWarpSize + lane;
+    entries[run] = convert<float>(row[lesser(key, params.keys - 1)]);
+  }
+  uint32_t any = 0, all = ~0u, by_query = 0;
+#pragma unroll
+  for (int run = 0; run < kRuns; ++run) {
+    const uint32_t visible = __ballot_sync(~0u, !mask_hides(entries[run]));
+    any |= visible, all &= visible;
+#pragma unroll
+    for (int c = 0; c < 8; ++c) {
+      by_query |= (visible >> (c / 2 * 8 + lane % 4 * 2 + c % 2) & 1) << (8 * run + c);
+    }
+  }
+  if (lane == 0) params.classes[tile] = class_of(any != 0, all == ~0u);
+  if (any == 0 || all == ~0u) return;
+  auto& words = params.bits[tile].words;
+  for (int i = lane / 4; i < kMapTile; i += kWarpSize / 4) words[0][i][lane % 4] = by_query;
+#pragma unroll
+  for (int i = 0; i < 4 * kRuns; ++i) {
+    words[1][i / 4 * kWarpSize + lane][i % 4] = mask_hides(entries[i / 4]) ? 0 : ~0u;
+  }
+}
+
 }  // namespace
 
 cudaError_t launch_tile_map(const TileMapParams& params, cudaStream_t stream) {
@@ -79,7 +114,10 @@ cudaError_t launch_tile_map(const TileMapParams& params, cudaStream_t stream) {
       params.planes * ceil_div(params.queries, kMapTile) * ceil_div(params.keys, kMapTile);
   cudaError_t status = cudaErrorInvalidValue;
   dispatch<bool, f16, bf16, float>(params.dtype, [&](auto type) {
-    status = launch(tile_map<decltype(type)>, {tiles, kThreads}, stream, params);
+    using T = decltype(type);
+    status = params.queries == 1
+                 ? launch(row_map<T>, {ceil_div(tiles, kThreads / kWarpSize), kThreads}, stream, params)
+                 : launch(tile_map<T>, {tiles, kThreads}, stream, params);
   });
   return status;
 }

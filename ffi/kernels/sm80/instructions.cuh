@@ -38,11 +38,16 @@ JF_DEVICE uint4 load_matrices(uint32_t address) {
   return words;
 }
 
-// The tensor cores would cut a float32 short, which biases every product.
+// The tensor cores cut a float32 short, which would bias every product. Half a unit more makes
+// that a rounding to nearest. The conversion instruction takes twice as long.
 JF_DEVICE uint32_t rounded_to_tf32(float x) {
-  uint32_t bits;
-  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
-  return bits;
+  const float power = __uint_as_float(__float_as_uint(x) & 0xff800000);
+  return __float_as_uint(fmaf(power, 0x1p-11f, x));
+}
+
+// The same in one instruction, for a result of arithmetic: its NaN is never negative.
+JF_DEVICE uint32_t result_to_tf32(float x) {
+  return __viaddmax_s32(__float_as_int(x), 0x1000, __float_as_int(x));
 }
 
 // Adds a product of 16 x 8 to four sums of each lane. Its terms take 32 bytes.

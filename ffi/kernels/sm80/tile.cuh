@@ -18,6 +18,11 @@ inline constexpr int kMaxSharedBytes = 99 * 1024;
 template <typename T>
 inline constexpr int kStepTerms = 32 / sizeof(T);
 
+struct NumberedRow {
+  uint32_t number;
+  bool exists;
+};
+
 // Rows of `size` entries in global memory. Each lane names one by its number, or a row of zeros by
 // a negative number.
 template <typename T>
@@ -26,7 +31,10 @@ struct GlobalRows {
   int size;
   int own;
 
-  JF_DEVICE int number(int row) const { return __shfl_sync(~0u, own, row); }
+  JF_DEVICE NumberedRow at(int row) const {
+ const int number = __shfl_sync(~0u, own, row);
+ return {static_cast<uint32_t>(number), number >= 0};
+ }
 };
 
 // The same for rows that lie evenly apart, of which the first `count` exist.
@@ -38,7 +46,7 @@ struct StridedRows {
   uint32_t stride;
   int count;
 
-  JF_DEVICE int number(int row) const { return row < count ? static_cast<int>(first + row * stride) : -1; }
+  JF_DEVICE NumberedRow at(int row) const { return {first + row * stride, row < count}; }
 };
 
 // The 16-byte pieces of each 128 bytes are permuted by xor with the row, against bank conflicts.
@@ -57,12 +65,12 @@ struct alignas(128) SharedTile {
     const uint32_t own = offset(row + lane / kPieces, lane % kPieces);
 #pragma unroll
     for (int i = 0; i < kCount * kPieces; i += kWarpSize) {
-      const int number = from.number(i / kPieces + lane / kPieces);
+      const auto [number, exists] = from.at(i / kPieces + lane / kPieces);
       const int further = i % kPieces * kPerPiece;
       const char* source = reinterpret_cast<const char*>(from.array + column + further) +
-                           uint64_t{static_cast<uint32_t>(number)} * uint32_t(from.size * sizeof(T));
+                           uint64_t{number} * uint32_t(from.size * sizeof(T));
       start_copy(address(own, i / kPieces, i % kPieces), source,
-                 number >= 0 && column + further < from.size);
+                 exists && column + further < from.size);
     }
   }
 
@@ -185,10 +193,10 @@ struct HeldRows {
 
   JF_DEVICE void load(const GlobalRows<T>& from) {
     const int lane = threadIdx.x % kWarpSize, words = from.size * sizeof(T) / 4;
-    const int numbers[2] = {from.number(lane / 4), from.number(lane / 4 + 8)};
+    const NumberedRow rows[2] = {from.at(lane / 4), from.at(lane / 4 + 8)};
     const auto word = [&](int r, int first) -> uint32_t {
-      const auto* row = reinterpret_cast<const uint32_t*>(from.array) + int64_t{numbers[r]} * words;
-      const uint32_t bits = numbers[r] >= 0 && first < words ? __ldg(row + lane % 4 + first) : 0;
+      const auto* row = reinterpret_cast<const uint32_t*>(from.array) + int64_t{rows[r].number} * words;
+      const uint32_t bits = rows[r].exists && first < words ? __ldg(row + lane % 4 + first) : 0;
       return kIsHalf<T> ? bits : rounded_to_tf32(__uint_as_float(bits));
     };
 #pragma unroll
@@ -212,8 +220,8 @@ JF_DEVICE auto rounded(const Sums<kColumns>* parts) {
       return {Pair::pair(x[0], x[1]), Pair::pair(x[2], x[3]), Pair::pair(x[4], x[5]),
               Pair::pair(x[6], x[7])};
     } else {
-      return {rounded_to_tf32(x[0]), rounded_to_tf32(x[2]), rounded_to_tf32(x[1]),
-              rounded_to_tf32(x[3])};
+      return {result_to_tf32(x[0]), result_to_tf32(x[2]), result_to_tf32(x[1]),
+              result_to_tf32(x[3])};
     }
   };
 }

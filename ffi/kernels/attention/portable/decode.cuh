@@ -152,7 +152,7 @@ class Decode {
     const Row own = row_at(lane_index());
     const auto onward = query_rows<T>(inputs().shape, inputs().query, inputs().shape.head_size,
                                       sequence_, own.head, own.query);
-    const sm80::GlobalRows<T> rows = {onward.array, onward.size, onward.number(0)};
+    const sm80::GlobalRows<T> rows = {onward.array, onward.size, onward.count > 0 ? static_cast<int>(onward.first) : -1};
     if constexpr (kHoldsQueries) {
       query_.load(rows);
     } else {

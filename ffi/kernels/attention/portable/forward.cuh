@@ -29,6 +29,7 @@ class Forward {
     sm80::SharedTile<T, kKeys, kHeadSize> key;
     sm80::SharedTile<T, kKeys, kHeadSize> value;
     QueryTile tile;  // here it takes no registers
+    uint32_t first_rows[2];  // the numbers of the first key and the first value, if not paged
   };
   static_assert(sizeof(Shared) <= sm80::kMaxSharedBytes);
 
@@ -40,7 +41,16 @@ class Forward {
   JF_DEVICE void run() {
     if (warp_ == 0) {
       const QueryTile described = Tiles::describe(work_, work_.schedule.at(blockIdx.x));
-      if (threadIdx.x == 0) shared_.tile = described;
+      const auto first_of = [&](const BatchOperand& array) {
+        const AttentionShape& shape = inputs().shape;
+        const uint32_t row = array.batch(described.sequence.batch) * shape.keys + described.sequence.keys.start;
+        return row * shape.key_heads + described.key_head;
+      };
+      if (threadIdx.x == 0) {
+        shared_.tile = described;
+        shared_.first_rows[0] = first_of(inputs().key);
+        shared_.first_rows[1] = first_of(inputs().value);
+      }
     }
     __syncthreads();
 #pragma unroll
@@ -60,20 +70,24 @@ class Forward {
     return uniform(step.sight == 0 ? 0 : tile().last_key - step.index * kKeys + step.sight);
   }
 
-  JF_DEVICE KeyPlace place_of(int step) const {
-    return {inputs(), tile().sequence,
-            (step & ~kSightBits) + warp_ * kWarpKeys + lane_index() % kWarpKeys};
-  }
-
-  JF_DEVICE void load_keys(const KeyPlace& place) {
-    shared_.key.template load<kWarpKeys>(
-        warp_ * kWarpKeys, place.keys<T>(inputs(), tile().sequence.batch, tile().key_head));
-    sm80::commit_copies();
-  }
-
-  JF_DEVICE void load_values(const KeyPlace& place) {
-    shared_.value.template load<kWarpKeys>(
-        warp_ * kWarpKeys, place.values<T>(inputs(), tile().sequence.batch, tile().key_head));
+  template <bool kValues>
+  JF_DEVICE void load(int step) {
+    const AttentionShape& shape = inputs().shape;
+    const BatchOperand& array = kValues ? inputs().value : inputs().key;
+    const int size = kValues ? shape.value_size : shape.head_size;
+    const int row = warp_ * kWarpKeys, key = (step & ~kSightBits) + row;
+    const Sequence& sequence = tile().sequence;
+    auto& to = kValues ? shared_.value : shared_.key;
+    if (inputs().pages.tables.data != nullptr) {
+      const KeyPlace place(inputs(), sequence, key + lane_index() % kWarpKeys);
+      to.template load<kWarpKeys>(row, place.in<T>(inputs(), array, size, sequence.batch, tile().key_head));
+    } else {
+      const uint32_t heads = shape.key_heads;
+      to.template load<kWarpKeys>(
+          row, sm80::StridedRows<T>{static_cast<const T*>(array.data), size,
+                                    shared_.first_rows[kValues] + key * heads, heads,
+                                    sequence.band.columns - key});
+    }
     sm80::commit_copies();
   }
 
@@ -91,14 +105,13 @@ class Forward {
                                  tile().head, tile().row + own_row()));
     StepWalker walker(tile().steps.span);
     int step = next_step(walker);
-    load_keys(place_of(step));
+    load<false>(step);
     sm80::wait_copies<0>();
     shared_.query.template settle<kWarpQueries>(own_row());
     do {
       wait_for(shared_.key);
-      load_values(place_of(step));
+      load<true>(step);
       const int next = next_step(walker), key = step & ~kSightBits;
-      const KeyPlace place = place_of(next);
       // A warp with nothing to see only loads: a short sequence may share a batch with long ones.
       const Span seen = tile().sequence.band.seen_by_any(tile().row + own_row(), kWarpQueries);
       const bool is_seen = uniform(seen.begin < key + kKeys && key < seen.end);
@@ -117,7 +130,7 @@ class Forward {
                                                 shared_.key.right_rows(0));
       }
       wait_for(shared_.value);
-      if (next != 0) load_keys(place);
+      if (next != 0) load<false>(next);
       if (is_seen) {
         take_softmax(scores, step, kept);
         sm80::add_product<T, kKeys, kParts>(output_, sm80::rounded<T>(scores),
