@@ -1,4 +1,4 @@
-"""Fails if a persistent Hopper kernel spills registers, or runs its products one at a time.
+"""Fails if an attention kernel spills registers, or a Hopper kernel runs its products one by one.
 
 Either leaves the results right and the kernel slow, so no test of values would notice.
 """
@@ -9,8 +9,21 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
-KERNEL = r"_ZN9jax_fused10persistentI\w+"
+# How each kind's mangled names start.
+HOPPER = "_ZN9jax_fused10persistentI"
+PORTABLE = {
+    "forward": "_ZN9jax_fused8portable7forwardI",
+    "backward": "_ZN9jax_fused8portable8backwardI",
+    "decode": "_ZN9jax_fused8portable6decodeI",
+}
+
+
+class Kernel(NamedTuple):
+    name: str
+    architecture: str
+    local_bytes: int  # of stack and local memory
 
 
 def _program(name: str) -> Path:
@@ -28,10 +41,33 @@ def _dump(module: Path, *options: str) -> str:
     return result.stdout
 
 
-def local_bytes(usage: str) -> dict[str, int]:
-    """Each kernel's stack and local memory, from the output of `cuobjdump -res-usage`."""
-    found = re.findall(rf"Function ({KERNEL}):\s+REG:\d+ STACK:(\d+) .*LOCAL:(\d+)", usage)
-    return {name: int(stack) + int(local) for name, stack, local in found}
+def all_kernels(usage: str) -> list[Kernel]:
+    """From the output of `cuobjdump -res-usage`, which lists a name once for each architecture."""
+    parts = re.split(r"^arch = (\w+)$", usage, flags=re.MULTILINE)
+    entry = r"Function (\w+):\s+REG:\d+ STACK:(\d+) .*LOCAL:(\d+)"
+    return [
+        Kernel(name, architecture, int(stack) + int(local))
+        for architecture, text in zip(parts[1::2], parts[2::2], strict=True)
+        for name, stack, local in re.findall(entry, text)
+    ]
+
+
+def attention_kernels(usage: str) -> list[Kernel]:
+    return [x for x in all_kernels(usage) if x.name.startswith((HOPPER, *PORTABLE.values()))]
+
+
+def absences(kernels: list[Kernel]) -> list[str]:
+    """A kernel that was renamed would otherwise pass unseen."""
+    found = []
+    if not any(kernel.name.startswith(HOPPER) for kernel in kernels):
+        found.append("the module has no persistent kernel")
+    # Only the Hopper kernels are built for sm_90a.
+    for architecture in sorted({x.architecture for x in kernels} - {"sm_90a"}) or ["any GPU"]:
+        names = [kernel.name for kernel in kernels if kernel.architecture == architecture]
+        for kind, prefix in PORTABLE.items():
+            if not any(name.startswith(prefix) for name in names):
+                found.append(f"the module has no portable {kind} kernel for {architecture}")
+    return found
 
 
 def is_serialised(code: str) -> bool:
@@ -40,13 +76,12 @@ def is_serialised(code: str) -> bool:
 
 
 def faults(usage: str, listing: str) -> list[str]:
-    kernels = local_bytes(usage)
     code = dict(re.findall(r"Function : (\w+)(.*?)(?=Function : |\Z)", listing, re.DOTALL))
-    found = [] if kernels else ["the module has no persistent kernel"]
-    for name, size in kernels.items():
+    found = absences(all_kernels(usage))
+    for name, architecture, size in attention_kernels(usage):
         if size:
-            found.append(f"{name} spills: it has {size} bytes of stack or local memory")
-        if is_serialised(code.get(name, "")):
+            found.append(f"{name} spills on {architecture}: {size} bytes of stack or local memory")
+        if name.startswith(HOPPER) and is_serialised(code.get(name, "")):
             found.append(f"{name} has no wgmma instructions that overlap")
     return found
 
@@ -56,9 +91,10 @@ def main() -> int:
     parser.add_argument("module", type=Path, help="the built extension, jax_fused/_ffi*.so")
     module = parser.parse_args().module
     usage = _dump(module, "-res-usage")
-    names = ",".join(local_bytes(usage))
+    kernels = attention_kernels(usage)
+    names = ",".join(kernel.name for kernel in kernels if kernel.name.startswith(HOPPER))
     found = faults(usage, _dump(module, "-sass", "-fun", names) if names else "")
-    print("\n".join(found) or f"{len(local_bytes(usage))} kernels: no spill, no serialised wgmma")
+    print("\n".join(found) or f"{len(kernels)} kernels: no spill, no serialised wgmma")
     return int(bool(found))
 
 

@@ -1,4 +1,4 @@
-"""The check that CI makes of the Hopper kernels' machine code finds what it looks for."""
+"""The check that CI makes of the attention kernels' machine code finds what it looks for."""
 
 import runpy
 from pathlib import Path
@@ -10,12 +10,27 @@ pytestmark = pytest.mark.skipif(not SCRIPT.exists(), reason=".ci/ is not beside 
 
 KERNEL = "_ZN9jax_fused10persistentINS_7ForwardI6__halfLi64EEEEEvNT_3JobE"
 OTHER = "_ZN9jax_fused14finish_d_queryIfEEv"
+PORTABLE = {
+    "forward": "_ZN9jax_fused8portable7forwardINS0_7ForwardIfLi64EEEEEvNS_11ForwardWorkE",
+    "backward": "_ZN9jax_fused8portable8backwardINS0_8BackwardIfLi128EEEEEvNT_4WorkE",
+    "decode": "_ZN9jax_fused8portable6decodeINS0_6DecodeIfLi128EEEEEvNS0_10DecodeWorkE",
+}
+BUILT = [(KERNEL, "sm_90a")] + [
+    (name, architecture)
+    for architecture in ("sm_80", "sm_90")
+    for name in (OTHER, *PORTABLE.values())
+]
 QUEUED = "HGMMA.64x128x16.F32 R24, gdesc[UR4], R24 ;\n"
 AWAITED = "HGMMA.64x128x16.F32 R24, gdesc[UR4], R24, gsb0 ;\nWARPGROUP.DEPBAR.LE gsb0, 0x0 ;\n"
 
 
-def usage(name, stack=0, local=0):
-    return f" Function {name}:\n  REG:168 STACK:{stack} SHARED:1024 LOCAL:{local} TEXTURE:0\n"
+def usage(built=BUILT, spilling=None, stack=0, local=0):
+    def entry(name, architecture):
+        sizes = (stack, local) if (name, architecture) == spilling else (0, 0)
+        resources = "REG:168 STACK:{} SHARED:1024 LOCAL:{} TEXTURE:0".format(*sizes)
+        return f"Fatbin elf code:\narch = {architecture}\n Function {name}:\n  {resources}\n"
+
+    return "".join(entry(*kernel) for kernel in built)
 
 
 def faults(usage, code=QUEUED + AWAITED):
@@ -23,21 +38,32 @@ def faults(usage, code=QUEUED + AWAITED):
     return runpy.run_path(str(SCRIPT))["faults"](usage, listing)
 
 
-def test_only_the_persistent_kernels_count():
-    assert faults(usage(KERNEL) + usage(OTHER, stack=64)) == []
+def test_only_the_attention_kernels_count():
+    assert faults(usage(spilling=(OTHER, "sm_80"), stack=64)) == []
 
 
-@pytest.mark.parametrize(
-    ("arguments", "fragment"),
-    [
-        ((usage(KERNEL, stack=8),), "spills"),
-        ((usage(KERNEL, local=8),), "spills"),
-        ((usage(OTHER),), "no persistent kernel"),
-        ((usage(KERNEL), 2 * AWAITED), "overlap"),
-        ((usage(KERNEL), ""), "overlap"),
-    ],
-    ids=["stack", "local", "no-kernel", "serialised", "no-products"],
-)
-def test_each_fault_is_reported(arguments, fragment):
-    (fault,) = faults(*arguments)
-    assert fragment in fault
+each_kernel_built = pytest.mark.parametrize("kernel", [x for x in BUILT if x[0] != OTHER])
+
+
+@each_kernel_built
+@pytest.mark.parametrize("memory", ["stack", "local"])
+def test_a_spill_on_one_architecture_is_reported(memory, kernel):
+    (fault,) = faults(usage(spilling=kernel, **{memory: 8}))
+    assert "{} spills on {}: 8 bytes".format(*kernel) in fault
+
+
+@each_kernel_built
+def test_a_kernel_that_is_not_found_is_reported(kernel):
+    (fault,) = faults(usage([x for x in BUILT if x != kernel]))
+    kinds = {name: f"portable {kind} kernel for {kernel[1]}" for kind, name in PORTABLE.items()}
+    assert f"has no {kinds.get(kernel[0], 'persistent kernel')}" in fault
+
+
+def test_output_in_an_unknown_form_fails():
+    assert len(faults("")) == 4
+
+
+@pytest.mark.parametrize("code", [2 * AWAITED, ""], ids=["serialised", "no-products"])
+def test_products_that_do_not_overlap_are_reported(code):
+    (fault,) = faults(usage(), code)
+    assert "overlap" in fault
