@@ -108,9 +108,7 @@ def measure(case: Case, compiled: dict[str, Any], copy_rate: float) -> Measureme
     result = ours()
     # With nothing to compare with, a result still has to be finite.
     expected = result if case.peer_arguments else next(iter(peers.values()))()
-    agrees = bool(
-        max(jax.tree.leaves(jax.tree.map(worst_row, result, expected))) <= case.tolerance
-    )
+    agrees = bool(max(jax.tree.leaves(jax.tree.map(worst_row, result, expected))) <= case.tolerance)
     timings = race({"ours": ours} | peers)
     best = min(peers, key=lambda name: timings[name].kernel_us)
     time = timings["ours"].kernel_us

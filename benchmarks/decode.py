@@ -62,7 +62,9 @@ def cases() -> Iterator[Case]:
     yield Case(
         f"decode {batch} x {keys}, shuffled pages of {_PAGE_SIZE}",
         functools.partial(_paged, batch, keys),
-        lambda query, _, __, *paged: jax_fused.paged_attention(query, *paged, implementation="cuda"),
+        lambda query, _, __, *paged: jax_fused.paged_attention(
+            query, *paged, implementation="cuda"
+        ),
         {"contiguous": lambda query, key, value, *_: fused(query, key, value)},
         1 / 1.15,
     )

@@ -42,11 +42,20 @@ def _compare(mode: str, is_causal: bool) -> bool:
     def flash() -> Any:
         moving = [x.detach().requires_grad_(mode == "train") for x in theirs]
         output = torch.nn.functional.scaled_dot_product_attention(*moving, is_causal=is_causal)
-        return (output, *torch.autograd.grad(output, moving, d_output)) if mode == "train" else [output]
+        return (
+            (output, *torch.autograd.grad(output, moving, d_output))
+            if mode == "train"
+            else [output]
+        )
 
     step, arguments = (training(attend, 3), arrays) if mode == "train" else (attend, inputs)
-    calls = {"ours": Call(jax.jit(step).lower(*arguments).compile(), arguments), "flash": TorchCall(flash)}
-    expected = [jax.numpy.from_dlpack(x.detach().transpose(1, 2).contiguous()) for x in calls["flash"]()]
+    calls = {
+        "ours": Call(jax.jit(step).lower(*arguments).compile(), arguments),
+        "flash": TorchCall(flash),
+    }
+    expected = [
+        jax.numpy.from_dlpack(x.detach().transpose(1, 2).contiguous()) for x in calls["flash"]()
+    ]
     agrees = max(map(worst_row, jax.tree.leaves(calls["ours"]()), expected)) <= 0.1
     ours, peer = (timing.kernel_us for timing in race(calls).values())
     is_met = bool(agrees) and (is_causal or peer / ours >= MIN_SPEEDUP)

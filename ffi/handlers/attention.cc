@@ -7,8 +7,8 @@ constexpr int kMaxSplits = 1 << 16;
 
 template <auto kLaunch>
 ffi::Error forward(cudaStream_t stream, ffi::RemainingArgs operands, Result output, Result lse,
-                     Result split_lse, Result workspace, int64_t window_left, int64_t window_right,
-                     float soft_cap, int64_t dropout_threshold, int64_t page_size, int64_t splits) {
+                   Result split_lse, Result workspace, int64_t window_left, int64_t window_right,
+                   float soft_cap, int64_t dropout_threshold, int64_t page_size, int64_t splits) {
   AttentionCall call("attention", *output, operands, kForwardInputs, page_size);
   if (call.has_fault()) return call.fault();
   AttentionParams params = {};
@@ -26,11 +26,11 @@ ffi::Error forward(cudaStream_t stream, ffi::RemainingArgs operands, Result outp
 }
 
 template <auto kLaunch>
-ffi::Error backward(cudaStream_t stream, ffi::RemainingArgs operands, Result d_query,
-                              Result d_key, Result d_value, Result d_bias, Result d_slopes,
-                              Result delta, Result chunks, Result workspace, int64_t window_left,
-                              int64_t window_right, float soft_cap, int64_t dropout_threshold,
-                              int64_t reproducible, int64_t unscaled_d_query, int64_t head_chunks, int64_t query_chunks) {
+ffi::Error backward(cudaStream_t stream, ffi::RemainingArgs operands, Result d_query, Result d_key,
+                    Result d_value, Result d_bias, Result d_slopes, Result delta, Result chunks,
+                    Result workspace, int64_t window_left, int64_t window_right, float soft_cap,
+                    int64_t dropout_threshold, int64_t reproducible, int64_t unscaled_d_query,
+                    int64_t head_chunks, int64_t query_chunks) {
   AttentionCall call("attention_backward", *d_query, operands, kBackwardInputs);
   if (call.has_fault()) return call.fault();
   AttentionBackwardParams params = {};
@@ -78,7 +78,9 @@ auto bind_attention() {
       .template Attr<int64_t>("dropout_threshold");
 }
 
-auto bind_forward() { return bind_attention<4>().Attr<int64_t>("page_size").Attr<int64_t>("splits"); }
+auto bind_forward() {
+  return bind_attention<4>().Attr<int64_t>("page_size").Attr<int64_t>("splits");
+}
 
 auto bind_backward() {
   return bind_attention<8>()

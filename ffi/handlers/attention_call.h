@@ -58,7 +58,8 @@ class AttentionCall : public Call {
     const Dims q = trailing(operands_[kQuery], 3), v = trailing(operands_[kValue], 3);
     const int64_t batch = product(batch_);
     int64_t keys = v[0];
-    if (require(has(kBlockTables) == (page_size > 0), "tables and a page size go together") && page_size > 0) {
+    if (require(has(kBlockTables) == (page_size > 0), "tables and a page size go together") &&
+        page_size > 0) {
       require(keys % page_size == 0, "the keys are not whole pages");
       keys = trailing(operands_[kBlockTables], 1)[0] * lesser(page_size, keys);
       page_size_ = page_size;
@@ -66,8 +67,9 @@ class AttentionCall : public Call {
     require(is_given(like_query) && product(q) > 0 && product(v) > 0, "a buffer is empty");
     require(v[1] > 0 && q[1] % v[1] == 0, "key heads don't divide the query heads");
     require(q[2] % 8 == 0 && v[2] % 8 == 0 && greater(q[2], v[2]) <= 256, "bad head size");
-    const int64_t rows = page_size == 0 ? batch * q[1] * greater(q[0], keys)
-                                        : greater(batch * q[1] * q[0], product(leading(operands_[kValue], 1)));
+    const int64_t rows = page_size == 0
+                             ? batch * q[1] * greater(q[0], keys)
+                             : greater(batch * q[1] * q[0], product(leading(operands_[kValue], 1)));
     require(greater(q[0], keys) <= AttentionShape::kMaxLength && rows <= AttentionShape::kMaxRows,
             "the problem is too large");
     const auto narrow = [](int64_t size) { return static_cast<int>(size); };
@@ -113,7 +115,9 @@ class AttentionCall : public Call {
     require(dropout_threshold >= 1 && dropout_threshold <= 256, "bad dropout threshold");
     in.dropout = {input_if(has(kSeed), kSeed, {2}, DType::kU32),
                   input_if(has(kHeadIds), kExamples, {}, DType::kS32),
-                  per_head(operands_[kHeadIds], DType::kS32), {}, 256.f / dropout_threshold};
+                  per_head(operands_[kHeadIds], DType::kS32),
+                  {},
+                  256.f / dropout_threshold};
     for (int bit = 0; bit < 8; ++bit) {
       in.dropout.limit_planes[bit] = (dropout_threshold - 1) >> bit & 1 ? ~0u : 0;
     }

@@ -47,7 +47,7 @@ struct Dropout {
   RowsOperand heads;      // likewise
   // A weight is kept if its random byte is at most a limit. Each word repeats one bit of that.
   uint32_t limit_planes[8];
-  float boost;            // what kept weights are multiplied by; 1 without dropout
+  float boost;  // what kept weights are multiplied by; 1 without dropout
 };
 
 // Keys and values whose rows lie in pages, which the batch's sequences share.

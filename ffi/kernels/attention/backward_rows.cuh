@@ -38,11 +38,12 @@ struct BlockRows {
 
 // Computes each row's terms, and zeroes what the main kernel adds to.
 template <typename T, typename Tiles>
-__global__ void __launch_bounds__(Tiles::kWarps * kWarpSize)
+__global__ void __launch_bounds__(Tiles::kWarps* kWarpSize)
     prepare_backward(const __grid_constant__ AttentionBackwardParams params,
                      const BackwardWorkspace<Tiles> workspace) {
   constexpr int kWidth = 8, kLanes = Tiles::kHeadSize / kWidth;
-  constexpr int kRowsAtOnce = Tiles::kWarps * kWarpSize / kLanes, kPasses = Tiles::kQueries / kRowsAtOnce;
+  constexpr int kRowsAtOnce = Tiles::kWarps * kWarpSize / kLanes,
+                kPasses = Tiles::kQueries / kRowsAtOnce;
   const AttentionShape& shape = params.inputs.shape;
   const BlockRows<Tiles> rows(params.inputs, workspace);
   if (blockIdx.x == 0 && threadIdx.x == 0) *workspace.counter = 0;
@@ -111,7 +112,7 @@ __global__ void __launch_bounds__(Tiles::kWarps * kWarpSize)
 
 // Scales the summed dQ, rounds it and puts it in rows.
 template <typename Out, typename Tiles>
-__global__ void __launch_bounds__(Tiles::kWarps * kWarpSize)
+__global__ void __launch_bounds__(Tiles::kWarps* kWarpSize)
     finish_d_query(const __grid_constant__ AttentionBackwardParams params,
                    const BackwardWorkspace<Tiles> workspace) {
   const AttentionShape& shape = params.inputs.shape;

@@ -26,10 +26,10 @@ struct DqPart {
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
       const float4 v = vector_of(dq, i);
-      asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(
-                       own + i * kWarpSize),
-                   "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w)
-                   : "memory");
+      asm volatile(
+          "red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(own + i * kWarpSize),
+          "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w)
+          : "memory");
     }
 #else
     // Earlier GPUs add one float at a time, so there those of a warp are neighbours.
@@ -79,36 +79,36 @@ struct alignas(16) RowTerms {
   float delta[kQueries];  // rowsum(O * dO) - dLSE
 };
 
-  // Arrays over the query tiles of every head of every sequence.
+// Arrays over the query tiles of every head of every sequence.
 template <typename Tiles>
 struct BackwardWorkspace {
   static constexpr int kQueries = Tiles::kQueries;
 
-    DqPart<Tiles>* dq;  // [tiles, warps]
-    RowTerms<kQueries>* terms;
-    float* tops;    // [tiles, queries]: with a split log-sum-exp, the part that isn't in `terms`
-    Progress* progress;  // [tiles, warps]
-    int* counter;
-    int query_tiles;  // of one head
+  DqPart<Tiles>* dq;  // [tiles, warps]
+  RowTerms<kQueries>* terms;
+  float* tops;         // [tiles, queries]: with a split log-sum-exp, the part that isn't in `terms`
+  Progress* progress;  // [tiles, warps]
+  int* counter;
+  int query_tiles;  // of one head
 
-    // Returns the bytes that it takes.
-    int64_t lay_out(void* memory, const AttentionInputs& inputs) {
-      const AttentionShape& shape = inputs.shape;
-      query_tiles = count_slots(shape.queries, inputs.sequences, kQueries);
-      const int64_t tiles = int64_t{shape.batch} * shape.heads * query_tiles;
-      dq = static_cast<DqPart<Tiles>*>(memory);
-      terms = reinterpret_cast<RowTerms<kQueries>*>(dq + tiles * Tiles::kWarps);
-      tops = reinterpret_cast<float*>(terms + tiles);
-      progress = reinterpret_cast<Progress*>(tops + tiles * kQueries);
-      counter = reinterpret_cast<int*>(progress + tiles * Tiles::kWarps);
-      return reinterpret_cast<char*>(counter + 1) - static_cast<char*>(memory);
-    }
+  // Returns the bytes that it takes.
+  int64_t lay_out(void* memory, const AttentionInputs& inputs) {
+    const AttentionShape& shape = inputs.shape;
+    query_tiles = count_slots(shape.queries, inputs.sequences, kQueries);
+    const int64_t tiles = int64_t{shape.batch} * shape.heads * query_tiles;
+    dq = static_cast<DqPart<Tiles>*>(memory);
+    terms = reinterpret_cast<RowTerms<kQueries>*>(dq + tiles * Tiles::kWarps);
+    tops = reinterpret_cast<float*>(terms + tiles);
+    progress = reinterpret_cast<Progress*>(tops + tiles * kQueries);
+    counter = reinterpret_cast<int*>(progress + tiles * Tiles::kWarps);
+    return reinterpret_cast<char*>(counter + 1) - static_cast<char*>(memory);
+  }
 
-    JF_DEVICE int index(const AttentionShape& shape, const Sequence& sequence, int head,
-                        int query_tile) const {
-      return (sequence.batch * shape.heads + head) * query_tiles +
-             first_slot(sequence.queries.start, sequence.index, kQueries) + query_tile;
-    }
-  };
+  JF_DEVICE int index(const AttentionShape& shape, const Sequence& sequence, int head,
+                      int query_tile) const {
+    return (sequence.batch * shape.heads + head) * query_tiles +
+           first_slot(sequence.queries.start, sequence.index, kQueries) + query_tile;
+  }
+};
 
 }  // namespace jax_fused

@@ -20,7 +20,8 @@ JF_DEVICE uint4 philox(uint4 words, uint2 key) {
 
 // A draw is eight planes of 16 bits. Compares the bytes of two draws with the limit all at once.
 JF_DEVICE uint32_t kept_bits(const uint4& low, const uint4& high, const Dropout& dropout) {
-  const uint32_t lows[4] = {low.x, low.y, low.z, low.w}, highs[4] = {high.x, high.y, high.z, high.w};
+  const uint32_t lows[4] = {low.x, low.y, low.z, low.w},
+                 highs[4] = {high.x, high.y, high.z, high.w};
   uint32_t fits = ~0u;
 #pragma unroll
   for (int bit = 0; bit < 8; ++bit) {

@@ -12,14 +12,14 @@ namespace jax_fused {
 
 template <typename Tiles>
 struct BackwardWork {
-    AttentionBackwardParams params;
-    BackwardWorkspace<Tiles> workspace;
-    Schedule schedule;  // a unit is a chunk of a key head of a batch entry
-    Divisor chunks;
-    Divisor key_heads;
-    Divisor query_chunks;
-    Divisor heads_per_chunk;
-    bool is_even;
+  AttentionBackwardParams params;
+  BackwardWorkspace<Tiles> workspace;
+  Schedule schedule;  // a unit is a chunk of a key head of a batch entry
+  Divisor chunks;
+  Divisor key_heads;
+  Divisor query_chunks;
+  Divisor heads_per_chunk;
+  bool is_even;
 };
 
 struct KeyTile {
@@ -87,8 +87,7 @@ struct KeyTiles {
     };
     if (params.chunks != nullptr) {
       visit_at(params.chunks, 2 * job.chunks.template value<int>() * shape.key_heads,
-               (2 * tile.chunk + is_dv) * shape.key_heads + tile.key_head,
-               shape.larger_size());
+               (2 * tile.chunk + is_dv) * shape.key_heads + tile.key_head, shape.larger_size());
     } else {
       visit_at(static_cast<T*>(is_dv ? params.d_value : params.d_key), shape.key_heads,
                tile.key_head, is_dv ? shape.value_size : shape.head_size);
@@ -131,24 +130,24 @@ struct KeyTiles {
     return tile;
   }
 
-    // One more than the last key tile before this one that the queries see, or 0.
-    static JF_DEVICE int last_visitor(const Work& job, const KeyTile& tile, int head, int query) {
-      const Sequence& sequence = tile.sequence;
-      const int first = sequence.band.seen_by_any(query, kQueries).begin / kKeys;
+  // One more than the last key tile before this one that the queries see, or 0.
+  static JF_DEVICE int last_visitor(const Work& job, const KeyTile& tile, int head, int query) {
+    const Sequence& sequence = tile.sequence;
+    const int first = sequence.band.seen_by_any(query, kQueries).begin / kKeys;
 #pragma unroll 1
-      for (int end = tile.index; end > first; end -= kWarpSize) {
-        const int own = end - 1 - lane_index();
-        const uint32_t seen = __ballot_sync(
-            ~0u,
-            own >= first && sight_of(job.params.inputs, sequence.batch, head, query, own * kKeys));
-        if (seen != 0) return end + 1 - __ffs(seen);
-      }
-      return 0;
+    for (int end = tile.index; end > first; end -= kWarpSize) {
+      const int own = end - 1 - lane_index();
+      const uint32_t seen = __ballot_sync(
+          ~0u,
+          own >= first && sight_of(job.params.inputs, sequence.batch, head, query, own * kKeys));
+      if (seen != 0) return end + 1 - __ffs(seen);
     }
+    return 0;
+  }
 
   // For a whole warp.
-  static JF_DEVICE QueryStep describe_step(const Work& job, const KeyTile& tile, int head, int query,
-                                           int sight) {
+  static JF_DEVICE QueryStep describe_step(const Work& job, const KeyTile& tile, int head,
+                                           int query, int sight) {
     const AttentionInputs& inputs = job.params.inputs;
     const Sequence& sequence = tile.sequence;
     return {query + sight,

@@ -120,7 +120,8 @@ JF_DEVICE float slope_of(const AttentionInputs& inputs, int batch, int head) {
 
 // In base 2, and -inf without sinks.
 JF_DEVICE float sink_of(const AttentionInputs& inputs, int batch, int head) {
-  return inputs.sinks.data ? entry_of<float>(inputs.sinks, batch, head) * kLog2E : -kInfinity<float>;
+  return inputs.sinks.data ? entry_of<float>(inputs.sinks, batch, head) * kLog2E
+                           : -kInfinity<float>;
 }
 
 // Makes base-2 logits of `unit * scores` and ALiBi.

@@ -79,7 +79,8 @@ struct QueryTiles {
     return tile.row + row < tile.sequence.band.rows ? tile.sink : -kInfinity<float>;
   }
 
-  static JF_DEVICE void write_lse(const ForwardWork& job, const QueryTile& tile, int row, SplitLse lse) {
+  static JF_DEVICE void write_lse(const ForwardWork& job, const QueryTile& tile, int row,
+                                  SplitLse lse) {
     if (tile.row + row >= tile.sequence.queries.size) return;
     const int index = row_index(job, tile, row);
     if (job.params.lse != nullptr) job.params.lse[index] = (lse.top + lse.rest) * (1 / kLog2E);

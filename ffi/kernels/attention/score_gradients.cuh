@@ -33,7 +33,8 @@ JF_DEVICE void make_plain_gradients(const Fragment& p, Fragment& ds, const float
 
 // What dropout keeps of a fragment, if there is any. It can be drawn before the scores arrive.
 template <typename Fragment>
-JF_DEVICE auto draw_kept(const AttentionInputs& inputs, const QueryStep& step, const Corner<true>& at) {
+JF_DEVICE auto draw_kept(const AttentionInputs& inputs, const QueryStep& step,
+                         const Corner<true>& at) {
   KeptEntries<4 * Fragment::kPerRow, true> kept;
   if (inputs.has_dropout()) {
     kept = kept.draw(inputs.dropout, step.draws, at.row + Fragment::first_row_of_warp(), at.column);
@@ -45,9 +46,10 @@ JF_DEVICE auto draw_kept(const AttentionInputs& inputs, const QueryStep& step, c
 // factor, which is dropout's boost and the scale. `first` is the fragment's query within the tile.
 template <typename Fragment, typename Tiles>
 JF_DEVICE void make_score_gradients(Fragment& p, Fragment& ds, const BackwardWork<Tiles>& work,
-                                    const QueryStep& step, const Corner<true>& at,
-                                    bool is_edge, const KeptEntries<4 * Fragment::kPerRow, true>& kept, const float& scale,
- const RowTerms<Tiles::kQueries>& terms, int first) {
+                                    const QueryStep& step, const Corner<true>& at, bool is_edge,
+                                    const KeptEntries<4 * Fragment::kPerRow, true>& kept,
+                                    const float& scale, const RowTerms<Tiles::kQueries>& terms,
+                                    int first) {
   const AttentionBackwardParams& params = work.params;
   const AttentionInputs& inputs = params.inputs;
   if (inputs.has_dropout()) kept.zero_others(ds);

@@ -66,7 +66,8 @@ __global__ void __launch_bounds__(kThreads) merge(const __grid_constant__ MergeJ
   if (sharer != 0 || batch >= params.batch) return;
   Real output[kWidth];
   merged.finish(output);
-  Pack<Out, kWidth>::of(output).store(static_cast<Out*>(params.output) + index * params.size + column);
+  Pack<Out, kWidth>::of(output).store(static_cast<Out*>(params.output) + index * params.size +
+                                      column);
   if (column != 0) return;
   if (params.residual != nullptr) static_cast<Real*>(params.residual)[index] = merged.lse();
   if (params.split_lse != nullptr) params.split_lse[index] = merged.split_lse();
@@ -82,8 +83,8 @@ cudaError_t launch_pieces(const MergeParams& params, cudaStream_t stream) {
          pieces * job.sharers < kEnoughThreads) {
     job.sharers *= 2;
   }
-  return launch(merge<In, Out, kWidth>, {ceil_div(pieces * job.sharers, kThreads), kThreads}, stream,
-                job);
+  return launch(merge<In, Out, kWidth>, {ceil_div(pieces * job.sharers, kThreads), kThreads},
+                stream, job);
 }
 
 template <typename In, typename Out>

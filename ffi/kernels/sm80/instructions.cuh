@@ -53,10 +53,10 @@ JF_DEVICE uint32_t result_to_tf32(float x) {
 // Adds a product of 16 x 8 to four sums of each lane. Its terms take 32 bytes.
 template <typename T>
 JF_DEVICE void multiply_add(float* sums, const uint4& left, uint32_t early, uint32_t late) {
-#define JF_MMA(shape, type)                                                                       \
-  asm("mma.sync.aligned." shape ".row.col.f32." type "." type                                     \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                      \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                \
+#define JF_MMA(shape, type)                                                  \
+  asm("mma.sync.aligned." shape ".row.col.f32." type "." type                \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
       : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "r"(early), "r"(late))
   if constexpr (std::is_same_v<T, f16>) {
     JF_MMA("m16n8k16", "f16");

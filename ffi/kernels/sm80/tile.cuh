@@ -32,9 +32,9 @@ struct GlobalRows {
   int own;
 
   JF_DEVICE NumberedRow at(int row) const {
- const int number = __shfl_sync(~0u, own, row);
- return {static_cast<uint32_t>(number), number >= 0};
- }
+    const int number = __shfl_sync(~0u, own, row);
+    return {static_cast<uint32_t>(number), number >= 0};
+  }
 };
 
 // The same for rows that lie evenly apart, of which the first `count` exist.
@@ -121,10 +121,9 @@ struct alignas(128) SharedTile {
 
   // A right factor that is summed over its columns.
   JF_DEVICE auto right_rows(int row) const {
-    return [this, own = offset(row + lane() % 8 + lane() / 16 * 8, lane() / 8 % 2)](int part,
-                                                                                    int step) {
-      return load_matrices<false>(address(own, 16 * part, 2 * step));
-    };
+    return
+        [this, own = offset(row + lane() % 8 + lane() / 16 * 8, lane() / 8 % 2)](
+            int part, int step) { return load_matrices<false>(address(own, 16 * part, 2 * step)); };
   }
 
   // A right factor that is summed over its rows.
@@ -195,7 +194,8 @@ struct HeldRows {
     const int lane = threadIdx.x % kWarpSize, words = from.size * sizeof(T) / 4;
     const NumberedRow rows[2] = {from.at(lane / 4), from.at(lane / 4 + 8)};
     const auto word = [&](int r, int first) -> uint32_t {
-      const auto* row = reinterpret_cast<const uint32_t*>(from.array) + int64_t{rows[r].number} * words;
+      const auto* row =
+          reinterpret_cast<const uint32_t*>(from.array) + int64_t{rows[r].number} * words;
       const uint32_t bits = rows[r].exists && first < words ? __ldg(row + lane % 4 + first) : 0;
       return kIsHalf<T> ? bits : rounded_to_tf32(__uint_as_float(bits));
     };
@@ -228,7 +228,8 @@ JF_DEVICE auto rounded(const Sums<kColumns>* parts) {
 
 // Adds a product over kTerms terms to kParts parts of 16 rows each. Shorter runs of terms keep
 // the compiler from loading so far ahead that it spills.
-template <typename T, int kTerms, int kParts = 1, int kRunTerms = kTerms, int kColumns, typename Left, typename Right>
+template <typename T, int kTerms, int kParts = 1, int kRunTerms = kTerms, int kColumns,
+          typename Left, typename Right>
 JF_DEVICE void add_product(Sums<kColumns>* sums, Left left, Right right) {
   in_runs<kTerms / kStepTerms<T>, kRunTerms / kStepTerms<T>>([&](int step) {
     uint4 lefts[kParts];

@@ -162,7 +162,8 @@ struct Backward : BackwardBlock<T, kHeadSize> {
       if constexpr (kGeneral) {
         const auto kept = draw_kept<Fragment>(inputs(), step, corner());
         finish_dp();
-        make_score_gradients(p, ds, job_, step, corner(), is_edge, kept, tile().scale, terms, own_query());
+        make_score_gradients(p, ds, job_, step, corner(), is_edge, kept, tile().scale, terms,
+                             own_query());
         rounded_p.assign(p);
         rounded_p.pin();
         if (job_.params.wants_terms()) add_term_gradients(ds, job_.params, corner());

@@ -60,11 +60,11 @@ struct BackwardBlock : KeyTiles<T, BackwardTiles<kHeadSize>> {
     sm90::Mbarrier exchanges[kExchanges];
   };
 
-  static JF_DEVICE void clear_tiles(const Job& job, Shared& shared) {
-    job.query.clear(shared.query);
-    job.key.clear(shared.key);
-    job.value.clear(shared.value);
-    job.d_output.clear(shared.d_output);
+  static JF_DEVICE void clear_tiles(const Job& job, Shared& shared, int thread, int threads) {
+    job.query.clear(shared.query, thread, threads);
+    job.key.clear(shared.key, thread, threads);
+    job.value.clear(shared.value, thread, threads);
+    job.d_output.clear(shared.d_output, thread, threads);
   }
 
   static JF_DEVICE void set_up(const Job& job, Shared& shared) {
@@ -94,10 +94,12 @@ struct BackwardBlock : KeyTiles<T, BackwardTiles<kHeadSize>> {
     JF_DEVICE Producer(const Job& job, Shared& shared) : job_(job), shared_(shared) {}
 
     JF_DEVICE void run() {
+      Opening opening;
       TurnTaker turns(job_.workspace.counter);
       for (int turn; (turn = turns.take()) < job_.schedule.tiles(); turns.ask()) {
         // The description waits in shared memory, as this warp has few registers.
         const KeyTile described = describe(job_, job_.schedule.at(turn));
+        opening.pass();
         if (described.steps.count == 0) continue;
         __syncwarp();
         if (sm90::elect_one()) shared_.next_tile = described;
@@ -112,6 +114,7 @@ struct BackwardBlock : KeyTiles<T, BackwardTiles<kHeadSize>> {
           is_first = false;
         });
       }
+      opening.pass();
       shared_.keys.wait_empty(key_at_);
       if (sm90::elect_one()) {
         shared_.tile.steps.count = 0;  // tells the consumers to end
@@ -151,7 +154,8 @@ struct BackwardBlock : KeyTiles<T, BackwardTiles<kHeadSize>> {
         sm90::Mbarrier& barrier =
             shared_.queries.expect(query_at_, job_.query.template bytes<Queries>() + kTermBytes);
         job_.query.load(shared_.query[stage], place, barrier);
-        sm90::load_bytes(&shared_.terms[stage], job_.workspace.terms + step.index, kTermBytes, barrier);
+        sm90::load_bytes(&shared_.terms[stage], job_.workspace.terms + step.index, kTermBytes,
+                         barrier);
       }
       query_at_.advance();
       job_.d_output.feed(shared_.d_outputs, d_output_at_, shared_.d_output, place);

@@ -9,10 +9,14 @@ cudaError_t launch_hopper_attention(const AttentionParams& params, cudaStream_t 
     using T = decltype(type);
     constexpr int kSize = decltype(size)::value;
     switch (params.inputs.extras()) {
-      case Extras::kNone: return Forward<T, kSize, Extras::kNone>::launch(params, stream);
-      case Extras::kCap: return Forward<T, kSize, Extras::kCap>::launch(params, stream);
-      case Extras::kDropout: return Forward<T, kSize, Extras::kDropout>::launch(params, stream);
-      default: return Forward<T, kSize, Extras::kAny>::launch(params, stream);
+      case Extras::kNone:
+        return Forward<T, kSize, Extras::kNone>::launch(params, stream);
+      case Extras::kCap:
+        return Forward<T, kSize, Extras::kCap>::launch(params, stream);
+      case Extras::kDropout:
+        return Forward<T, kSize, Extras::kDropout>::launch(params, stream);
+      default:
+        return Forward<T, kSize, Extras::kAny>::launch(params, stream);
     }
   });
 }

@@ -35,7 +35,8 @@ struct Forward : ForwardBlock<T, kHeadSize, kExtras> {
       while (true) {
         bool accumulate = false;
         while (steps_left_ > 0) {
-          const OnlineSoftmax::Correction correction = take_softmax<false, 1>(start_step(accumulate));
+          const OnlineSoftmax::Correction correction =
+              take_softmax<false, 1>(start_step(accumulate));
           finish_output();
           if (correction.is_needed) correction.apply(output_);
           weights_.assign(scores_);

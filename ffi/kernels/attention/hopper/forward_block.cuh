@@ -16,8 +16,8 @@ struct ForwardJob : ForwardWork {
 };
 
 template <typename T, int kHeadSize, Extras kExtras>
-using HopperQueryTiles = QueryTiles<T, kConsumerGroups * sm90::kWarpgroupRows,
-                                    kHeadSize <= 128 ? 128 : 64, kExtras>;
+using HopperQueryTiles =
+    QueryTiles<T, kConsumerGroups * sm90::kWarpgroupRows, kHeadSize <= 128 ? 128 : 64, kExtras>;
 
 template <typename T, int kHeadSize, Extras kExtras>
 struct ForwardBlock : HopperQueryTiles<T, kHeadSize, kExtras> {
@@ -50,10 +50,10 @@ struct ForwardBlock : HopperQueryTiles<T, kHeadSize, kExtras> {
     sm90::Pipeline<kStages> values;
   };
 
-  static JF_DEVICE void clear_tiles(const Job& job, Shared& shared) {
-    job.query.clear(shared.query);
-    job.key.clear(shared.key);
-    job.value.clear(shared.value);
+  static JF_DEVICE void clear_tiles(const Job& job, Shared& shared, int thread, int threads) {
+    job.query.clear(shared.query, thread, threads);
+    job.key.clear(shared.key, thread, threads);
+    job.value.clear(shared.value, thread, threads);
   }
 
   static JF_DEVICE void set_up(const Job& job, Shared& shared) {
@@ -81,9 +81,11 @@ struct ForwardBlock : HopperQueryTiles<T, kHeadSize, kExtras> {
 
     // Values follow their keys by one step, in the order in which the consumers need them.
     JF_DEVICE void run() {
+      Opening opening;
       TurnTaker turns(job_.counter);
       for (int turn; (turn = turns.take()) < job_.schedule.tiles();) {
         const QueryTile& tile = keep(describe(job_, job_.schedule.at(turn)));
+        opening.pass();
         int left = tile.steps.count;
         if (left == 0) {
           turns.ask();
@@ -98,6 +100,7 @@ struct ForwardBlock : HopperQueryTiles<T, kHeadSize, kExtras> {
           if (kQueryStages == 1 && is_first) load_queries(tile);
         });
       }
+      opening.pass();
       load_owed_values();
       keep(QueryTile{});  // a tile of no steps tells the consumers to end
       shared_.queries.wait_empty(query_at_);

@@ -35,11 +35,11 @@ struct HeadRows {
     return slabs * (Tile::kBytes / Tile::kSlabs);
   }
 
-  // For the whole block, before the first load.
+  // For `threads` threads, before the first load.
   template <typename Tile, int kStages>
-  JF_DEVICE void clear(Tile (&tiles)[kStages]) const {
+  JF_DEVICE void clear(Tile (&tiles)[kStages], int thread, int threads) const {
     if (slabs == Tile::kSlabs) return;
-    for (int i = threadIdx.x; i < sizeof(tiles) / sizeof(uint4); i += blockDim.x) {
+    for (int i = thread; i < sizeof(tiles) / sizeof(uint4); i += threads) {
       reinterpret_cast<uint4*>(tiles)[i] = {};
     }
     sm90::publish_shared_stores();

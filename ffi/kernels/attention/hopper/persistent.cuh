@@ -39,17 +39,26 @@ class TurnTaker {
   int turn_ = 0;
 };
 
+// The barrier before which the consumers set up shared memory. The loading warp describes its first
+// tile meanwhile, which a short kernel notices.
+class Opening {
+ public:
+  JF_DEVICE void pass() {
+    constexpr int kThreads = (1 + kConsumerWarps) * kWarpSize;
+    __syncwarp();
+    if (!is_passed_) asm volatile("bar.sync 0, %0;" ::"n"(kThreads) : "memory");
+    is_passed_ = true;
+  }
+
+ private:
+  bool is_passed_ = false;
+};
+
 // `Kernel` has the types Job, Shared, Producer and Consumer, and the functions used here.
 template <typename Kernel>
 __global__ void __launch_bounds__(kPersistentThreads, 1)
     persistent(const __grid_constant__ typename Kernel::Job job) {
   auto& shared = shared_storage<typename Kernel::Shared>();
-  Kernel::clear_tiles(job, shared);
-  if (threadIdx.x == 0) {
-    Kernel::set_up(job, shared);
-    sm90::Mbarrier::publish_inits();
-  }
-  __syncthreads();
   const int warp = uniform(threadIdx.x / kWarpSize);
   if (warp < 4) {
     sm90::shrink_registers<Kernel::kProducerRegisters>();
@@ -60,6 +69,13 @@ __global__ void __launch_bounds__(kPersistentThreads, 1)
       Kernel::write_if_empty(job, job.schedule.at(turn));
     }
   } else {
+    const int thread = threadIdx.x - sm90::kWarpgroupSize;
+    Kernel::clear_tiles(job, shared, thread, kConsumerWarps * kWarpSize);
+    if (thread == 0) {
+      Kernel::set_up(job, shared);
+      sm90::Mbarrier::publish_inits();
+    }
+    Opening().pass();
     // A block starts with 168 registers for each thread.
     sm90::grow_registers<(3 * 168 - Kernel::kProducerRegisters) / kConsumerGroups>();
     typename Kernel::Consumer(job, shared, warp / 4 - 1).run();
@@ -69,8 +85,8 @@ __global__ void __launch_bounds__(kPersistentThreads, 1)
 template <typename Kernel>
 cudaError_t launch_persistent(const typename Kernel::Job& job, int blocks, cudaStream_t stream) {
   static_assert(sizeof(typename Kernel::Shared) <= kMaxSharedBytes);
-  return launch_with<typename Kernel::Shared, persistent<Kernel>>(blocks, kPersistentThreads, stream,
-                                                                  job);
+  return launch_with<typename Kernel::Shared, persistent<Kernel>>(blocks, kPersistentThreads,
+                                                                  stream, job);
 }
 
 }  // namespace jax_fused

@@ -3,7 +3,8 @@
 
 namespace jax_fused {
 
-cudaError_t launch_portable_attention_backward(const AttentionBackwardParams& params, cudaStream_t stream) {
+cudaError_t launch_portable_attention_backward(const AttentionBackwardParams& params,
+                                               cudaStream_t stream) {
   return launch_variant<f16, bf16, float>(params.inputs, [&](auto type, auto size) {
     return portable::Backward<decltype(type), decltype(size)::value>::launch(params, stream);
   });

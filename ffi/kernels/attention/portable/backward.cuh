@@ -106,7 +106,8 @@ class Backward {
     };
     const int batch = tile().sequence.batch;
     shared_.key.template load<kWarpKeys>(
-        warp_ * kWarpKeys, place_of(warp_ * kWarpKeys).template keys<T>(inputs(), batch, tile().key_head));
+        warp_ * kWarpKeys,
+        place_of(warp_ * kWarpKeys).template keys<T>(inputs(), batch, tile().key_head));
     StepWalker walker(tile().steps.span);
     load_step(walker, 0);
     value_.load(place_of(own_row()).template values<T>(inputs(), batch, tile().key_head));
@@ -142,7 +143,8 @@ class Backward {
       return sm80::StridedRows<T>{static_cast<const T*>(array.data), size,
                                   of_first + own * heads + head, heads, sequence.band.rows - own};
     };
-    stage.query.template load<kWarpQueries>(row, rows(inputs().query, shape.head_size, shared_.first_query));
+    stage.query.template load<kWarpQueries>(
+        row, rows(inputs().query, shape.head_size, shared_.first_query));
     stage.d_output.template load<kWarpQueries>(
         row, rows(params().d_output, shape.value_size, shared_.first_d_output));
     if (warp_ == 0) {
@@ -150,12 +152,13 @@ class Backward {
       if (lane_index() == 0) {
         shared_.steps[step % kDescriptions] = described;
         shared_.is_plain[step % kDescriptions] =
-            inputs().extras() == Extras::kNone && !is_edge(query + sight, tile().index * kKeys, kKeys);
+            inputs().extras() == Extras::kNone &&
+            !is_edge(query + sight, tile().index * kKeys, kKeys);
       }
       if (const int piece = lane_index(); piece < sizeof(stage.terms) / kVectorBytes) {
-        sm80::start_copy(__cvta_generic_to_shared(&stage.terms) + piece * kVectorBytes,
-                         reinterpret_cast<const uint4*>(work_.workspace.terms + described.index) + piece,
-                         true);
+        sm80::start_copy(
+            __cvta_generic_to_shared(&stage.terms) + piece * kVectorBytes,
+            reinterpret_cast<const uint4*>(work_.workspace.terms + described.index) + piece, true);
       }
     }
     sm80::commit_copies();
@@ -177,11 +180,13 @@ class Backward {
     const Stage& stage = shared_.stages[index % 2];
     Scores p = {}, ds = {};
     const auto make_scores = [&] {
-      sm80::add_product<T, kHeadSize>(&p, shared_.key.left_rows(own_row()), stage.query.right_rows(0));
+      sm80::add_product<T, kHeadSize>(&p, shared_.key.left_rows(own_row()),
+                                      stage.query.right_rows(0));
       sm80::add_product<T, kHeadSize>(&ds, value_.left(), stage.d_output.right_rows(0));
     };
     const auto use_gradients = [&] {
-      if (own_column() == 0) shared_.exchanged[index % kExchanges].store(own_row(), sm80::rounded<T>(&ds));
+      if (own_column() == 0)
+        shared_.exchanged[index % kExchanges].store(own_row(), sm80::rounded<T>(&ds));
       sm80::add_product<T, kQueries>(&dv_, sm80::rounded<T>(&p),
                                      stage.d_output.right_columns(own_column()));
       sm80::add_product<T, kQueries>(&dk_, sm80::rounded<T>(&ds),
@@ -210,9 +215,9 @@ class Backward {
     const QueryStep& step = shared_.steps[index % kDescriptions];
     const int64_t part = int64_t{step.index} * kWarps + warp_;
     typename Tiles::Dq dq = {};
-    sm80::add_product<T, kKeys>(&dq,
-                                shared_.exchanged[index % kExchanges].left_columns(Tiles::dq_row(warp_)),
-                                shared_.key.right_columns(Tiles::dq_column(warp_)));
+    sm80::add_product<T, kKeys>(
+        &dq, shared_.exchanged[index % kExchanges].left_columns(Tiles::dq_row(warp_)),
+        shared_.key.right_columns(Tiles::dq_column(warp_)));
     if (params().reproducible) work_.workspace.progress[part].wait_for(step.after);
     work_.workspace.dq[part].add(dq);
     if (params().reproducible) {
@@ -236,7 +241,7 @@ class Backward {
 };
 
 template <typename Kernel>
-__global__ void __launch_bounds__(Kernel::kWarps * kWarpSize)
+__global__ void __launch_bounds__(Kernel::kWarps* kWarpSize)
     backward(const __grid_constant__ typename Kernel::Work work) {
   Kernel(work).run();
 }
@@ -249,7 +254,8 @@ cudaError_t Backward<T, kHeadSize>::launch(const AttentionBackwardParams& params
   Work work;
   JF_RETURN_IF_ERROR(Keys::plan(work, params, multiprocessors));
   return launch_backward<T>(params, work.workspace, stream, [&] {
-    return launch_with<Shared, backward<Backward>>(work.schedule.tiles(), kWarps * kWarpSize, stream, work);
+    return launch_with<Shared, backward<Backward>>(work.schedule.tiles(), kWarps * kWarpSize,
+                                                   stream, work);
   });
 }
 

@@ -101,7 +101,9 @@ class Decode {
 
   JF_DEVICE const AttentionInputs& inputs() const { return work_.params.inputs; }
   JF_DEVICE int group() const { return work_.group.value<int>(); }
-  JF_DEVICE int rows() const { return lesser(inputs().shape.queries * group() - first_row_, kWarpRows); }
+  JF_DEVICE int rows() const {
+    return lesser(inputs().shape.queries * group() - first_row_, kWarpRows);
+  }
 
   // Rows beyond the last repeat it.
   JF_DEVICE Row row_at(int row) const {
@@ -111,7 +113,8 @@ class Decode {
   }
 
   JF_DEVICE int sight_at(int key) const {
-    if (inputs().mask_classes.head_stride == 0) return sight_of(inputs(), sequence_.batch, 0, 0, key);
+    if (inputs().mask_classes.head_stride == 0)
+      return sight_of(inputs(), sequence_.batch, 0, 0, key);
     int sight = 0;
 #pragma unroll 1
     for (int row = 0; row < lesser(rows(), group()); ++row) {
@@ -152,7 +155,8 @@ class Decode {
     const Row own = row_at(lane_index());
     const auto onward = query_rows<T>(inputs().shape, inputs().query, inputs().shape.head_size,
                                       sequence_, own.head, own.query);
-    const sm80::GlobalRows<T> rows = {onward.array, onward.size, onward.count > 0 ? static_cast<int>(onward.first) : -1};
+    const sm80::GlobalRows<T> rows = {onward.array, onward.size,
+                                      onward.count > 0 ? static_cast<int>(onward.first) : -1};
     if constexpr (kHoldsQueries) {
       query_.load(rows);
     } else {
@@ -163,9 +167,11 @@ class Decode {
     }
     const float scale = entry_of<float>(inputs().scale, sequence_.batch);
     look_ahead();
-    // The first turns only load. One copy of the code is fetched sooner, which a short kernel shows.
+    // The first turns only load. One copy of the code is fetched sooner, which a short kernel
+    // shows.
 #pragma unroll 1
-    for (int stage = 0; (ahead | loading[0] | loading[1] | loading[kStages - 1]) != 0; stage = stage + 1 == kStages ? 0 : stage + 1) {
+    for (int stage = 0; (ahead | loading[0] | loading[1] | loading[kStages - 1]) != 0;
+         stage = stage + 1 == kStages ? 0 : stage + 1) {
       if (loading[0] != 0) {
         sm80::wait_copies<kStages - 1>();
         stages[stage].key.template settle<kKeys>(0);
@@ -256,7 +262,8 @@ class Decode {
       } else {
         Pack<T, kWidth>::of(output).store(static_cast<T*>(params.output) + entry);
         if (column == 0 && params.lse != nullptr) params.lse[index] = merged.lse();
-        if (column == 0 && params.split_lse != nullptr) params.split_lse[index] = merged.split_lse();
+        if (column == 0 && params.split_lse != nullptr)
+          params.split_lse[index] = merged.split_lse();
       }
     }
   }
@@ -274,7 +281,7 @@ class Decode {
 };
 
 template <typename Kernel>
-__global__ void __launch_bounds__(Kernel::kWarps * kWarpSize)
+__global__ void __launch_bounds__(Kernel::kWarps* kWarpSize)
     decode(const __grid_constant__ DecodeWork work) {
   Kernel(work).run();
 }
@@ -283,7 +290,8 @@ template <typename T, int kHeadSize>
 cudaError_t Decode<T, kHeadSize>::launch(const AttentionParams& params, cudaStream_t stream) {
   const AttentionInputs& in = params.inputs;
   const AttentionShape& shape = in.shape;
-  if (shape.queries > kMapTile || in.has_dropout() || in.sequences != 0) return cudaErrorInvalidValue;
+  if (shape.queries > kMapTile || in.has_dropout() || in.sequences != 0)
+    return cudaErrorInvalidValue;
   const int group = shape.heads / shape.key_heads;
   const int row_tiles = ceil_div(shape.queries * group, kWarpRows);
   DecodeWork work = {params, Divisor(shape.key_heads), Divisor(group), Divisor(row_tiles),
@@ -300,9 +308,17 @@ cudaError_t Decode<T, kHeadSize>::launch(const AttentionParams& params, cudaStre
       planes * shape.key_heads * row_tiles, kWarps * kWarpSize, stream, work);
   if (status != cudaSuccess || params.splits == 1) return status;
   const BroadcastIndex each = {Divisor(1), Divisor(shape.batch)};
-  return launch_merge({shape.batch, params.splits, rows, shape.value_size,
-                       {work.outputs, each, DType::kF32}, {work.residuals, each, DType::kF32}, true,
-                       params.output, dtype_of<T>(), params.lse, params.split_lse},
+  return launch_merge({shape.batch,
+                       params.splits,
+                       rows,
+                       shape.value_size,
+                       {work.outputs, each, DType::kF32},
+                       {work.residuals, each, DType::kF32},
+                       true,
+                       params.output,
+                       dtype_of<T>(),
+                       params.lse,
+                       params.split_lse},
                       stream);
 }
 

@@ -1,5 +1,5 @@
-// The portable forward pass. A block takes one tile of queries past the key tiles that it sees, last
-// first. A step's values load during its scores, and the next step's keys during its output.
+// The portable forward pass. A block takes one tile of queries past the key tiles that it sees,
+// last first. A step's values load during its scores, and the next step's keys during its output.
 #pragma once
 
 #include "kernels/attention/online_softmax.cuh"
@@ -13,7 +13,8 @@ template <typename T, int kHeadSize>
 class Forward {
  public:
   static constexpr int kWarps = 4;
-  // Two parts of 16 rows a warp halve the reads of shared memory, if their output fits in registers.
+  // Two parts of 16 rows a warp halve the reads of shared memory, if their output fits in
+  // registers.
   static constexpr int kParts = kHeadSize <= 128 ? 2 : 1;
   static constexpr int kWarpQueries = kParts * kWarpRows;
   static constexpr int kQueries = kWarps * kWarpQueries;
@@ -28,7 +29,7 @@ class Forward {
     sm80::SharedTile<T, kQueries, kHeadSize> query;
     sm80::SharedTile<T, kKeys, kHeadSize> key;
     sm80::SharedTile<T, kKeys, kHeadSize> value;
-    QueryTile tile;  // here it takes no registers
+    QueryTile tile;          // here it takes no registers
     uint32_t first_rows[2];  // the numbers of the first key and the first value, if not paged
   };
   static_assert(sizeof(Shared) <= sm80::kMaxSharedBytes);
@@ -43,7 +44,8 @@ class Forward {
       const QueryTile described = Tiles::describe(work_, work_.schedule.at(blockIdx.x));
       const auto first_of = [&](const BatchOperand& array) {
         const AttentionShape& shape = inputs().shape;
-        const uint32_t row = array.batch(described.sequence.batch) * shape.keys + described.sequence.keys.start;
+        const uint32_t row =
+            array.batch(described.sequence.batch) * shape.keys + described.sequence.keys.start;
         return row * shape.key_heads + described.key_head;
       };
       if (threadIdx.x == 0) {
@@ -80,7 +82,8 @@ class Forward {
     auto& to = kValues ? shared_.value : shared_.key;
     if (inputs().pages.tables.data != nullptr) {
       const KeyPlace place(inputs(), sequence, key + lane_index() % kWarpKeys);
-      to.template load<kWarpKeys>(row, place.in<T>(inputs(), array, size, sequence.batch, tile().key_head));
+      to.template load<kWarpKeys>(
+          row, place.in<T>(inputs(), array, size, sequence.batch, tile().key_head));
     } else {
       const uint32_t heads = shape.key_heads;
       to.template load<kWarpKeys>(
@@ -126,8 +129,8 @@ class Forward {
       }
       Scores scores[kParts] = {};
       if (is_seen) {
-        sm80::add_product<T, kHeadSize, kParts, (kParts > 1 ? 64 : kHeadSize)>(scores, shared_.query.left_rows(own_row()),
-                                                shared_.key.right_rows(0));
+        sm80::add_product<T, kHeadSize, kParts, (kParts > 1 ? 64 : kHeadSize)>(
+            scores, shared_.query.left_rows(own_row()), shared_.key.right_rows(0));
       }
       wait_for(shared_.value);
       if (next != 0) load<false>(next);
@@ -195,7 +198,7 @@ class Forward {
 };
 
 template <typename Kernel>
-__global__ void __launch_bounds__(Kernel::kWarps * kWarpSize)
+__global__ void __launch_bounds__(Kernel::kWarps* kWarpSize)
     forward(const __grid_constant__ ForwardWork work) {
   Kernel(work).run();
 }
@@ -206,7 +209,8 @@ cudaError_t Forward<T, kHeadSize>::launch(const AttentionParams& params, cudaStr
   JF_RETURN_IF_ERROR(count_multiprocessors(&multiprocessors));
   ForwardWork work;
   Tiles::plan(work, params, 2 * multiprocessors);
-  return launch_with<Shared, forward<Forward>>(work.schedule.tiles(), kWarps * kWarpSize, stream, work);
+  return launch_with<Shared, forward<Forward>>(work.schedule.tiles(), kWarps * kWarpSize, stream,
+                                               work);
 }
 
 }  // namespace jax_fused::portable
