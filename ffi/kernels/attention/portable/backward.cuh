@@ -80,7 +80,7 @@ class Backward {
       }
     }
     __syncthreads();
-    if (tile().steps.count > 0) take_steps();
+    if (uniform(tile().steps.count) > 0) take_steps();
     write(dv_, true, inputs().dropout.boost);
     write(dk_, false, tile().scale);
   }
@@ -241,7 +241,7 @@ class Backward {
 };
 
 template <typename Kernel>
-__global__ void __launch_bounds__(Kernel::kWarps* kWarpSize)
+__global__ void __launch_bounds__(Kernel::kWarps* kWarpSize, 1)
     backward(const __grid_constant__ typename Kernel::Work work) {
   Kernel(work).run();
 }

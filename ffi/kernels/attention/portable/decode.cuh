@@ -50,7 +50,7 @@ class Decode {
   static constexpr int kRowBytes = kHeadSize * sizeof(T);
   static constexpr int kKeys = greater(16, 4096 / kRowBytes);
   // The widest queries don't fit in registers beside their output. They take a stage's room.
-  static constexpr bool kHoldsQueries = kRowBytes < 1024;
+  static constexpr bool kHoldsQueries = kHeadSize < 256;
   static constexpr int kStages = kHoldsQueries ? 3 : 2;
   static constexpr int kWarps = 16384 / (kKeys * kRowBytes);
 
@@ -152,7 +152,9 @@ class Decode {
     };
 
     Stage* const stages = shared_.warps[warp_].stages;
-    const Row own = row_at(lane_index());
+    constexpr int kOwnRows = kWarpRows / kWarps;
+    const int first_own = kHoldsQueries ? 0 : warp_ * kOwnRows;
+    const Row own = row_at(first_own + lane_index());
     const auto onward = query_rows<T>(inputs().shape, inputs().query, inputs().shape.head_size,
                                       sequence_, own.head, own.query);
     const sm80::GlobalRows<T> rows = {onward.array, onward.size,
@@ -160,10 +162,11 @@ class Decode {
     if constexpr (kHoldsQueries) {
       query_.load(rows);
     } else {
-      shared_.query.template load<kWarpRows>(0, rows);
+      shared_.query.template load<kOwnRows>(first_own, rows);
       sm80::commit_copies();
       sm80::wait_copies<0>();
-      shared_.query.template settle<kWarpRows>(0);
+      shared_.query.template settle<kOwnRows>(first_own);
+      __syncthreads();
     }
     const float scale = entry_of<float>(inputs().scale, sequence_.batch);
     look_ahead();
@@ -190,7 +193,6 @@ class Decode {
     if constexpr (kHoldsQueries) {
       sm80::add_product<T, kHeadSize>(&scores, query_.left(), stage.key.right_rows(0));
     } else {
-      static_assert(kWarps == 1);
       sm80::add_product<T, kHeadSize>(&scores, shared_.query.left_rows(0), stage.key.right_rows(0));
     }
     const float cap = inputs().soft_cap;
@@ -281,7 +283,7 @@ class Decode {
 };
 
 template <typename Kernel>
-__global__ void __launch_bounds__(Kernel::kWarps* kWarpSize)
+__global__ void __launch_bounds__(Kernel::kWarps* kWarpSize, 1)
     decode(const __grid_constant__ DecodeWork work) {
   Kernel(work).run();
 }

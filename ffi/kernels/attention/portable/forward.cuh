@@ -57,11 +57,20 @@ class Forward {
     __syncthreads();
 #pragma unroll
     for (int part = 0; part < kParts; ++part) softmax_[part].clear();
-    if (tile().steps.count > 0) take_steps();
+    if (uniform(tile().steps.count) > 0) take_steps();
     write();
   }
 
  private:
+  // The longest runs of terms with which ptxas doesn't spill.
+#if __CUDA_ARCH__ >= 900
+  static constexpr int kScoreRun = kHeadSize == 128 ? 64 : kHeadSize;
+  static constexpr int kOutputRun = kKeys;
+#else
+  static constexpr int kScoreRun = kHeadSize == 128 ? 32 : kHeadSize;
+  static constexpr int kOutputRun = kHeadSize == 128 ? 32 : kKeys;
+#endif
+
   JF_DEVICE const AttentionInputs& inputs() const { return work_.params.inputs; }
   JF_DEVICE const QueryTile& tile() const { return shared_.tile; }
   JF_DEVICE int own_row() const { return warp_ * kWarpQueries; }
@@ -129,15 +138,15 @@ class Forward {
       }
       Scores scores[kParts] = {};
       if (is_seen) {
-        sm80::add_product<T, kHeadSize, kParts, (kParts > 1 ? 64 : kHeadSize)>(
+        sm80::add_product<T, kHeadSize, kParts, kScoreRun>(
             scores, shared_.query.left_rows(own_row()), shared_.key.right_rows(0));
       }
       wait_for(shared_.value);
       if (next != 0) load<false>(next);
       if (is_seen) {
         take_softmax(scores, step, kept);
-        sm80::add_product<T, kKeys, kParts>(output_, sm80::rounded<T>(scores),
-                                            shared_.value.right_columns(0));
+        sm80::add_product<T, kKeys, kParts, kOutputRun>(output_, sm80::rounded<T>(scores),
+                                                        shared_.value.right_columns(0));
       }
       step = next;
     } while (step != 0);
@@ -198,7 +207,7 @@ class Forward {
 };
 
 template <typename Kernel>
-__global__ void __launch_bounds__(Kernel::kWarps* kWarpSize)
+__global__ void __launch_bounds__(Kernel::kWarps* kWarpSize, 1)
     forward(const __grid_constant__ ForwardWork work) {
   Kernel(work).run();
 }
