@@ -1,9 +1,12 @@
 """Looks for cliffs: the default path against the faster of cuDNN and XLA, over many shapes."""
 
 import functools
+import itertools
 from collections.abc import Iterator
 
 import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 import jax_fused
 from benchmarks.attention import Shape, cudnn
@@ -21,16 +24,21 @@ SHAPES: tuple[Shape, ...] = (
     *((32, length, 16, size) for length in (256, 384) for size in (64, 128)),
     *((8, 2048, 16, size) for size in (32, 48, 80, 96, 160, 192, 224)),
 )
+FLOAT32_SHAPES: tuple[Shape, ...] = (
+    *((8, 1024, 12, size) for size in (32, 128, 256)),
+    *((32, 128, 12, size) for size in (64, 128, 256)),
+)
 
 
-def _cases_of(shape: Shape, is_causal: bool) -> Iterator[Case]:
+def _cases_of(shape: Shape, is_causal: bool, dtype: DTypeLike) -> Iterator[Case]:
     batch, length, heads, _ = shape
-    peers: dict[str, Function] = {"cuDNN": cudnn}
-    if batch * heads * length**2 <= _MAX_XLA_SCORES:
+    is_float32 = dtype == jnp.float32
+    peers: dict[str, Function] = {} if is_float32 else {"cuDNN": cudnn}
+    if is_float32 or batch * heads * length**2 <= _MAX_XLA_SCORES:
         peers["XLA"] = jax.nn.dot_product_attention
     return forward_and_train(
-        f"sweep {list(shape)}{' causal' * is_causal}",
-        lambda: [normal(seed, shape) for seed in range(3)],
+        f"sweep {'float32 ' * is_float32}{list(shape)}{' causal' * is_causal}",
+        lambda: [normal(seed, shape, dtype) for seed in range(3)],
         functools.partial(jax_fused.dot_product_attention, is_causal=is_causal),
         {name: functools.partial(peer, is_causal=is_causal) for name, peer in peers.items()},
         MIN_SPEEDUP,
@@ -38,6 +46,6 @@ def _cases_of(shape: Shape, is_causal: bool) -> Iterator[Case]:
 
 
 def cases() -> Iterator[Case]:
-    for shape in SHAPES:
-        for is_causal in (False, True):
-            yield from _cases_of(shape, is_causal)
+    for dtype, shapes in ((jnp.bfloat16, SHAPES), (jnp.float32, FLOAT32_SHAPES)):
+        for shape, is_causal in itertools.product(shapes, (False, True)):
+            yield from _cases_of(shape, is_causal, dtype)

@@ -186,3 +186,21 @@ class TestPages:
     def test_more_than_tf32_gathers_them(self):
         with pytest.warns(UserWarning, match="composed path.*TF32"):
             assert "gather" in paged_text("float32", 1, precision="highest")
+
+
+@pytest.mark.parametrize(
+    ("length", "size", "options", "expected"),
+    [
+        (1024, 192, {}, ["softmax"]),
+        (1024, 128, {}, PORTABLE[:1]),
+        (1024, 192, {"implementation": "cuda"}, PORTABLE[:1]),
+        (1024, 192, {"local_window_size": 64}, PORTABLE[:1]),
+        (8192, 192, {}, PORTABLE[:1]),
+    ],
+)
+def test_wide_float32_heads_are_composed_while_the_weights_are_small(
+    length, size, options, expected
+):
+    x = jax.ShapeDtypeStruct((2, length, 8, size), "float32")
+    attend = functools.partial(jax_fused.dot_product_attention, **options)
+    assert handlers(attend, x, x, x) == expected

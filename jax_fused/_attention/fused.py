@@ -19,6 +19,7 @@ from jax_fused._primitive import Arrays, Kernel, Op, Shapes, present
 MAX_HEAD_SIZE = 256
 MAX_LENGTH = 2**28
 MAX_ROWS = 2**30
+_AFFORDABLE_WEIGHTS = 2**28
 
 _HEADS = ("query", "key", "value")
 _TERMS = ("bias", "slopes", "sinks")
@@ -46,6 +47,17 @@ def why_unsuited(options: Options, x: Arrays) -> str | None:
         return f"the fused kernel takes head sizes up to {MAX_HEAD_SIZE}, not {size}"
     if "query_segments" in x and x["query_segments"].dtype != jnp.int32:
         return "the fused kernel takes segment_ids of up to 32 bits"
+    return None
+
+
+def why_slower(options: Options, x: Arrays) -> str | None:
+    """Why the composed path should take a problem that the fused kernel could."""
+    query, value = x["query"], x["value"]
+    is_wide = query.dtype == jnp.float32 and max(query.shape[-1], value.shape[-1]) > 128
+    skips_much = options.window.left is not None or "query_starts" in x or "query_segments" in x
+    weights = math.prod(query.shape[:-1]) * value.shape[-3]
+    if is_wide and not skips_much and query.shape[-3] >= 128 and weights <= _AFFORDABLE_WEIGHTS:
+        return "it is the faster one for float32 heads above 128; implementation='cuda' overrides"
     return None
 
 
@@ -118,7 +130,7 @@ class FusedKernel(Kernel):
     def lower_for_cuda(self, x: Arrays, devices: Sequence[jax.Device]) -> Arrays:
         if reason := _native.why_any_unusable(devices):
             self._refuse_if_required(reason)
-        elif reason := self.why_not_this_shard(x):
+        elif reason := why_unsuited(self.options, x) or self.why_not_this_shard(x):
             self._refuse_if_required(reason)
             return self.through(
                 lambda options, x: composed.with_softmax_kernel(options, x, reason),

@@ -22,6 +22,8 @@ def attend(options: Options, x: Arrays, implementation: Any, *, with_weights: bo
 @functools.partial(jax.jit, static_argnums=(0, 2, 3), inline=True)
 def _attend(options: Options, x: Arrays, implementation: str | None, with_weights: bool) -> Arrays:
     reason = fused.why_unsuited(options, x)
+    if implementation is None:
+        reason = reason or fused.why_slower(options, x)
     if with_weights:
         reason = "sow_weights needs the weights in memory"
     if implementation == "xla":

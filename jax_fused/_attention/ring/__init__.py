@@ -113,14 +113,10 @@ def _attend(options: problem.Options, ring: Ring, x: Arrays) -> jax.Array:
     shape = (*x["query"].shape[:-1], x["value"].shape[-1])
     if 0 in shape or ring.keys == 0:
         return jnp.zeros_like(x["query"], shape=shape)
-    # The kernels need heads that start every 16 bytes. The scale was taken from the true size.
-    padded = {
-        name: resize_rows(x[name], -(-x[name].shape[-1] // 8) * 8)
-        for name in ("query", "key", "value")
-    }
+    x = fused.with_padded_heads(x)
     # Aligned with the device's index, every operand varies along the ring, so that JAX sums the
     # gradients of those that the devices share.
-    operands = padded | {name: array for name, array in x.items() if name not in padded}
+    operands = {"query": x["query"]} | x
     axes = BlockAttention(options, required=False).labelled(operands)
     operands = _sharding.align(
         operands | {"index": jax.lax.axis_index(ring.axis_name)},

@@ -1,14 +1,12 @@
 """The fused primitives, as a ring needs them for one block of its scores."""
 
 import dataclasses
-import functools
-from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 
 from jax_fused import _checks
-from jax_fused._attention import composed, fused
+from jax_fused._attention import fused
 from jax_fused._primitive import Arrays, Shapes
 
 
@@ -28,11 +26,6 @@ class BlockAttention(fused.Attention, name="ring_block"):
     def results(self, x: Arrays) -> Shapes:
         return _widened(super().results(x), x)
 
-    def lower_for_cuda(self, x: Arrays, devices: Sequence[jax.Device]) -> Arrays:
-        if reason := fused.why_unsuited(self.options, x):
-            return self.through(functools.partial(composed.with_softmax_kernel, reason=reason), x)
-        return super().lower_for_cuda(x, devices)
-
 
 @dataclasses.dataclass(frozen=True)
 class BlockBackward(fused.AttentionBackward, name="ring_block_backward"):
@@ -44,11 +37,6 @@ class BlockBackward(fused.AttentionBackward, name="ring_block_backward"):
 
     def results(self, x: Arrays) -> Shapes:
         return _widened(super().results(x), x)
-
-    def lower_for_cuda(self, x: Arrays, devices: Sequence[jax.Device]) -> Arrays:
-        if reason := fused.why_unsuited(self.options, x):
-            return self.through(functools.partial(composed.with_softmax_kernel, reason=reason), x)
-        return super().lower_for_cuda(x, devices)
 
     def through(self, attend: fused.Attend, x: Arrays) -> Arrays:
         shapes, compute = self.shapes(x), x["lse"].dtype

@@ -17,8 +17,8 @@ struct BackwardTiles {
   static constexpr int kRowBytes = kHeadSize * kEntryBytes;
   static constexpr int kKeys = lesser(128, 32768 / kRowBytes);
   static constexpr int kQueries = greater(16, 8192 / kRowBytes);
-  static constexpr int kWarps = 8;
   static constexpr int kKeyWarps = kKeys / kWarpRows;
+  static constexpr int kWarps = kHeadSize <= 128 ? kKeyWarps : 8;
   static constexpr int kOwnColumns = kHeadSize * kKeyWarps / kWarps;
 
   static constexpr int kDqParts = kQueries / kWarpRows;
@@ -198,16 +198,15 @@ class Backward {
       make_plain_weights(p, tile().scale, stage.terms.lse);
       make_plain_gradients<Scores::kPerRow>(p, ds, stage.terms.delta);
       return use_gradients();
-    } else {
-      make_scores();
-      const QueryStep& step = shared_.steps[index % kDescriptions];
-      const int where = step.query_and_sight;
-      const Corner<true> at = {tile().sequence, step.head, tile().index * kKeys + own_row(),
-                               where & ~kSightBits};
-      make_score_gradients(p, ds, work_, step, at, is_edge(where, at.row, kWarpRows),
-                           draw_kept<Scores>(inputs(), step, at), tile().scale, stage.terms, 0);
-      if (params().wants_terms() && own_column() == 0) add_term_gradients(ds, params(), at);
     }
+    make_scores();
+    const QueryStep& step = shared_.steps[index % kDescriptions];
+    const int where = step.query_and_sight;
+    const Corner<true> at = {tile().sequence, step.head, tile().index * kKeys + own_row(),
+                             where & ~kSightBits};
+    make_score_gradients(p, ds, work_, step, at, is_edge(where, at.row, kWarpRows),
+                         draw_kept<Scores>(inputs(), step, at), tile().scale, stage.terms, 0);
+    if (params().wants_terms() && own_column() == 0) add_term_gradients(ds, params(), at);
     use_gradients();
   }
 
