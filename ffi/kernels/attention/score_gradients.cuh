@@ -25,9 +25,9 @@ JF_DEVICE void make_plain_weights(Fragment& p, float scale, const float* lses) {
       lses, [&](int r, int c, float lse) { p.at(r, c) = fast_exp2(fmaf(p.at(r, c), unit, -lse)); });
 }
 
-template <int kRun, typename Fragment>
+template <typename Fragment>
 JF_DEVICE void make_plain_gradients(const Fragment& p, Fragment& ds, const float* deltas) {
-  by_query<Fragment, kRun>(
+  by_query<Fragment, Fragment::kPerRow>(
       deltas, [&](int r, int c, float delta) { ds.at(r, c) = p.at(r, c) * (ds.at(r, c) - delta); });
 }
 

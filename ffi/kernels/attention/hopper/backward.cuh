@@ -169,15 +169,13 @@ struct Backward : BackwardBlock<T, kHeadSize> {
         if (job_.params.wants_terms()) add_term_gradients(ds, job_.params, corner());
       } else {
         // The weights are made while dP is still on its way.
-        EntrySet visible;
-        if (is_edge) visible = visible_entries<Fragment>(inputs(), corner(), where);
         const float scale = tile().scale;
         sm90::finish_products<1>(p);
         make_plain_weights(p, scale, terms.lse + own_query());
-        if (is_edge) visible.fill_others(p, 0);
+        if (is_edge) visible_entries<Fragment>(inputs(), corner(), where).fill_others(p, 0);
         p.pin();
         finish_dp();
-        make_plain_gradients<16>(p, ds, terms.delta + own_query());
+        make_plain_gradients(p, ds, terms.delta + own_query());
         rounded_p.assign(p);
       }
     }

@@ -62,8 +62,8 @@ struct Forward : ForwardBlock<T, kHeadSize, kExtras> {
     // What is known of a step before its scores are.
     struct Step {
       int key;
+      int sight;
       bool is_edge;
-      EntrySet visible;
       KeptEntries<kKeys, false> kept;
       MildCap cap;
     };
@@ -100,11 +100,14 @@ struct Forward : ForwardBlock<T, kHeadSize, kExtras> {
       ++step_;
       wait_for_turn();
       start_scores();
-      // The next product reads registers, so its start waits for this one's end. Work here is free.
-      const Step step = look_at_step();
+      // The next product reads registers, so its start waits for this one's end. That wait hides
+      // dropout's draws, and is otherwise best left empty.
+      constexpr bool kLooksEarly = kExtras == Extras::kDropout || kGeneral;
+      Step step;
+      if (kLooksEarly) step = look_at_step();
       start_output(accumulate);
       turns_.pass();
-      return step;
+      return kLooksEarly ? step : look_at_step();
     }
 
     JF_DEVICE void start_scores() {
@@ -135,7 +138,7 @@ struct Forward : ForwardBlock<T, kHeadSize, kExtras> {
       Step step;
       step.key = where & ~kSightBits;
       step.is_edge = where & kMixed || !plain_.holds(step.key, kKeys);
-      if (step.is_edge) step.visible = visible_entries<Scores>(inputs(), corner(step.key), where);
+      step.sight = where & kSightBits;
       if (kGeneral && inputs().bias.rows.data != nullptr)
         touch_bias<Scores>(inputs().bias, corner(step.key));
       if (Block::has_dropout(job_)) {
@@ -178,7 +181,8 @@ struct Forward : ForwardBlock<T, kHeadSize, kExtras> {
       }
       if (step.is_edge) {
         if (flips_scores()) scores_.for_each([](float& score, int, int) { score = -score; });
-        step.visible.fill_others(scores_, -kInfinity<float>);
+        visible_entries<Scores>(inputs(), corner(step.key), step.sight)
+            .fill_others(scores_, -kInfinity<float>);
       }
     }
 

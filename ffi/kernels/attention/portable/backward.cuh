@@ -196,7 +196,7 @@ class Backward {
     if (shared_.is_plain[index % kDescriptions]) {
       make_scores();
       make_plain_weights(p, tile().scale, stage.terms.lse);
-      make_plain_gradients<Scores::kPerRow>(p, ds, stage.terms.delta);
+      make_plain_gradients(p, ds, stage.terms.delta);
       return use_gradients();
     }
     make_scores();
