@@ -43,13 +43,13 @@ struct Backward : BackwardBlock<T, kHeadSize> {
         : job_(job),
           shared_(shared),
           group_(group),
-          adder_(job.workspace, job.params.reproducible) {}
+          adder_(job.workspace, shared.heralds[group], job.params.reproducible) {}
 
     JF_DEVICE void run() {
       for (;; key_at_.advance()) {
         shared_.keys.wait_full(key_at_);
         steps_left_ = uniform(tile().steps.count);
-        if (steps_left_ == 0) return;
+        if (steps_left_ == 0) return adder_.finish();
         const Band band = tile().sequence.band.transposed();
         const Span whole = band.seen_by_all(first_key(), sm90::kWarpgroupRows);
         // Queries beyond the length have no weight by their terms, unless a bias there is NaN.

@@ -4,6 +4,7 @@
 
 #include "kernels/attention/hopper/backward_tiles.cuh"
 #include "kernels/attention/hopper/head_rows.cuh"
+#include "kernels/attention/hopper/herald.cuh"
 #include "kernels/attention/key_tile.cuh"
 
 namespace jax_fused {
@@ -58,6 +59,7 @@ struct BackwardBlock : KeyTiles<T, BackwardTiles<kHeadSize>> {
     sm90::Pipeline<kQueryStages, sm90::Readers::kLanes> queries;
     sm90::Pipeline<kOutputStages> d_outputs;
     sm90::Mbarrier exchanges[kExchanges];
+    Herald heralds[kConsumerGroups];
   };
 
   static JF_DEVICE void clear_tiles(const Job& job, Shared& shared, int thread, int threads) {
@@ -77,6 +79,14 @@ struct BackwardBlock : KeyTiles<T, BackwardTiles<kHeadSize>> {
     shared.queries.init(kConsumerWarps);
     shared.d_outputs.init(kConsumerWarps);
     for (sm90::Mbarrier& exchange : shared.exchanges) exchange.init(kConsumerWarps);
+    if (kStagesDq && job.params.reproducible) {
+      for (Herald& herald : shared.heralds) herald.init();
+    }
+  }
+
+  static JF_DEVICE void use_spare_warp(const Job& job, Shared& shared, int warp) {
+    if (kStagesDq && job.params.reproducible && warp < kConsumerGroups)
+      shared.heralds[warp].serve(job.workspace.progress);
   }
 
   // For a whole warp.
@@ -96,11 +106,15 @@ struct BackwardBlock : KeyTiles<T, BackwardTiles<kHeadSize>> {
     JF_DEVICE void run() {
       Opening opening;
       TurnTaker turns(job_.workspace.counter);
-      for (int turn; (turn = turns.take()) < job_.schedule.tiles(); turns.ask()) {
+      for (int turn; (turn = turns.take()) < job_.schedule.tiles();) {
         // The description waits in shared memory, as this warp has few registers.
         const KeyTile described = describe(job_, job_.schedule.at(turn));
         opening.pass();
-        if (described.steps.count == 0) continue;
+        int left = described.steps.count;
+        if (left == 0) {
+          turns.ask();
+          continue;
+        }
         __syncwarp();
         if (sm90::elect_one()) shared_.next_tile = described;
         __syncwarp();
@@ -108,6 +122,7 @@ struct BackwardBlock : KeyTiles<T, BackwardTiles<kHeadSize>> {
         job_.value.template prefetch<Keys>(keys_place());
         bool is_first = true;
         next().steps.for_each(sight_at(job_, next()), [&](int step, int sight) {
+          if (--left == 0) turns.ask();
           const int head = take_head(job_, next(), step);
           load_queries(head, step, sight);
           if (is_first) load_keys();

@@ -3,6 +3,7 @@
 
 #include "kernels/attention/backward_workspace.cuh"
 #include "kernels/attention/hopper/backward_tiles.cuh"
+#include "kernels/attention/hopper/herald.cuh"
 #include "kernels/sm90/tma.cuh"
 
 namespace jax_fused {
@@ -12,8 +13,8 @@ class DqAdder {
   using Part = DqPart<Tiles>;
 
  public:
-  JF_DEVICE DqAdder(const BackwardWorkspace<Tiles>& workspace, bool is_ordered)
-      : workspace_(workspace), is_ordered_(is_ordered) {}
+  JF_DEVICE DqAdder(const BackwardWorkspace<Tiles>& workspace, Herald& herald, bool is_ordered)
+      : workspace_(workspace), herald_(herald), is_ordered_(is_ordered) {}
 
   // `after` is one more than the last earlier key tile that adds to this part, or 0.
   JF_DEVICE void add(const typename Tiles::Dq& dq, Part* stage, int part, int key_tile, int after) {
@@ -40,11 +41,15 @@ class DqAdder {
   // Frees the stage, and lets the next key tile follow the last addition.
   JF_DEVICE void settle(int key_tile) {
     if (unsettled_ >= 0) {
-      kStaged ? sm90::wait_until_added() : __threadfence();
-      __syncwarp();
-      if (sm90::elect_one()) {
-        if (kStaged) sm90::order_global_copies();
-        workspace_.progress[unsettled_].announce(key_tile);
+      if constexpr (kStaged) {
+        sm90::wait_until_added();
+        sm90::order_global_copies();
+        herald_.tell(herald_at_, unsettled_, key_tile);
+      } else {
+        // After additions from registers, a herald's fence comes later than the warp's own.
+        __threadfence();
+        __syncwarp();
+        if (sm90::elect_one()) workspace_.progress[unsettled_].announce(key_tile);
       }
       unsettled_ = -1;
     } else if (kStaged) {
@@ -53,8 +58,15 @@ class DqAdder {
     __syncwarp();
   }
 
+  // After the last `settle`.
+  JF_DEVICE void finish() {
+    if (kStaged && is_ordered_) herald_.tell(herald_at_, -1, 0);
+  }
+
  private:
   const BackwardWorkspace<Tiles>& workspace_;
+  Herald& herald_;
+  Herald::Place herald_at_;
   const bool is_ordered_;
   int unsettled_ = -1;
 };

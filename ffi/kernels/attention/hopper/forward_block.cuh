@@ -65,6 +65,8 @@ struct ForwardBlock : HopperQueryTiles<T, kHeadSize, kExtras> {
     shared.values.init(kConsumerWarps);
   }
 
+  static JF_DEVICE void use_spare_warp(const Job&, Shared&, int) {}
+
   // For a whole warp.
   static JF_DEVICE void write_if_empty(const Job& job, Ticket ticket) {
     const QueryTile tile = describe(job, ticket);

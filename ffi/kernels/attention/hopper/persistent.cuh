@@ -1,6 +1,6 @@
 // What the persistent, warp-specialised kernels share: one block on each multiprocessor, in which
-// warp 0 loads, the next three write the tiles that have nothing to compute, and two more
-// warpgroups compute.
+// warp 0 loads, the next three write the tiles that have nothing to compute and then do odd jobs,
+// and two more warpgroups compute.
 #pragma once
 
 #include "kernels/attention/schedule.h"
@@ -44,9 +44,8 @@ class TurnTaker {
 class Opening {
  public:
   JF_DEVICE void pass() {
-    constexpr int kThreads = (1 + kConsumerWarps) * kWarpSize;
     __syncwarp();
-    if (!is_passed_) asm volatile("bar.sync 0, %0;" ::"n"(kThreads) : "memory");
+    if (!is_passed_) asm volatile("bar.sync 0, %0;" ::"n"(kPersistentThreads) : "memory");
     is_passed_ = true;
   }
 
@@ -63,11 +62,13 @@ __global__ void __launch_bounds__(kPersistentThreads, 1)
   if (warp < 4) {
     sm90::shrink_registers<Kernel::kProducerRegisters>();
     if (warp == 0) return typename Kernel::Producer(job, shared).run();
+    Opening().pass();
 #pragma unroll 1
     for (int turn = (warp - 1) * gridDim.x + blockIdx.x;
          !job.is_even && turn < job.schedule.tiles(); turn += kSpareWarps * gridDim.x) {
       Kernel::write_if_empty(job, job.schedule.at(turn));
     }
+    Kernel::use_spare_warp(job, shared, warp - 1);
   } else {
     const int thread = threadIdx.x - sm90::kWarpgroupSize;
     Kernel::clear_tiles(job, shared, thread, kConsumerWarps * kWarpSize);

@@ -1,0 +1,50 @@
+// Announces a warpgroup's ordered additions to dQ from a spare warp. The fence that goes before an
+// announcement takes hundreds of cycles, for which a consumer has no time.
+#pragma once
+
+#include "kernels/attention/backward_workspace.cuh"
+#include "kernels/sm90/pipeline.cuh"
+
+namespace jax_fused {
+
+class Herald {
+  static constexpr int kStages = 2;
+  static constexpr int kWarps = sm90::kWarpgroupSize / kWarpSize;
+
+ public:
+  using Place = sm90::Cursor<kStages>;
+
+  JF_DEVICE void init() {
+    for (int stage = 0; stage < kStages; ++stage) {
+      full_[stage].init(sm90::kWarpgroupSize);
+      empty_[stage].init(kWarpSize);
+    }
+  }
+
+  // For each warp of the group, once its addition has ended. A negative part dismisses the herald.
+  JF_DEVICE void tell(Place& at, int part, int key_tile) {
+    empty_[at.stage()].wait(at.parity() ^ 1);
+    if (sm90::elect_one()) news_[at.stage()][sm90::warp_in_group()] = {part, key_tile};
+    full_[at.stage()].arrive();
+    at.advance();
+  }
+
+  // For the spare warp.
+  JF_DEVICE void serve(Progress* progress) {
+    for (Place at;; at.advance()) {
+      full_[at.stage()].wait(at.parity());
+      const int2 news = news_[at.stage()][lane_index() % kWarps];
+      empty_[at.stage()].arrive();
+      if (news.x < 0) return;
+      if (lane_index() < kWarps) progress[news.x].announce(news.y);
+      __syncwarp();
+    }
+  }
+
+ private:
+  int2 news_[kStages][kWarps];
+  sm90::Mbarrier full_[kStages];
+  sm90::Mbarrier empty_[kStages];
+};
+
+}  // namespace jax_fused
