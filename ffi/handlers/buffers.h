@@ -44,10 +44,6 @@ auto bind_buffers() {
 
 inline bool is_given(const Buffer& buffer) { return buffer.element_count() != 0; }
 
-inline void* data_or_null(const Buffer& buffer) {
-  return is_given(buffer) ? buffer.untyped_data() : nullptr;
-}
-
 inline int64_t product(Dims dims) {
   int64_t size = 1;
   for (const int64_t dim : dims) size *= dim;
