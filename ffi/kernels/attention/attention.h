@@ -92,11 +92,13 @@ struct AttentionInputs {
     return soft_cap != 0 ? Extras::kCap : has_dropout() ? Extras::kDropout : Extras::kNone;
   }
 
-  // Whether all tiles take the same time.
-  bool is_even() const {
-    return window.is_open() && !queries.lengths.data && !keys.lengths.data && !sequences &&
-           !has_map();
+  // Whether the window alone decides what is visible.
+  bool is_banded() const {
+    return !queries.lengths.data && !keys.lengths.data && !sequences && !has_map();
   }
+
+  // Whether all tiles take the same time.
+  bool is_even() const { return window.is_open() && is_banded(); }
 };
 
 struct AttentionParams {

@@ -9,7 +9,8 @@
 
 namespace jax_fused {
 
-// Heads vary fastest, as they are neighbours in memory.
+// Heads vary fastest, as they are neighbours in memory. The order is the reverse of the main
+// kernels', so that each kernel starts on what the one before it left in the L2 cache.
 template <typename Tiles>
 struct BlockRows {
   int batch;
@@ -20,9 +21,9 @@ struct BlockRows {
   int64_t index;
 
   JF_DEVICE BlockRows(const AttentionInputs& inputs, const BackwardWorkspace<Tiles>& workspace) {
-    const unsigned rest = blockIdx.x / inputs.shape.heads;
+    const unsigned block = gridDim.x - 1 - blockIdx.x, rest = block / inputs.shape.heads;
     int tile = rest % workspace.query_tiles;
-    head = blockIdx.x % inputs.shape.heads;
+    head = block % inputs.shape.heads;
     batch = rest / workspace.query_tiles;
     const Sequence sequence = locate(inputs, inputs.queries, Tiles::kQueries, batch, tile);
     first = sequence.queries.start + tile * Tiles::kQueries;

@@ -20,6 +20,7 @@ struct BackwardWork {
   Divisor query_chunks;
   Divisor heads_per_chunk;
   bool is_even;
+  bool is_banded;
 };
 
 struct KeyTile {
@@ -58,6 +59,7 @@ struct KeyTiles {
     const int chunks = params.head_chunks * params.query_chunks;
     job.params = params;
     job.is_even = in.is_even() && params.query_chunks == 1;
+    job.is_banded = in.is_banded();
     job.chunks = Divisor(chunks);
     job.key_heads = Divisor(shape.key_heads);
     job.query_chunks = Divisor(params.query_chunks);
@@ -109,6 +111,7 @@ struct KeyTiles {
   }
 
   // For a whole warp, like the next.
+  template <bool kBanded = false>
   static JF_DEVICE KeyTile describe(const Work& job, Ticket ticket) {
     const AttentionInputs& inputs = job.params.inputs;
     const int heads = job.heads_per_chunk.template value<int>();
@@ -118,7 +121,7 @@ struct KeyTiles {
     tile.key_head = job.key_heads.take_remainder(batch);
     tile.index = ticket.rank;
     tile.scale = entry_of<float>(inputs.scale, batch);
-    tile.sequence = locate(inputs, inputs.keys, kKeys, batch, tile.index);
+    tile.sequence = locate<kBanded>(inputs, inputs.keys, kKeys, batch, tile.index);
     int head_chunk = tile.chunk;
     const int query_chunk = job.query_chunks.take_remainder(head_chunk);
     tile.first_head = (tile.key_head * job.params.head_chunks + head_chunk) * heads;
@@ -126,7 +129,7 @@ struct KeyTiles {
         tile.sequence.band.transposed().seen_by_any(tile.index * kKeys, kKeys).tiles(kQueries);
     const Interleaved own = interleaved(seen, job.query_chunks, query_chunk);
     tile.last_query_tile = own.last;
-    tile.steps = Steps::survey(inputs, own.count * heads, sight_at(job, tile));
+    tile.steps = Steps::survey<kBanded>(inputs, own.count * heads, sight_at(job, tile));
     return tile;
   }
 
@@ -145,7 +148,8 @@ struct KeyTiles {
     return 0;
   }
 
-  // For a whole warp.
+  // For a whole warp. Only `kGeneral` allows for ALiBi and dropout.
+  template <bool kGeneral = true>
   static JF_DEVICE QueryStep describe_step(const Work& job, const KeyTile& tile, int head,
                                            int query, int sight) {
     const AttentionInputs& inputs = job.params.inputs;
@@ -154,8 +158,9 @@ struct KeyTiles {
             head,
             job.workspace.index(inputs.shape, sequence, head, query / kQueries),
             job.params.reproducible ? last_visitor(job, tile, head, query) : 0,
-            inputs.has_dropout() ? DrawSource::of(inputs.dropout, sequence, head) : DrawSource{},
-            slope_of(inputs, sequence.batch, head)};
+            kGeneral && inputs.has_dropout() ? DrawSource::of(inputs.dropout, sequence, head)
+                                             : DrawSource{},
+            kGeneral ? slope_of(inputs, sequence.batch, head) : 0};
   }
 };
 

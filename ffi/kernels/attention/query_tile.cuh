@@ -16,6 +16,7 @@ struct ForwardWork {
   Divisor group;
   int query_tiles;
   bool is_even;
+  bool is_banded;
 };
 
 struct QueryTile {
@@ -44,6 +45,7 @@ struct QueryTiles {
     const AttentionShape& shape = params.inputs.shape;
     job.params = params;
     job.is_even = params.inputs.is_even();
+    job.is_banded = params.inputs.is_banded();
     job.heads = Divisor(shape.heads);
     job.group = Divisor(shape.heads / shape.key_heads);
     job.query_tiles = count_slots(shape.queries, params.inputs.sequences, kQueries);
@@ -111,6 +113,7 @@ struct QueryTiles {
   }
 
   // For a whole warp.
+  template <bool kBanded = false>
   static JF_DEVICE QueryTile describe(const ForwardWork& job, Ticket ticket) {
     const AttentionInputs& inputs = job.params.inputs;
     QueryTile tile;
@@ -123,13 +126,14 @@ struct QueryTiles {
     if (kExtras == Extras::kCap) tile.mild_cap = {tile.scale_over_cap, tile.unit};
     tile.slope = kGeneral ? slope_of(inputs, batch, tile.head) : 0;
     tile.sink = jax_fused::sink_of(inputs, batch, tile.head);
-    tile.sequence = locate(inputs, inputs.queries, kQueries, batch, index);
+    tile.sequence = locate<kBanded>(inputs, inputs.queries, kQueries, batch, index);
     tile.draws =
         has_dropout(job) ? DrawSource::of(inputs.dropout, tile.sequence, tile.head) : DrawSource{};
     tile.row = index * kQueries;
     const Span key_tiles = tile.sequence.band.seen_by_any(tile.row, kQueries).tiles(kKeys);
     tile.last_key = (key_tiles.end - 1) * kKeys;
-    tile.steps = Steps::survey(inputs, key_tiles.end - key_tiles.begin, sight_at(job, tile));
+    tile.steps =
+        Steps::survey<kBanded>(inputs, key_tiles.end - key_tiles.begin, sight_at(job, tile));
     return tile;
   }
 };

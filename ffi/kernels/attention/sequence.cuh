@@ -49,13 +49,16 @@ inline int count_slots(int rows, int sequences, int tile_size) {
 }
 
 // For a whole warp. Turns a slot of `side` into a tile of the sequence that it returns.
+// `kBanded`, here and elsewhere, promises that `inputs.is_banded()`.
+template <bool kBanded = false>
 JF_DEVICE Sequence locate(const AttentionInputs& inputs, const AttentionSide& side, int tile_size,
                           int batch, int& slot) {
   Sequence sequence = {batch, 0, 0, {0, inputs.shape.queries}, {0, inputs.shape.keys}};
   int queries, keys;
-  if (inputs.sequences == 0) {
+  if (kBanded || inputs.sequences == 0) {
     const auto length = [&](const BatchOperand& lengths, int limit) {
-      return lengths.data == nullptr ? limit : clamped(entry_of<int>(lengths, batch), 0, limit);
+      if (kBanded || lengths.data == nullptr) return limit;
+      return clamped(entry_of<int>(lengths, batch), 0, limit);
     };
     // A short kernel would notice the wait for an offset that nothing uses.
     if (!inputs.window.is_open() || inputs.slopes.data != nullptr)

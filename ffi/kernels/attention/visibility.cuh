@@ -43,9 +43,9 @@ struct Steps {
   Span span;  // holds all that are seen
   int count;
 
-  template <typename SightAt>
+  template <bool kBanded = false, typename SightAt>
   static JF_DEVICE Steps survey(const AttentionInputs& inputs, int candidates, SightAt sight_at) {
-    if (!inputs.has_map()) return {{0, candidates}, candidates};
+    if (kBanded || !inputs.has_map()) return {{0, candidates}, candidates};
     Steps steps = {};
 #pragma unroll 1
     for (int first = 0; first < candidates; first += kWarpSize) {
@@ -60,16 +60,21 @@ struct Steps {
   }
 
   // Calls visit(step, sight) in order.
-  template <typename SightAt, typename Visit>
+  template <bool kBanded, typename SightAt, typename Visit>
   JF_DEVICE void for_each(SightAt sight_at, Visit visit) const {
+    if constexpr (kBanded) {
 #pragma unroll 1
-    for (int first = span.begin; first < span.end; first += kWarpSize) {
-      const int own = first + threadIdx.x % kWarpSize;
-      const int sight = own < span.end ? sight_at(own) : 0;
+      for (int step = 0, end = count; step < end; ++step) visit(step, kSeen);
+    } else {
 #pragma unroll 1
-      for (uint32_t seen = __ballot_sync(~0u, sight != 0); seen != 0; seen &= seen - 1) {
-        const int lane = __ffs(seen) - 1;
-        visit(first + lane, __shfl_sync(~0u, sight, lane));
+      for (int first = span.begin; first < span.end; first += kWarpSize) {
+        const int own = first + threadIdx.x % kWarpSize;
+        const int sight = own < span.end ? sight_at(own) : 0;
+#pragma unroll 1
+        for (uint32_t seen = __ballot_sync(~0u, sight != 0); seen != 0; seen &= seen - 1) {
+          const int lane = __ffs(seen) - 1;
+          visit(first + lane, __shfl_sync(~0u, sight, lane));
+        }
       }
     }
   }

@@ -32,6 +32,10 @@ JF_DEVICE void load_bytes(void* target, const void* source, int bytes, Mbarrier&
       : "memory");
 }
 
+JF_DEVICE void prefetch_bytes(const void* source, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
+}
+
 // Adds floats in shared memory to global memory, atomically for each one.
 JF_DEVICE void start_adding(void* target, const void* source, int bytes) {
   asm volatile(

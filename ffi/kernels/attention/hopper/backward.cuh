@@ -11,8 +11,8 @@ namespace jax_fused {
 
 // `kGeneral` adds the branches, and the registers, for a cap, ALiBi, a bias and dropout.
 template <typename T, int kHeadSize, bool kGeneral>
-struct Backward : BackwardBlock<T, kHeadSize> {
-  using Block = BackwardBlock<T, kHeadSize>;
+struct Backward : BackwardBlock<T, kHeadSize, kGeneral> {
+  using Block = BackwardBlock<T, kHeadSize, kGeneral>;
   using Block::kExchanges;
   using Block::kKeys;
   using Block::kLags;
@@ -58,17 +58,7 @@ struct Backward : BackwardBlock<T, kHeadSize> {
         shared_.values.wait_full(key_at_);
         take_step<true>();
         while (steps_left_ > 0) take_step<false>();
-        if constexpr (kLags) {
-          typename Tiles::Dq dq;
-          start_dq(dq, previous_);
-          sm90::finish_products<0>(dq);
-          add_dq(dq, previous_);
-        }
-        const KeyTile finished = tile();
-        shared_.keys.release(key_at_);
-        write(finished, dv_, true, kGeneral ? inputs().dropout.boost : 1);
-        write(finished, dk_, false, finished.scale);
-        adder_.settle(finished.index);
+        finish_tile();
       }
     }
 
@@ -79,6 +69,22 @@ struct Backward : BackwardBlock<T, kHeadSize> {
     JF_DEVICE int own_query() const { return kSplitsKeys ? 0 : group_ * kOwnQueries; }
     JF_DEVICE int own_column() const { return kSplitsKeys ? 0 : group_ * kOwnColumns; }
     JF_DEVICE int first_key() const { return tile().index * kKeys + own_row(); }
+
+    // The next keys load while the results leave. The last dQ goes last, as the one before it may
+    // still hold the stage.
+    JF_DEVICE void finish_tile() {
+      typename Tiles::Dq dq;
+      if constexpr (kLags) {
+        start_dq(dq, previous_);
+        sm90::finish_products<0>(dq);
+      }
+      const KeyTile finished = tile();
+      shared_.keys.release(key_at_);
+      write(finished, dv_, true, kGeneral ? inputs().dropout.boost : 1);
+      write(finished, dk_, false, finished.scale);
+      if constexpr (kLags) add_dq(dq, previous_, finished);
+      adder_.end_tile(finished.index);
+    }
 
     template <bool kFirst>
     JF_DEVICE void take_step() {
@@ -121,7 +127,7 @@ struct Backward : BackwardBlock<T, kHeadSize> {
         send();
         sm90::finish_products<1>(dv_, dq);
         release_d_output();
-        if constexpr (!kFirst) add_dq(dq, previous_);
+        if constexpr (!kFirst) add_dq(dq, previous_, tile());
         note_step();
       } else {
         send();
@@ -132,7 +138,7 @@ struct Backward : BackwardBlock<T, kHeadSize> {
                                       query.columns_from(own_column()), !kFirst);
         sm90::finish_products<2>(dq);
         note_step();
-        add_dq(dq, step_);
+        add_dq(dq, step_, tile());
         sm90::finish_products<1>(dv_);
         release_d_output();
       }
@@ -187,10 +193,10 @@ struct Backward : BackwardBlock<T, kHeadSize> {
           shared_.key[0].columns_from(Tiles::dq_column(group_)));
     }
 
-    JF_DEVICE void add_dq(const typename Tiles::Dq& dq, const Step& step) {
+    JF_DEVICE void add_dq(const typename Tiles::Dq& dq, const Step& step, const KeyTile& tile) {
       const int warp = uniform(threadIdx.x / kWarpSize - 4);
       adder_.add(dq, reinterpret_cast<DqPart<Tiles>*>(shared_.dq + warp),
-                 step.index * kConsumerWarps + warp, tile().index, step.after);
+                 step.index * kConsumerWarps + warp, tile.index, step.after);
     }
 
     JF_DEVICE void write(const KeyTile& tile, const sm90::Accumulator<kOwnColumns>& sums,
@@ -229,6 +235,9 @@ struct Backward : BackwardBlock<T, kHeadSize> {
     JF_RETURN_IF_ERROR(job.d_output.describe(params.d_output, shape.queries, shape.heads,
                                              shape.value_size, kQueries));
     JF_RETURN_IF_ERROR(Block::plan(job, params, blocks));
+    // Only the counter proves that an earlier tile's block is running, which ordered sums need.
+    const bool counts = params.reproducible || job.schedule.tiles() > blocks;
+    job.counter = counts ? job.workspace.counter : nullptr;
     return launch_backward<T>(params, job.workspace, stream, [&] {
       return launch_persistent<Backward>(job, lesser(blocks, job.schedule.tiles()), stream);
     });

@@ -9,7 +9,7 @@
 
 namespace jax_fused {
 
-template <typename T, int kHeadSize>
+template <typename T, int kHeadSize, bool kGeneral>
 struct BackwardBlock : KeyTiles<T, BackwardTiles<kHeadSize>> {
   using Tiles = BackwardTiles<kHeadSize>;
   using Base = KeyTiles<T, Tiles>;
@@ -37,6 +37,7 @@ struct BackwardBlock : KeyTiles<T, BackwardTiles<kHeadSize>> {
     HeadRows key;
     HeadRows value;
     HeadRows d_output;
+    int* counter;
   };
 
   using Keys = sm90::SharedTile<T, kKeys, kHeadSize>;
@@ -99,16 +100,17 @@ struct BackwardBlock : KeyTiles<T, BackwardTiles<kHeadSize>> {
     }
   }
 
+  template <bool kBanded>
   class Producer {
    public:
     JF_DEVICE Producer(const Job& job, Shared& shared) : job_(job), shared_(shared) {}
 
     JF_DEVICE void run() {
       Opening opening;
-      TurnTaker turns(job_.workspace.counter);
+      TurnTaker turns(job_.counter);
       for (int turn; (turn = turns.take()) < job_.schedule.tiles();) {
         // The description waits in shared memory, as this warp has few registers.
-        const KeyTile described = describe(job_, job_.schedule.at(turn));
+        const KeyTile described = Base::template describe<kBanded>(job_, job_.schedule.at(turn));
         opening.pass();
         int left = described.steps.count;
         if (left == 0) {
@@ -121,7 +123,7 @@ struct BackwardBlock : KeyTiles<T, BackwardTiles<kHeadSize>> {
         job_.key.template prefetch<Keys>(keys_place());
         job_.value.template prefetch<Keys>(keys_place());
         bool is_first = true;
-        next().steps.for_each(sight_at(job_, next()), [&](int step, int sight) {
+        next().steps.template for_each<kBanded>(sight_at(job_, next()), [&](int step, int sight) {
           if (--left == 0) turns.ask();
           const int head = take_head(job_, next(), step);
           load_queries(head, step, sight);
@@ -156,9 +158,11 @@ struct BackwardBlock : KeyTiles<T, BackwardTiles<kHeadSize>> {
     JF_DEVICE void load_queries(int head, int query, int sight) {
       const AttentionInputs& inputs = job_.params.inputs;
       const Sequence& sequence = next().sequence;
-      const QueryStep step = Base::describe_step(job_, next(), head, query, sight);
+      const QueryStep step =
+          Base::template describe_step<kGeneral>(job_, next(), head, query, sight);
       const int key = next().index * kKeys;
-      prefetch_bias(inputs, sequence.batch, head, {query, query + kQueries}, {key, key + kKeys});
+      if (kGeneral)
+        prefetch_bias(inputs, sequence.batch, head, {query, query + kQueries}, {key, key + kKeys});
       const RowsPlace place = {sequence.batch, head, query, sequence.queries.start,
                                sequence.band.rows};
       shared_.queries.wait_empty(query_at_);
@@ -174,6 +178,11 @@ struct BackwardBlock : KeyTiles<T, BackwardTiles<kHeadSize>> {
       }
       query_at_.advance();
       job_.d_output.feed(shared_.d_outputs, d_output_at_, shared_.d_output, place);
+      // The first addition to a part of dQ would wait for its zeros to come from memory.
+      if (next().index == 0 && sm90::elect_one()) {
+        sm90::prefetch_bytes(job_.workspace.dq + int64_t{step.index} * kConsumerWarps,
+                             kConsumerWarps * sizeof(DqPart<Tiles>));
+      }
     }
 
     const Job& job_;

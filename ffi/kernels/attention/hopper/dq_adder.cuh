@@ -38,6 +38,18 @@ class DqAdder {
     }
   }
 
+  // Another block may be waiting for this tile's last addition.
+  JF_DEVICE void end_tile(int key_tile) {
+    if (is_ordered_) settle(key_tile);
+  }
+
+  // After the last tile. Shared memory must outlive the copies that read it.
+  JF_DEVICE void finish() {
+    if (kStaged) sm90::wait_until_sources_are_read();
+    if (kStaged && is_ordered_) herald_.tell(herald_at_, -1, 0);
+  }
+
+ private:
   // Frees the stage, and lets the next key tile follow the last addition.
   JF_DEVICE void settle(int key_tile) {
     if (unsettled_ >= 0) {
@@ -58,12 +70,6 @@ class DqAdder {
     __syncwarp();
   }
 
-  // After the last `settle`.
-  JF_DEVICE void finish() {
-    if (kStaged && is_ordered_) herald_.tell(herald_at_, -1, 0);
-  }
-
- private:
   const BackwardWorkspace<Tiles>& workspace_;
   Herald& herald_;
   Herald::Place herald_at_;

@@ -77,6 +77,7 @@ struct ForwardBlock : HopperQueryTiles<T, kHeadSize, kExtras> {
       Tiles::write_lse(job, tile, row, {Tiles::sink_of(tile, row), 0});
   }
 
+  template <bool kBanded>
   class Producer {
    public:
     JF_DEVICE Producer(const Job& job, Shared& shared) : job_(job), shared_(shared) {}
@@ -86,7 +87,8 @@ struct ForwardBlock : HopperQueryTiles<T, kHeadSize, kExtras> {
       Opening opening;
       TurnTaker turns(job_.counter);
       for (int turn; (turn = turns.take()) < job_.schedule.tiles();) {
-        const QueryTile& tile = keep(describe(job_, job_.schedule.at(turn)));
+        const QueryTile& tile =
+            keep(Tiles::template describe<kBanded>(job_, job_.schedule.at(turn)));
         opening.pass();
         int left = tile.steps.count;
         if (left == 0) {
@@ -95,7 +97,7 @@ struct ForwardBlock : HopperQueryTiles<T, kHeadSize, kExtras> {
         }
         if (kQueryStages > 1) load_queries(tile);
         if (kQueryStages == 1) job_.query.template prefetch<Queries>(queries_of(tile));
-        tile.steps.for_each(sight_at(job_, tile), [&](int step, int sight) {
+        tile.steps.template for_each<kBanded>(sight_at(job_, tile), [&](int step, int sight) {
           const bool is_first = left == tile.steps.count;
           if (--left == 0) turns.ask();
           load_keys(tile, tile.last_key - step * kKeys, sight);

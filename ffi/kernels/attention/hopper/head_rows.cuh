@@ -38,11 +38,14 @@ struct HeadRows {
   // For `threads` threads, before the first load.
   template <typename Tile, int kStages>
   JF_DEVICE void clear(Tile (&tiles)[kStages], int thread, int threads) const {
-    if (slabs == Tile::kSlabs) return;
-    for (int i = thread; i < sizeof(tiles) / sizeof(uint4); i += threads) {
-      reinterpret_cast<uint4*>(tiles)[i] = {};
+    if constexpr (Tile::kSlabs > 1) {
+      if (slabs == Tile::kSlabs) return;
+#pragma unroll 1
+      for (int i = thread; i < sizeof(tiles) / sizeof(uint4); i += threads) {
+        reinterpret_cast<uint4*>(tiles)[i] = {};
+      }
+      sm90::publish_shared_stores();
     }
-    sm90::publish_shared_stores();
   }
 
   template <typename Tile>

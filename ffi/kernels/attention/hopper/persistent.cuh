@@ -39,8 +39,8 @@ class TurnTaker {
   int turn_ = 0;
 };
 
-// The barrier before which the consumers set up shared memory. The loading warp describes its first
-// tile meanwhile, which a short kernel notices.
+// The barrier before which the other warps set up shared memory. The loading warp describes its
+// first tile meanwhile, which a short kernel notices.
 class Opening {
  public:
   JF_DEVICE void pass() {
@@ -53,34 +53,44 @@ class Opening {
   bool is_passed_ = false;
 };
 
-// `Kernel` has the types Job, Shared, Producer and Consumer, and the functions used here.
+template <typename Kernel>
+JF_DEVICE void do_odd_jobs(const typename Kernel::Job& job, typename Kernel::Shared& shared,
+                           int spare) {
+#pragma unroll 1
+  for (int turn = spare * gridDim.x + blockIdx.x; !job.is_even && turn < job.schedule.tiles();
+       turn += kSpareWarps * gridDim.x) {
+    Kernel::write_if_empty(job, job.schedule.at(turn));
+  }
+  Kernel::use_spare_warp(job, shared, spare);
+}
+
+// `Kernel` has the types Job, Shared, Producer<kBanded> and Consumer, and the functions used here.
+//
+// A short kernel waits for instructions, above all for those beyond its first 64 KB. So banded
+// problems have a producer without the others' branches, and what they need comes first: ptxas
+// lays the roles out in the reverse of this order.
 template <typename Kernel>
 __global__ void __launch_bounds__(kPersistentThreads, 1)
     persistent(const __grid_constant__ typename Kernel::Job job) {
   auto& shared = shared_storage<typename Kernel::Shared>();
   const int warp = uniform(threadIdx.x / kWarpSize);
-  if (warp < 4) {
-    sm90::shrink_registers<Kernel::kProducerRegisters>();
-    if (warp == 0) return typename Kernel::Producer(job, shared).run();
-    Opening().pass();
-#pragma unroll 1
-    for (int turn = (warp - 1) * gridDim.x + blockIdx.x;
-         !job.is_even && turn < job.schedule.tiles(); turn += kSpareWarps * gridDim.x) {
-      Kernel::write_if_empty(job, job.schedule.at(turn));
-    }
-    Kernel::use_spare_warp(job, shared, warp - 1);
-  } else {
-    const int thread = threadIdx.x - sm90::kWarpgroupSize;
-    Kernel::clear_tiles(job, shared, thread, kConsumerWarps * kWarpSize);
+  if (warp < 4) sm90::shrink_registers<Kernel::kProducerRegisters>();
+  if (warp == 0 && !job.is_banded)
+    return typename Kernel::template Producer<false>(job, shared).run();
+  if (warp > 0) {
+    const int thread = threadIdx.x - kWarpSize;
     if (thread == 0) {
       Kernel::set_up(job, shared);
       sm90::Mbarrier::publish_inits();
     }
+    Kernel::clear_tiles(job, shared, thread, kPersistentThreads - kWarpSize);
     Opening().pass();
+    if (warp < 4) return do_odd_jobs<Kernel>(job, shared, warp - 1);
     // A block starts with 168 registers for each thread.
     sm90::grow_registers<(3 * 168 - Kernel::kProducerRegisters) / kConsumerGroups>();
-    typename Kernel::Consumer(job, shared, warp / 4 - 1).run();
+    return typename Kernel::Consumer(job, shared, warp / 4 - 1).run();
   }
+  typename Kernel::template Producer<true>(job, shared).run();
 }
 
 template <typename Kernel>
