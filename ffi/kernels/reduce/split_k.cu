@@ -17,6 +17,31 @@ JF_DEVICE Real scalar_of(const BatchOperand& operand, int64_t batch) {
   return operand.data ? static_cast<const Real*>(operand.data)[operand.batch(batch)] : 0;
 }
 
+template <typename Visit>
+JF_DEVICE void with_source_type(const SplitKParams& params, Visit visit) {
+  dispatch<float, bf16, f16, int32_t, double>(params.source.dtype, visit);
+}
+
+// Within a problem.
+JF_DEVICE bool broadcasts_source(const SplitKParams& params) {
+  return params.source_index.run.value() != params.size;
+}
+
+// Spares a second wait for memory after the sum. Vectors gain nothing from it.
+template <typename T>
+JF_DEVICE void prefetch_source(const SplitKParams& params, const SumSlice<T, false>& slice) {
+  if (params.source.data == nullptr || broadcasts_source(params)) return;
+  int bytes = 0;
+  with_source_type(params, [&](auto type) { bytes = sizeof(type); });
+  const char* source = static_cast<const char*>(params.source.data) +
+                       params.source.batch(slice.batch()) * params.size * bytes;
+#pragma unroll
+  for (int e = 0; e < slice.kWidth; ++e) {
+    if (slice.has(e))
+      asm volatile("prefetch.global.L1 [%0];" ::"l"(source + slice.index(e) * bytes));
+  }
+}
+
 template <typename T, bool kVector, typename Real, int kWidth>
 JF_DEVICE void add_source(const SplitKParams& params, const SumSlice<T, kVector>& slice, Real beta,
                           Real (&z)[kWidth]) {
@@ -25,11 +50,14 @@ JF_DEVICE void add_source(const SplitKParams& params, const SumSlice<T, kVector>
   const bool in_step = kVector && index.inner.value() == 1 && index.run.value() % kWidth == 0;
   int64_t at[kWidth];
   at[0] = start + index(slice.index(0));
-  if (!in_step) {
+  if (!kVector && !broadcasts_source(params)) {
+#pragma unroll
+    for (int e = 1; e < kWidth; ++e) at[e] = slice.has(e) ? start + slice.index(e) : start;
+  } else if (!in_step) {
 #pragma unroll
     for (int e = 1; e < kWidth; ++e) at[e] = slice.has(e) ? start + index(slice.index(e)) : start;
   }
-  dispatch<float, bf16, f16, int32_t, double>(params.source.dtype, [&](auto type) {
+  with_source_type(params, [&](auto type) {
     using Source = decltype(type);
     const Source* source = static_cast<const Source*>(params.source.data);
     Pack<Source, kWidth> pack;
@@ -51,6 +79,7 @@ __global__ void __launch_bounds__(kSumThreads)
   constexpr int kWidth = SumSlice<T, kVector>::kWidth;
   const SumSlice<T, kVector> slice(layout);
   if (slice.is_empty()) return;
+  if constexpr (!kVector) prefetch_source(params, slice);
   const Real alpha = scalar_of<Real>(params.alpha, slice.batch());
   const Real beta = scalar_of<Real>(params.beta, slice.batch());
   const int64_t start = params.partials.batch(slice.batch()) * params.parts * params.size;
