@@ -117,6 +117,8 @@ CASES = {
         ("sinks", zeros(4, dtype="int32"), "int32", "float"),
         ("logits_soft_cap", 0, "0", "positive"),
         ("logits_soft_cap", float("inf"), "inf", "finite"),
+        ("logits_soft_cap", 1e-50, "1e-50", "[1e-30, 1e30]"),
+        ("logits_soft_cap", 1e39, "1e+39", "[1e-30, 1e30]"),
         ("dropout_rate", 1.0, "1.0", "[0, 1)"),
         ("dropout_rate", -0.1, "-0.1", "[0, 1)"),
         ("dropout_rate", 0.1, "dropout_rng", "None"),

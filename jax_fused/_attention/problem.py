@@ -194,6 +194,9 @@ def _soft_cap(cap: Any) -> float | None:
     value = _checks.number("logits_soft_cap", cap)
     if value <= 0:
         raise ValueError(f"logits_soft_cap must be positive, got {value}")
+    # The kernels hold the cap and its reciprocal in float32, where 0 stands for no cap.
+    if not 1e-30 <= value <= 1e30:
+        raise ValueError(f"logits_soft_cap must be in [1e-30, 1e30], got {value}")
     return value
 
 
