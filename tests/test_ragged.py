@@ -156,6 +156,16 @@ def test_fused_attention(chunks, reproducible, force_chunks, typed):
     check_in_one_program(fused_problems(typed, reproducible=reproducible))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "extra",
+    [{"logits_soft_cap": 5.0}, {"dropout_rate": 0.25, "dropout_rng": np.uint32([5, 6])}],
+    ids=["cap", "dropout"],
+)
+def test_extras_with_instances_of_their_own(extra, large_tiles):
+    check_in_one_program(fused_problems(lambda dtype: dtype, **extra))
+
+
 def test_fused_attention_of_one_row_and_of_more_tiles_than_multiprocessors(typed):
     random = Random()
     shape, lengths = (70, 5, 3, 8), random.integers(70, -1, 6)

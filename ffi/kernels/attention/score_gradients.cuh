@@ -31,6 +31,21 @@ JF_DEVICE void make_plain_gradients(const Fragment& p, Fragment& ds, const float
       deltas, [&](int r, int c, float delta) { ds.at(r, c) = p.at(r, c) * (ds.at(r, c) - delta); });
 }
 
+// For a problem whose one extra is the cap. `p` comes from `squash`, with -inf where it is hidden.
+template <typename Fragment, int kQueries>
+JF_DEVICE void make_capped_gradients(Fragment& p, Fragment& ds, float cap,
+                                     const RowTerms<kQueries>& terms, int first) {
+  by_query<Fragment, Fragment::kPerRow>(terms.delta + first, [&](int r, int c, float delta) {
+    const float slope = __saturatef(fmaf(-p.at(r, c), p.at(r, c), 1));
+    ds.at(r, c) = slope * (ds.at(r, c) - delta);
+  });
+  const float unit = cap * kLog2E;
+  by_query<Fragment, Fragment::kPerRow>(terms.lse + first, [&](int r, int c, float lse) {
+    p.at(r, c) = fast_exp2(fmaf(p.at(r, c), unit, -lse));
+    ds.at(r, c) *= p.at(r, c);
+  });
+}
+
 // What dropout keeps of a fragment, if there is any. It can be drawn before the scores arrive.
 template <typename Fragment>
 JF_DEVICE auto draw_kept(const AttentionInputs& inputs, const QueryStep& step,

@@ -8,9 +8,14 @@ cudaError_t launch_hopper_attention_backward(const AttentionBackwardParams& para
   return launch_variant<f16, bf16>(params.inputs, [&](auto type, auto size) {
     using T = decltype(type);
     constexpr int kSize = decltype(size)::value;
-    return params.inputs.extras() != Extras::kNone
-               ? Backward<T, kSize, true>::launch(params, stream)
-               : Backward<T, kSize, false>::launch(params, stream);
+    switch (params.inputs.extras()) {
+      case Extras::kNone:
+        return Backward<T, kSize, Extras::kNone>::launch(params, stream);
+      case Extras::kCap:
+        return Backward<T, kSize, Extras::kCap>::launch(params, stream);
+      default:
+        return Backward<T, kSize, Extras::kAny>::launch(params, stream);
+    }
   });
 }
 

@@ -9,9 +9,10 @@
 
 namespace jax_fused {
 
-// `kGeneral` adds the branches, and the registers, for a cap, ALiBi, a bias and dropout.
-template <typename T, int kHeadSize, bool kGeneral>
-struct Backward : BackwardBlock<T, kHeadSize, kGeneral> {
+template <typename T, int kHeadSize, Extras kExtras>
+struct Backward : BackwardBlock<T, kHeadSize, kExtras == Extras::kAny> {
+  static_assert(kExtras != Extras::kDropout);
+  static constexpr bool kGeneral = kExtras == Extras::kAny;
   using Block = BackwardBlock<T, kHeadSize, kGeneral>;
   using Block::kExchanges;
   using Block::kKeys;
@@ -173,6 +174,17 @@ struct Backward : BackwardBlock<T, kHeadSize, kGeneral> {
         rounded_p.assign(p);
         rounded_p.pin();
         if (job_.params.wants_terms()) add_term_gradients(ds, job_.params, corner());
+      } else if constexpr (kExtras == Extras::kCap) {
+        // The cap is taken while dP is still on its way.
+        const float scale_over_cap = tile().scale * reciprocal(inputs().soft_cap);
+        sm90::finish_products<1>(p);
+        squash(p, scale_over_cap);
+        if (is_edge)
+          visible_entries<Fragment>(inputs(), corner(), where).fill_others(p, -kInfinity<float>);
+        p.pin();
+        finish_dp();
+        make_capped_gradients(p, ds, inputs().soft_cap, terms, own_query());
+        rounded_p.assign(p);
       } else {
         // The weights are made while dP is still on its way.
         const float scale = tile().scale;
