@@ -1,1 +1,1 @@
-"""Speed against XLA and cuDNN. Run `python -m benchmarks` on a GPU."""
+"""Speed against XLA, cuDNN and other peers. Run `python -m benchmarks` on a GPU."""

@@ -10,9 +10,17 @@ import numpy as np
 from jax.typing import DTypeLike
 
 import jax_fused
-from benchmarks.case import Case, Function, forward_and_train, normal
-
-Shape = tuple[int, int, int, int]  # [B, S, N, H]
+from benchmarks import flash3, rule_set
+from benchmarks.case import (
+    USUAL,
+    Case,
+    Function,
+    Mean,
+    Shape,
+    band_terms,
+    forward_and_train,
+    normal,
+)
 
 DENSE: tuple[Shape, ...] = (
     (32, 512, 32, 64),
@@ -22,9 +30,8 @@ DENSE: tuple[Shape, ...] = (
     (1, 16384, 16, 128),
     (4, 4096, 8, 256),
 )
-# The least geometric mean of the dense cases' speed-ups.
-MIN_MEAN_SPEEDUP = {"forward": 1.0, "train": 1.05}
-USUAL: Shape = (4, 4096, 16, 128)
+DENSE_MEANS = Mean("the dense cases, forward", 1.0), Mean("the dense cases, train", 1.05)
+PADDED: Shape = (64, 512, 16, 64)  # holds sequences of the lengths below
 LENGTHS = np.random.default_rng(0).integers(32, 513, 64, np.int32)
 
 fused = functools.partial(jax_fused.dot_product_attention, implementation="cuda")
@@ -34,6 +41,10 @@ _PEERS: dict[str, Function] = {
     "XLA": functools.partial(jax.nn.dot_product_attention, implementation="xla"),
     "default": fused,
 }
+
+
+def ragged_terms() -> int:
+    return sum(band_terms((1, int(length), *PADDED[2:])) for length in LENGTHS)
 
 
 def _attention(
@@ -46,6 +57,8 @@ def _attention(
     dtype: DTypeLike = jnp.bfloat16,
     lengths: Any = None,
     reproducible: bool = False,
+    flex_rule: str | None = None,
+    means: tuple[Mean | None, Mean | None] = (None, None),
     **options: Any,
 ) -> Iterator[Case]:
     batch, length, heads, size = shape
@@ -62,18 +75,31 @@ def _attention(
         arrays = [normal(i, own, dtype) for i, own in enumerate((shape, key_shape, key_shape))]
         return arrays if lengths is None else [*arrays, jnp.asarray(lengths)]
 
-    ours, theirs = bound(fused, reproducible=reproducible), bound(_PEERS[peer])
-    name = f"{name} {list(shape)}{' causal' * options.get('is_causal', False)}"
-    return forward_and_train(name, arguments, ours, {peer: theirs}, min_speedup)
+    is_causal = options.get("is_causal", False)
+    window, _ = options.get("local_window_size", (None, None))
+    terms = functools.partial(band_terms, shape, is_causal, window)
+    forward = Case(
+        f"{name} {list(shape)}{' causal' * is_causal}",
+        arguments,
+        bound(fused, reproducible=reproducible),
+        {peer: bound(_PEERS[peer])},
+        min_speedup,
+        extra_peers=flash3.peers(size, **options) if peer == "cuDNN" and lengths is None else {},
+        flex_rule=flex_rule,
+        terms=terms if lengths is None else ragged_terms,
+        mean=means[0],
+    )
+    return forward_and_train(forward, mean=means[1])
 
 
 def cases() -> Iterator[Case]:
     for shape in DENSE:
         for is_causal in (False, True):
-            yield from _attention("dense", shape, 0.9, is_causal=is_causal)
+            yield from _attention("dense", shape, 0.9, is_causal=is_causal, means=DENSE_MEANS)
     yield from _attention("4 key heads", USUAL, 1.0, key_heads=4, is_causal=True)
-    yield from _attention("window 512", USUAL, 1.1, is_causal=True, local_window_size=(512, 0))
-    yield from _attention("lengths", (64, 512, 16, 64), 1.1, dtype=jnp.float16, lengths=LENGTHS)
+    window: dict[str, Any] = {"is_causal": True, "local_window_size": (512, 0)}
+    yield from _attention("window 512", USUAL, 1.1, flex_rule=rule_set.WINDOW_512.name, **window)
+    yield from _attention("lengths", PADDED, 1.1, dtype=jnp.float16, lengths=LENGTHS)
     for shape in ((8, 4096, 8, 40), (16, 1024, 16, 72)):
         yield from _attention("odd size", shape, 0.95)
     for shape in ((64, 512, 12, 26), (256, 197, 12, 64)):

@@ -1,5 +1,6 @@
 """The building blocks, against XLA and the copy rate."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Iterator
@@ -77,6 +78,7 @@ def _softmax(
         speedup,
         train if is_large else None,
         tolerance=0.1,  # our backward pass starts from the rounded weights
+        mode="train",
     )
 
 
@@ -121,15 +123,17 @@ def _dkv_chunks(chunks: int, total: int = 32768, live: int = 30000) -> Case:
 
 def _padding(dtype: DTypeLike, narrow: int, wide: int) -> Iterator[Case]:
     rows, kind = (65536, 3, 16), jnp.dtype(dtype)
-    kept = -(-narrow * kind.itemsize // DRAM_READ_BYTES) * DRAM_READ_BYTES
+    fetched = -(-narrow * kind.itemsize // DRAM_READ_BYTES) * DRAM_READ_BYTES
     for verb, before, after in (("pad", narrow, wide), ("unpad", wide, narrow)):
-        yield _against_reference(
+        case = _against_reference(
             f"{verb} {kind} {before} to {after}",
             f"{verb}_heads",
             lambda before=before: [(30 * normal(1, (*rows, before))).astype(kind)],
-            math.prod(rows) * (min(before * kind.itemsize, kept) + after * kind.itemsize),
+            math.prod(rows) * (min(before * kind.itemsize, fetched) + after * kind.itemsize),
             size=after,
         )
+        kept_bytes = math.prod(rows) * 2 * narrow * kind.itemsize if verb == "unpad" else None
+        yield dataclasses.replace(case, kept_bytes=kept_bytes)
 
 
 def cases() -> Iterator[Case]:

@@ -1,4 +1,4 @@
-"""What a row of the benchmark is, and how it is checked and measured."""
+"""What a case of the benchmark is, and helpers that make cases."""
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
@@ -8,9 +8,22 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from benchmarks.timing import Call, Timing, race
-
 Function = Callable[..., Any]
+Shape = tuple[int, int, int, int]  # [B, S, N, H]
+
+USUAL: Shape = (4, 4096, 16, 128)
+COTANGENT_SEED = 3  # Queries, keys and values take the seeds below it.
+
+# The forward pass has two products and the backward pass five, of two operations a term.
+_FLOPS_PER_TERM = {"forward": 4, "train": 14}
+
+
+@dataclasses.dataclass(frozen=True)
+class Mean:
+    """A target for the geometric mean of the speed-ups of the cases that name it."""
+
+    name: str
+    min_speedup: float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,32 +31,47 @@ class Case:
     name: str
     arguments: Callable[[], Sequence[Any]]
     ours: Function
-    peers: dict[str, Function]  # the fastest one counts
-    min_speedup: float
+    peers: dict[str, Function]  # The fastest one counts. With none, FlexAttention does.
+    min_speedup: float | None  # None where the case only informs
     needed_bytes: int | None = None  # given where the job is to reach the copy rate
     in_place: bool = False
     tolerance: float = 0.03
     # Given where the peers solve another problem, so that the results can't be compared.
     peer_arguments: Callable[[], Sequence[Any]] | None = None
 
+    _: dataclasses.KW_ONLY
+    mode: str = "forward"
+    # These take our arguments and get rows of their own, which have no target.
+    extra_peers: dict[str, Function] = dataclasses.field(default_factory=dict)
+    flex_rule: str | None = None  # the name of the rule with which FlexAttention does the same job
+    # The visible entries times the head size. It is a function because some take a GPU to count.
+    terms: Callable[[], int] | None = None
+    kept_bytes: int | None = None  # given where the GPU must fetch more than the job keeps
+    # Picks what to compare from each array of a result, where a peer leaves the rest undefined.
+    defined_part: Function = lambda array: array
+    fills_memory: bool = False  # whether two such cases can't share the GPU
+    mean: Mean | None = None
+    note: str = ""  # what a reader must know before quoting the figure
 
-@dataclasses.dataclass(frozen=True)
-class Measurement:
-    name: str
-    ours: Timing
-    peer: Timing
-    peer_name: str
-    speedup: float
-    share_of_copy_rate: float | None
-    agrees: bool  # with the first peer's results
-    meets_target: bool
-
-
-MIN_SHARE_OF_COPY_RATE = 0.85
+    def flops(self) -> int | None:
+        return None if self.terms is None else _FLOPS_PER_TERM[self.mode] * self.terms()
 
 
 def normal(seed: int, shape: Sequence[int], dtype: DTypeLike = jnp.bfloat16) -> jax.Array:
     return jax.random.normal(jax.random.key(seed), shape, dtype)
+
+
+def heads(shape: Sequence[int], dtype: DTypeLike = jnp.bfloat16) -> list[jax.Array]:
+    """Queries, keys and values."""
+    return [normal(seed, shape, dtype) for seed in range(3)]
+
+
+def band_terms(shape: Shape, is_causal: bool = False, window: int | None = None) -> int:
+    """`Case.terms` for self-attention. A causal query sees itself and `window` keys before it."""
+    batch, length, num_heads, size = shape
+    reach = length if window is None else min(window + 1, length)
+    entries = length * reach - reach * (reach - 1) // 2 if is_causal else length**2
+    return batch * num_heads * entries * size
 
 
 def training(function: Function, inputs: int) -> Function:
@@ -56,65 +84,29 @@ def training(function: Function, inputs: int) -> Function:
     return step
 
 
-def forward_and_train(
-    name: str,
-    arguments: Callable[[], Sequence[Any]],
-    ours: Function,
-    peers: dict[str, Function],
-    min_speedup: float,
-    peer_arguments: Callable[[], Sequence[Any]] | None = None,
-) -> Iterator[Case]:
-    """Two cases of attention, whose first three arguments are queries, keys and values."""
+def forward_and_train(forward: Case, inputs: int = 3, **for_train: Any) -> Iterator[Case]:
+    """A case of attention, whose first arguments are queries, keys and values, in both modes."""
 
-    def with_cotangent(make: Callable[[], Sequence[Any]]) -> list[Any]:
-        query, *others = make()
-        return [normal(3, query.shape, query.dtype), query, *others]
+    def with_cotangent(make: Callable[[], Sequence[Any]]) -> Callable[[], Sequence[Any]]:
+        def arguments() -> list[Any]:
+            query, *others = make()
+            return [normal(COTANGENT_SEED, query.shape, query.dtype), query, *others]
 
-    yield Case(
-        f"{name}, forward", arguments, ours, peers, min_speedup, peer_arguments=peer_arguments
-    )
-    yield Case(
-        f"{name}, train",
-        lambda: with_cotangent(arguments),
-        training(ours, 3),
-        {peer: training(function, 3) for peer, function in peers.items()},
-        min_speedup,
+        return arguments
+
+    def trained(functions: dict[str, Function]) -> dict[str, Function]:
+        return {name: training(function, inputs) for name, function in functions.items()}
+
+    yield dataclasses.replace(forward, name=f"{forward.name}, forward")
+    train = dataclasses.replace(
+        forward,
+        name=f"{forward.name}, train",
+        mode="train",
+        arguments=with_cotangent(forward.arguments),
+        ours=training(forward.ours, inputs),
+        peers=trained(forward.peers),
+        extra_peers=trained(forward.extra_peers),
         tolerance=0.1,
-        peer_arguments=peer_arguments and (lambda: with_cotangent(peer_arguments)),
+        peer_arguments=forward.peer_arguments and with_cotangent(forward.peer_arguments),
     )
-
-
-@jax.jit
-def worst_row(actual: jax.Array, expected: jax.Array) -> jax.Array:
-    actual, expected = actual.astype(jnp.float32), expected.astype(jnp.float32)
-    # A row whose terms cancel is held to the size of a typical row.
-    largest = abs(expected).max(-1)
-    size = largest + jnp.sqrt(jnp.mean(largest**2))
-    return jnp.nan_to_num(abs(actual - expected).max(-1) / size, nan=jnp.inf).max()
-
-
-def compile_case(case: Case) -> dict[str, Any]:
-    ours = jax.jit(case.ours, donate_argnums=(0,) if case.in_place else ())
-    shapes = jax.eval_shape(case.peer_arguments or case.arguments)
-    peers = {name: jax.jit(peer).lower(*shapes).compile() for name, peer in case.peers.items()}
-    return peers | {"ours": ours.lower(*jax.eval_shape(case.arguments)).compile()}
-
-
-def measure(case: Case, compiled: dict[str, Any], copy_rate: float) -> Measurement:
-    arguments = case.arguments()
-    ours = Call(compiled["ours"], arguments)
-    arguments = case.peer_arguments() if case.peer_arguments else arguments
-    peers = {name: Call(compiled[name], arguments) for name in case.peers}
-    result = ours()
-    # With nothing to compare with, a result still has to be finite.
-    expected = result if case.peer_arguments else next(iter(peers.values()))()
-    agrees = bool(max(jax.tree.leaves(jax.tree.map(worst_row, result, expected))) <= case.tolerance)
-    timings = race({"ours": ours} | peers)
-    best = min(peers, key=lambda name: timings[name].kernel_us)
-    time = timings["ours"].kernel_us
-    speedup = timings[best].kernel_us / time
-    share = None if case.needed_bytes is None else case.needed_bytes / time / copy_rate
-    meets = speedup >= case.min_speedup and (share is None or share >= MIN_SHARE_OF_COPY_RATE)
-    return Measurement(
-        case.name, timings["ours"], timings[best], best, speedup, share, agrees, agrees and meets
-    )
+    yield dataclasses.replace(train, **for_train)

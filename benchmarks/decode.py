@@ -1,7 +1,7 @@
 """Decoding: against cuDNN, and paged or partly live caches against our full contiguous one."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -14,6 +14,10 @@ from benchmarks.case import Case, normal
 CACHES = ((1, 32768), (1, 131072), (16, 8192), (64, 4096))  # batch x keys
 _HEADS, _KEY_HEADS, _SIZE = 32, 8, 128
 _PAGE_SIZE = 16
+
+
+def _terms(batch: int, keys: int) -> Callable[[], int]:
+    return lambda: batch * _HEADS * keys * _SIZE
 
 
 def _contiguous(batch: int, keys: int) -> list[jax.Array]:
@@ -51,13 +55,15 @@ def _partly_live(batch: int, keys: int) -> Iterator[Case]:
             {"all live": fused},
             1 / 0.4,
             peer_arguments=functools.partial(_contiguous, batch, keys),
+            terms=_terms(batch, keys // 4),
         )
 
 
 def cases() -> Iterator[Case]:
     for batch, keys in CACHES:
         arguments = functools.partial(_contiguous, batch, keys)
-        yield Case(f"decode {batch} x {keys}", arguments, fused, {"cuDNN": cudnn}, 0.95)
+        name, terms = f"decode {batch} x {keys}", _terms(batch, keys)
+        yield Case(name, arguments, fused, {"cuDNN": cudnn}, 0.95, terms=terms)
     batch, keys = CACHES[2]
     yield Case(
         f"decode {batch} x {keys}, shuffled pages of {_PAGE_SIZE}",
@@ -67,5 +73,6 @@ def cases() -> Iterator[Case]:
         ),
         {"contiguous": lambda query, key, value, *_: fused(query, key, value)},
         1 / 1.15,
+        terms=_terms(batch, keys),
     )
     yield from _partly_live(batch, keys)

@@ -6,30 +6,19 @@ Needs PyTorch with CUDA. Exits with 1 if a target is missed.
 import argparse
 import os
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from benchmarks.attention import USUAL, fused
-from benchmarks.case import normal, training, worst_row
+from benchmarks.attention import fused
+from benchmarks.case import USUAL, normal, training
+from benchmarks.compare import agree
 from benchmarks.timing import Call, race
-from jax_fused._attention import target
+from benchmarks.torch_call import TorchCall
 
 MIN_SPEEDUP = 0.9
-
-
-class TorchCall(Call):
-    def __init__(self, function: Callable[[], Any]) -> None:
-        self._function = self.trace = self.lower = function
-
-    def __call__(self) -> Any:
-        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-            result = self._function()
-        torch.cuda.synchronize()
-        return result
 
 
 def _compare(mode: str, is_causal: bool) -> bool:
@@ -41,7 +30,8 @@ def _compare(mode: str, is_causal: bool) -> bool:
 
     def flash() -> Any:
         moving = [x.detach().requires_grad_(mode == "train") for x in theirs]
-        output = torch.nn.functional.scaled_dot_product_attention(*moving, is_causal=is_causal)
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+            output = torch.nn.functional.scaled_dot_product_attention(*moving, is_causal=is_causal)
         return (
             (output, *torch.autograd.grad(output, moving, d_output))
             if mode == "train"
@@ -56,9 +46,9 @@ def _compare(mode: str, is_causal: bool) -> bool:
     expected = [
         jax.numpy.from_dlpack(x.detach().transpose(1, 2).contiguous()) for x in calls["flash"]()
     ]
-    agrees = max(map(worst_row, jax.tree.leaves(calls["ours"]()), expected)) <= 0.1
+    agrees = agree(calls["ours"](), expected, 0.1)
     ours, peer = (timing.kernel_us for timing in race(calls).values())
-    is_met = bool(agrees) and (is_causal or peer / ours >= MIN_SPEEDUP)
+    is_met = agrees and (is_causal or peer / ours >= MIN_SPEEDUP)
     verdict = "WRONG RESULT" if not agrees else "" if is_causal else "met" if is_met else "MISSED"
     name = f"{list(USUAL)}{' causal' * is_causal}, {mode}"
     print(f"| {name} | {ours:.0f} | {peer:.0f} | {peer / ours:.2f}x | {verdict} |", flush=True)
@@ -67,7 +57,7 @@ def _compare(mode: str, is_causal: bool) -> bool:
 
 def main() -> int:
     argparse.ArgumentParser(prog="python -m benchmarks.portable", description=__doc__).parse_args()
-    os.environ[target.SWITCH] = "portable"
+    os.environ["JAX_FUSED_KERNEL"] = "portable"
     print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}, torch {torch.__version__}\n")
     print("| case | ours, µs | FlashAttention-2, µs | speed-up | target |\n" + "| --- " * 5 + "|")
     met = [_compare(mode, causal) for causal in (False, True) for mode in ("forward", "train")]

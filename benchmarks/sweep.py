@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 import jax_fused
-from benchmarks.attention import Shape, cudnn
-from benchmarks.case import Case, Function, forward_and_train, normal
+from benchmarks.attention import cudnn
+from benchmarks.case import Case, Function, Shape, band_terms, forward_and_train, heads
 
 MIN_SPEEDUP = 0.9
 _MAX_XLA_SCORES = 2**26  # beyond that it is many times slower than cuDNN
@@ -31,18 +31,20 @@ FLOAT32_SHAPES: tuple[Shape, ...] = (
 
 
 def _cases_of(shape: Shape, is_causal: bool, dtype: DTypeLike) -> Iterator[Case]:
-    batch, length, heads, _ = shape
+    batch, length, num_heads, _ = shape
     is_float32 = dtype == jnp.float32
     peers: dict[str, Function] = {} if is_float32 else {"cuDNN": cudnn}
-    if is_float32 or batch * heads * length**2 <= _MAX_XLA_SCORES:
+    if is_float32 or batch * num_heads * length**2 <= _MAX_XLA_SCORES:
         peers["XLA"] = jax.nn.dot_product_attention
-    return forward_and_train(
+    forward = Case(
         f"sweep {'float32 ' * is_float32}{list(shape)}{' causal' * is_causal}",
-        lambda: [normal(seed, shape, dtype) for seed in range(3)],
+        functools.partial(heads, shape, dtype),
         functools.partial(jax_fused.dot_product_attention, is_causal=is_causal),
         {name: functools.partial(peer, is_causal=is_causal) for name, peer in peers.items()},
         MIN_SPEEDUP,
+        terms=functools.partial(band_terms, shape, is_causal),
     )
+    return forward_and_train(forward)
 
 
 def cases() -> Iterator[Case]:

@@ -4,7 +4,7 @@ import dataclasses
 import statistics
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +12,25 @@ from jax.experimental.mosaic.gpu.profiler import Cupti
 
 ROUNDS = 3
 CALLS = 5
+_LONG_CALL_SECONDS = 0.02
 
 
 @dataclasses.dataclass(frozen=True)
 class Timing:
+    """Two medians, and the samples that they were taken over."""
+
     kernel_us: float  # the sum over one call's kernels
     wall_us: float  # of calls issued back to back; unlike CUPTI it sees memsets and gaps
+    kernel_samples_us: list[float]
+    wall_samples_us: list[float]
+
+
+class Contender(Protocol):
+    """What can run in a race. Each method takes one sample, and leaves the GPU idle."""
+
+    def kernel_us(self) -> float: ...
+
+    def wall_us(self) -> float: ...
 
 
 class Call:
@@ -31,39 +44,55 @@ class Call:
         # With these two, Cupti takes this object as already jitted.
         self.trace = self.lower = compiled
 
-    def __call__(self) -> Any:
+    def start(self) -> Any:
+        """Launches one call, and doesn't wait for it."""
         result = self._compiled(*self._arguments)
         if self._in_place:
             self._arguments[0] = result
         return result
 
+    def wait(self, result: Any) -> Any:
+        return jax.block_until_ready(result)
+
+    def __call__(self) -> Any:
+        return self.wait(self.start())
+
     def kernels(self) -> list[tuple[str, float]]:
         """The name and microseconds of each kernel of one call."""
         _, timings = Cupti(finalize=False).measure(self, aggregate=False)()
+        if not timings:
+            raise RuntimeError("CUPTI saw no kernel. Is another profiler attached?")
         return [(name, 1e3 * milliseconds) for name, milliseconds in timings]
 
+    def kernel_us(self) -> float:
+        return sum(us for _, us in self.kernels())
+
     def wall_us(self) -> float:
-        jax.block_until_ready(self())
+        before = time.perf_counter()
+        self()
         start = time.perf_counter()
-        for _ in range(2 * CALLS):
-            result = self()
-        jax.block_until_ready(result)
-        return 1e6 * (time.perf_counter() - start) / (2 * CALLS)
+        # Beside a long call the first launch's delay is nothing, so fewer calls will do.
+        count = 2 if start - before > _LONG_CALL_SECONDS else 2 * CALLS
+        for _ in range(count):
+            result = self.start()
+        self.wait(result)
+        return 1e6 * (time.perf_counter() - start) / count
 
 
-def race(calls: Mapping[str, Call]) -> dict[str, Timing]:
-    """Medians. The contenders take turns, because a card slows as it heats."""
-    kernel: dict[str, list[float]] = {name: [] for name in calls}
-    wall: dict[str, list[float]] = {name: [] for name in calls}
+def race(contenders: Mapping[str, Contender]) -> dict[str, Timing]:
+    """The contenders take turns, because a card slows as it heats."""
+    kernel: dict[str, list[float]] = {name: [] for name in contenders}
+    wall: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(ROUNDS):
         for _ in range(CALLS):
-            for name, call in calls.items():
-                kernel[name].append(sum(us for _, us in call.kernels()))
-        for name, call in calls.items():
-            wall[name].append(call.wall_us())
+            for name, contender in contenders.items():
+                kernel[name].append(contender.kernel_us())
+        for name, contender in contenders.items():
+            wall[name].append(contender.wall_us())
+    median = statistics.median
     return {
-        name: Timing(statistics.median(kernel[name]), statistics.median(wall[name]))
-        for name in calls
+        name: Timing(median(kernel[name]), median(wall[name]), kernel[name], wall[name])
+        for name in contenders
     }
 
 

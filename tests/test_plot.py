@@ -33,9 +33,28 @@ def test_each_cudnn_row_is_a_labelled_bar(plot):
     forward, train = figure.axes
     assert "Test GPU" in figure.get_suptitle()
     assert [x.get_text() for x in forward.get_yticklabels()] == ["dense [1, 2, 3, 4]", "window"]
-    assert [bar.get_width() for bar in (*forward.patches, *train.patches)] == [1.25, 0.998, 0.5]
+    ends = [
+        (bar.get_x(), bar.get_x() + bar.get_width()) for bar in (*forward.patches, *train.patches)
+    ]
+    assert ends == [(1, 1.25), (1, 0.998), (1, 0.5)]
+    assert forward.get_xscale() == train.get_xscale() == "log"
     assert [x.get_text() for x in (*forward.texts, *train.texts)] == ["1.25x", "0.99x", "0.50x"]
     assert forward.patches[0].get_facecolor() != train.patches[0].get_facecolor()
+
+
+def test_notes_and_failures_are_shown(plot):
+    results = report(ROWS)
+    results["rows"][1]["note"] = "Unequal work."
+    results["rows"][3] |= {"speedup": None, "error": "out of memory"}
+    figure = plot.draw(plot.speedups(results), "Test GPU")
+    assert [x.get_text() for x in figure.axes[1].texts] == ["0.99x*", "no time"]
+    assert "* Unequal work." in figure.legends[0].get_title().get_text()
+
+
+def test_another_peer_can_be_drawn(plot):
+    figure = plot.draw(plot.speedups(report(ROWS), "XLA"), "Test GPU", "XLA")
+    assert "over XLA" in figure.get_suptitle()
+    assert [x.get_text() for x in figure.axes[0].texts] == ["9.00x"]
 
 
 @pytest.mark.parametrize(("suffix", "mark"), [("svg", b"<svg"), ("png", b"PNG")])
