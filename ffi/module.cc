@@ -3,6 +3,7 @@
 #include <nanobind/nanobind.h>
 
 #include "handlers/handlers.h"
+#include "kernels/common/modules.h"
 
 namespace nb = nanobind;
 
@@ -18,10 +19,15 @@ NB_MODULE(_ffi, module) {
     return version;
   });
 
+  module.def("count_loaded_kernels", jax_fused::count_loaded_kernels);
+
   module.def("handlers", [] {
     nb::dict handlers;
-    const auto add = [&](const char* name, XLA_FFI_Handler* handler) {
-      handlers[name] = nb::capsule(reinterpret_cast<void*>(handler));
+    const auto add = [&](const char* name, jax_fused::Handler handler) {
+      nb::dict stages;
+      stages["initialize"] = nb::capsule(reinterpret_cast<void*>(handler.initialize));
+      stages["execute"] = nb::capsule(reinterpret_cast<void*>(handler.execute));
+      handlers[name] = stages;
     };
     add("jax_fused_softmax", jax_fused::softmax_handler());
     add("jax_fused_softmax_backward", jax_fused::softmax_backward_handler());

@@ -57,7 +57,7 @@ ffi::Error backward(cudaStream_t stream, ffi::RemainingArgs operands, Result d_q
       call.result(*d_key, {keys, key_heads, parts > 1 ? larger : head_size}, call.dtype());
   params.d_value =
       call.result(*d_value, {keys, key_heads, parts > 1 ? larger : value_size}, call.dtype());
-  params.d_bias = call.tiled(*d_bias, {DType::kF32});
+  params.d_bias = call.bias_table(*d_bias, {DType::kF32});
   params.d_slopes = call.per_head(*d_slopes, DType::kF32);
   call.require(!params.wants_terms() || params.inputs.has_terms(), "a gradient has no operand");
   params.delta = call.result_if_given<float>(*delta, {queries, heads});
@@ -100,12 +100,14 @@ constexpr auto attention_backward = backward<launch_hopper_attention_backward>;
 
 }  // namespace
 
-JF_DEFINE_HANDLER(portable_attention, bind_forward())
-JF_DEFINE_HANDLER(portable_attention_backward, bind_backward())
-JF_DEFINE_HANDLER(decode, bind_forward())
+JF_DEFINE_HANDLER(portable_attention, module_loader<Module::kPortableForward>(), bind_forward())
+JF_DEFINE_HANDLER(portable_attention_backward,
+                  (module_loader<Module::kPortableBackward, Module::kDkvChunks>()), bind_backward())
+JF_DEFINE_HANDLER(decode, (module_loader<Module::kDecode, Module::kMerge>()), bind_forward())
 #ifdef JAX_FUSED_HOPPER
-JF_DEFINE_HANDLER(attention, bind_forward())
-JF_DEFINE_HANDLER(attention_backward, bind_backward())
+JF_DEFINE_HANDLER(attention, module_loader<Module::kHopperForward>(), bind_forward())
+JF_DEFINE_HANDLER(attention_backward,
+                  (module_loader<Module::kHopperBackward, Module::kDkvChunks>()), bind_backward())
 #endif
 
 }  // namespace jax_fused

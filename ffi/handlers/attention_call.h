@@ -67,9 +67,9 @@ class AttentionCall : public Call {
     require(is_given(like_query) && product(q) > 0 && product(v) > 0, "a buffer is empty");
     require(v[1] > 0 && q[1] % v[1] == 0, "key heads don't divide the query heads");
     require(q[2] % 8 == 0 && v[2] % 8 == 0 && greater(q[2], v[2]) <= 256, "bad head size");
-    const int64_t rows = page_size == 0
-                             ? batch * q[1] * greater(q[0], keys)
-                             : greater(batch * q[1] * q[0], product(leading(operands_[kValue], 1)));
+    const int64_t key_rows =
+        page_size == 0 ? batch * keys * v[1] : product(leading(operands_[kValue], 1));
+    const int64_t rows = greater(batch * q[0] * q[1], key_rows);
     require(greater(q[0], keys) <= AttentionShape::kMaxLength && rows <= AttentionShape::kMaxRows,
             "the problem is too large");
     const auto narrow = [](int64_t size) { return static_cast<int>(size); };
@@ -108,7 +108,7 @@ class AttentionCall : public Call {
                   operands_[kMaskClasses].size_bytes() * sizeof(TileBits),
               "the mask's bits don't match its classes");
     }
-    in.bias = tiled(operands_[kBias], {DType::kF16, DType::kBF16, DType::kF32});
+    in.bias = bias_table(operands_[kBias], {DType::kF16, DType::kBF16, DType::kF32});
     in.slopes = per_head(operands_[kSlopes], DType::kF32);
     in.sinks = per_head(operands_[kSinks], DType::kF32);
     in.soft_cap = soft_cap;
@@ -150,14 +150,16 @@ class AttentionCall : public Call {
     return table(buffer, batch_, {shape_.batch, shape_.heads, 1, 1}, {dtype});
   }
 
-  TiledTable tiled(const Buffer& buffer, DTypes allowed) {
+  BiasTable bias_table(const Buffer& buffer, DTypes allowed) {
     if (!is_given(buffer)) return {};
-    const int64_t width = trailing(buffer, 1)[0];
-    require(width == kMapTile || width == round_up(shape_.keys, kMapTile),
-            "a bias isn't in whole tiles");
+    const int64_t height = trailing(buffer, 2)[0], width = trailing(buffer, 1)[0];
+    require(width % BiasTable::kGroup == 0, "a bias isn't in whole groups of keys");
+    require(greater(height, width) <= AttentionShape::kMaxLength &&
+                int64_t(buffer.element_count()) / width <= INT32_MAX,
+            "a bias is too large");
     require(is_aligned(buffer.untyped_data(), 8), "a bias is not aligned to 8 bytes");
-    const RowsShape rows = {shape_.batch, shape_.heads, round_up(shape_.queries, kMapTile), width};
-    return {table(buffer, batch_, rows, allowed), static_cast<int>(width)};
+    return {table(buffer, batch_, {shape_.batch, shape_.heads, height, width}, allowed),
+            static_cast<int>(height), static_cast<int>(width)};
   }
 
  private:

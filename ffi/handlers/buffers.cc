@@ -5,6 +5,16 @@
 
 namespace jax_fused {
 
+ffi::Error load_modules(std::initializer_list<Module> modules) {
+  for (const Module module : modules) {
+    if (const cudaError_t status = load_module(module); status != cudaSuccess) {
+      return ffi::Error::Internal(std::string("jax_fused could not load its kernels: ") +
+                                  cudaGetErrorName(status) + ", " + cudaGetErrorString(status));
+    }
+  }
+  return ffi::Error::Success();
+}
+
 DType Call::dtype(const Buffer& buffer, DTypes allowed) {
   static constexpr std::pair<ffi::DataType, DType> kKnown[] = {
       {ffi::PRED, DType::kBool}, {ffi::F16, DType::kF16}, {ffi::BF16, DType::kBF16},

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "handlers/handlers.h"
+#include "kernels/common/modules.h"
 #include "kernels/common/operand.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -35,11 +36,25 @@ auto bind_buffers() {
   return with_buffers<kInputs, kResults>(ffi::Ffi::Bind().Ctx<ffi::PlatformStream<cudaStream_t>>());
 }
 
+ffi::Error load_modules(std::initializer_list<Module> modules);
+
+// XLA runs this stage on every device, and waits for them all, before it starts any collective.
+template <Module... kModules>
+XLA_FFI_Handler* module_loader() {
+  static constexpr auto load = +[](ffi::RemainingArgs, ffi::RemainingRets, ffi::Dictionary) {
+    return load_modules({kModules...});
+  };
+  XLA_FFI_DEFINE_HANDLER(handler, load,
+                         ffi::Ffi::BindInitialize().RemainingArgs().RemainingRets().Attrs(),
+                         {ffi::Traits::kCmdBufferCompatible});
+  return handler;
+}
+
 // Defines name_handler(). No handler allocates or synchronises, so CUDA graphs can hold them all.
-#define JF_DEFINE_HANDLER(name, ...)                                                           \
-  XLA_FFI_Handler* name##_handler() {                                                          \
-    XLA_FFI_DEFINE_HANDLER(handler, name, (__VA_ARGS__), {ffi::Traits::kCmdBufferCompatible}); \
-    return handler;                                                                            \
+#define JF_DEFINE_HANDLER(name, initialize, ...)                                               \
+  Handler name##_handler() {                                                                   \
+    XLA_FFI_DEFINE_HANDLER(execute, name, (__VA_ARGS__), {ffi::Traits::kCmdBufferCompatible}); \
+    return {initialize, execute};                                                              \
   }
 
 inline bool is_given(const Buffer& buffer) { return buffer.element_count() != 0; }

@@ -5,17 +5,23 @@
 
 namespace jax_fused {
 
-XLA_FFI_Handler* softmax_handler();
-XLA_FFI_Handler* softmax_backward_handler();
-XLA_FFI_Handler* reduce_split_k_handler();
-XLA_FFI_Handler* reduce_dkv_chunks_handler();
-XLA_FFI_Handler* resize_rows_handler();
-XLA_FFI_Handler* tile_map_handler();
-XLA_FFI_Handler* merge_attention_handler();
-XLA_FFI_Handler* decode_handler();
-XLA_FFI_Handler* portable_attention_handler();
-XLA_FFI_Handler* portable_attention_backward_handler();
-XLA_FFI_Handler* attention_handler();
-XLA_FFI_Handler* attention_backward_handler();
+// The stages of one custom call.
+struct Handler {
+  XLA_FFI_Handler* initialize;  // loads the kernels
+  XLA_FFI_Handler* execute;
+};
+
+Handler softmax_handler();
+Handler softmax_backward_handler();
+Handler reduce_split_k_handler();
+Handler reduce_dkv_chunks_handler();
+Handler resize_rows_handler();
+Handler tile_map_handler();
+Handler merge_attention_handler();
+Handler decode_handler();
+Handler portable_attention_handler();
+Handler portable_attention_backward_handler();
+Handler attention_handler();
+Handler attention_backward_handler();
 
 }  // namespace jax_fused

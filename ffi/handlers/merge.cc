@@ -37,6 +37,7 @@ ffi::Error merge_attention(cudaStream_t stream, Buffer outputs, Buffer residuals
 
 }  // namespace
 
-JF_DEFINE_HANDLER(merge_attention, bind_buffers<2, 2>().Attr<int64_t>("row_axes"))
+JF_DEFINE_HANDLER(merge_attention, module_loader<Module::kMerge>(),
+                  bind_buffers<2, 2>().Attr<int64_t>("row_axes"))
 
 }  // namespace jax_fused

@@ -70,7 +70,8 @@ ffi::Error reduce_dkv_chunks(cudaStream_t stream, Buffer dqkv, Buffer chunks, Bu
 
 }  // namespace
 
-JF_DEFINE_HANDLER(reduce_split_k, bind_buffers<4, 1>().Attr<int64_t>("activation"))
-JF_DEFINE_HANDLER(reduce_dkv_chunks, bind_buffers<3, 1>())
+JF_DEFINE_HANDLER(reduce_split_k, module_loader<Module::kSplitK>(),
+                  bind_buffers<4, 1>().Attr<int64_t>("activation"))
+JF_DEFINE_HANDLER(reduce_dkv_chunks, module_loader<Module::kDkvChunks>(), bind_buffers<3, 1>())
 
 }  // namespace jax_fused

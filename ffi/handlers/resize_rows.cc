@@ -19,6 +19,7 @@ ffi::Error resize_rows(cudaStream_t stream, Buffer input, Result output, int64_t
 
 }  // namespace
 
-JF_DEFINE_HANDLER(resize_rows, bind_buffers<1, 1>().Attr<int64_t>("item_bytes"))
+JF_DEFINE_HANDLER(resize_rows, module_loader<Module::kResizeRows>(),
+                  bind_buffers<1, 1>().Attr<int64_t>("item_bytes"))
 
 }  // namespace jax_fused

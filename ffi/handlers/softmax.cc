@@ -96,9 +96,9 @@ ffi::Error softmax_backward(cudaStream_t stream, Buffer weights, Buffer d_weight
 
 }  // namespace
 
-JF_DEFINE_HANDLER(softmax,
+JF_DEFINE_HANDLER(softmax, module_loader<Module::kSoftmax>(),
                   bind_buffers<8, 2>().Attr<int64_t>("window_left").Attr<int64_t>("window_right"))
-JF_DEFINE_HANDLER(softmax_backward,
+JF_DEFINE_HANDLER(softmax_backward, module_loader<Module::kSoftmaxBackward>(),
                   bind_buffers<5, 2>().Attr<int64_t>("window_left").Attr<int64_t>("window_right"))
 
 }  // namespace jax_fused

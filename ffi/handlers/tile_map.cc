@@ -26,6 +26,6 @@ ffi::Error tile_map(cudaStream_t stream, Buffer mask, Result classes, Result bit
 
 }  // namespace
 
-JF_DEFINE_HANDLER(tile_map, bind_buffers<1, 2>())
+JF_DEFINE_HANDLER(tile_map, module_loader<Module::kTileMap>(), bind_buffers<1, 2>())
 
 }  // namespace jax_fused

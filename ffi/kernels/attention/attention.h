@@ -13,7 +13,8 @@ namespace jax_fused {
 struct AttentionShape {
   // Keep indices within int32. jax_fused/_attention/fused.py sends larger problems elsewhere.
   static constexpr int64_t kMaxLength = 1 << 28;
-  static constexpr int64_t kMaxRows = 1 << 30;  // batch x heads x length
+  static constexpr int64_t kMaxRows =
+      1 << 30;  // batch x heads x length, of the queries and of the keys
 
   int batch;
   int queries;
@@ -34,10 +35,13 @@ struct AttentionSide {
   BatchOperand segment_ranges;  // [batch, tiles, 2]: each tile's least and greatest id
 };
 
-// A bias or its gradient, in whole tiles so that no access needs a check. It has one row, or one
-// for each query; and a width of one tile, which repeats, or one column for each key.
-struct TiledTable {
+// A bias or its gradient. Rows and groups of columns beyond its edges stand for the last ones,
+// which both broadcasts it and keeps every access inside it.
+struct BiasTable {
+  static constexpr int kGroup = 16;  // The width is a multiple of this.
+
   RowsOperand rows;
+  int height;
   int width;
 };
 
@@ -76,7 +80,7 @@ struct AttentionInputs {
   // The rest may be null.
   RowsOperand mask_classes;  // its queries and keys are tiles
   const TileBits* mask_bits;
-  TiledTable bias;
+  BiasTable bias;
   RowsOperand slopes;  // float32, like the sinks
   RowsOperand sinks;
   float soft_cap;  // 0 for none
@@ -122,7 +126,7 @@ struct AttentionBackwardParams {
   void* d_key;  // with chunks, it and d_value both have the larger head size
   void* d_value;
   // Float32, and null if not wanted. The first two are added to, in no fixed order.
-  TiledTable d_bias;
+  BiasTable d_bias;
   RowsOperand d_slopes;
   float* delta;  // [batch, queries, heads]: rowsum(O * dO) - dLSE, which gives the sinks' gradient
   bool unscaled_d_query;  // float32, and not multiplied by the scale

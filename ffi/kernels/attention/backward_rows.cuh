@@ -6,6 +6,7 @@
 #include "kernels/common/launch.cuh"
 #include "kernels/common/row_reduce.cuh"
 #include "kernels/reduce/dkv_chunks.h"
+#include "kernels/sm80/instructions.cuh"
 
 namespace jax_fused {
 
@@ -19,6 +20,7 @@ struct BlockRows {
   int existing;  // how many rows from the first belong to the sequence
   int live;      // and how many lie within its length
   int64_t index;
+  DqPlace dq;
 
   JF_DEVICE BlockRows(const AttentionInputs& inputs, const BackwardWorkspace<Tiles>& workspace) {
     const unsigned block = gridDim.x - 1 - blockIdx.x, rest = block / inputs.shape.heads;
@@ -30,6 +32,7 @@ struct BlockRows {
     existing = sequence.queries.size - tile * Tiles::kQueries;
     live = sequence.band.rows - tile * Tiles::kQueries;
     index = workspace.index(inputs.shape, sequence, head, tile);
+    dq = workspace.place(inputs.shape, sequence, head, tile * Tiles::kQueries);
   }
 
   JF_DEVICE int64_t row_index(const AttentionShape& shape, int own_batch, int row) const {
@@ -79,17 +82,21 @@ __global__ void __launch_bounds__(Tiles::kWarps* kWarpSize)
     d_lse[pass] = term(params.d_lse, 0);
   }
 
-  const int64_t part = rows.index * Tiles::kWarps + threadIdx.x / kWarpSize;
-#pragma unroll
-  for (auto& vector : workspace.dq[part].vectors) vector[lane_index()] = {};
-  if (lane_index() == 0) workspace.progress[part] = {0};
+  const int warp = threadIdx.x / kWarpSize;
+  if (const DqPart<Tiles> part = workspace.part(rows.dq, warp); !part.is_empty()) {
+    part.clear();
+    if (lane_index() == 0) workspace.progress[workspace.progress_index(rows.dq, warp)] = {0};
+  }
 
 #pragma unroll
   for (int pass = 0; pass < kPasses; ++pass) {
     Sum<float> dot = {0};
 #pragma unroll
     for (int e = 0; e < kWidth; ++e) {
-      dot.value += output[pass].template as<float>(e) * d_output[pass].template as<float>(e);
+      // The main kernel subtracts this sum from dP. They cancel only if both round dO alike.
+      float cotangent = d_output[pass].template as<float>(e);
+      if (!kIsHalf<T>) cotangent = sm80::as_multiplied(cotangent);
+      dot.value += output[pass].template as<float>(e) * cotangent;
     }
 #pragma unroll
     for (int step = 1; step < kLanes; step *= 2) dot.value += __shfl_xor_sync(~0u, dot.value, step);
@@ -118,22 +125,24 @@ __global__ void __launch_bounds__(Tiles::kWarps* kWarpSize)
                    const BackwardWorkspace<Tiles> workspace) {
   const AttentionShape& shape = params.inputs.shape;
   const BlockRows<Tiles> rows(params.inputs, workspace);
-  const auto& part = workspace.dq[rows.index * Tiles::kWarps + threadIdx.x / kWarpSize];
+  const DqPart<Tiles> part = workspace.part(rows.dq, threadIdx.x / kWarpSize);
   typename Tiles::Dq dq = {};
-  if (rows.live > 0) part.read(dq);
+  if (!part.is_empty()) part.read(dq);
   const float scale =
       params.unscaled_d_query ? 1 : entry_of<float>(params.inputs.scale, rows.batch);
   const int group = threadIdx.x / kWarpSize / Tiles::Dq::kWarps;
   const int row = Tiles::dq_row(group), column = Tiles::dq_column(group);
   Out* first = static_cast<Out*>(params.d_query) +
                rows.row_index(shape, rows.batch, row) * shape.head_size + column;
-  store_rows<Out>(dq, {scale, scale},
+  // Rows beyond the length are zero even if the scale is NaN.
+  const auto factor = [&](int r) { return row + Tiles::Dq::row(r) < rows.live ? scale : 0; };
+  store_rows<Out>(dq, {factor(0), factor(1)},
                   {first, int64_t{shape.heads} * shape.head_size, rows.existing - row,
                    shape.head_size - column});
 }
 
 inline cudaError_t zero_term_gradients(const AttentionBackwardParams& params, cudaStream_t stream) {
-  for (const TiledTable& sum : {params.d_bias, TiledTable{params.d_slopes, 1}}) {
+  for (const BiasTable& sum : {params.d_bias, BiasTable{params.d_slopes, 1, 1}}) {
     if (sum.rows.data == nullptr) continue;
     const int64_t bytes = sum.rows.rows * sum.width * sizeof(float);
     JF_RETURN_IF_ERROR(cudaMemsetAsync(const_cast<void*>(sum.rows.data), 0, bytes, stream));
@@ -155,17 +164,18 @@ inline cudaError_t sum_chunks(const AttentionBackwardParams& params, cudaStream_
 }
 
 // A whole backward pass, around launch_main().
-template <typename T, typename Tiles, typename LaunchMain>
+template <typename T, Module kModule, typename Tiles, typename LaunchMain>
 cudaError_t launch_backward(const AttentionBackwardParams& params,
                             const BackwardWorkspace<Tiles>& workspace, cudaStream_t stream,
                             LaunchMain launch_main) {
   const AttentionShape& shape = params.inputs.shape;
   const Grid rows = {int64_t{shape.batch} * shape.heads * workspace.query_tiles,
                      Tiles::kWarps * kWarpSize};
-  const auto finish =
-      params.unscaled_d_query ? finish_d_query<float, Tiles> : finish_d_query<T, Tiles>;
+  const auto finish = params.unscaled_d_query ? registered<kModule, finish_d_query<float, Tiles>>()
+                                              : registered<kModule, finish_d_query<T, Tiles>>();
   JF_RETURN_IF_ERROR(zero_term_gradients(params, stream));
-  JF_RETURN_IF_ERROR(launch(prepare_backward<T, Tiles>, rows, stream, params, workspace));
+  JF_RETURN_IF_ERROR(
+      launch(registered<kModule, prepare_backward<T, Tiles>>(), rows, stream, params, workspace));
   JF_RETURN_IF_ERROR(launch_main());
   JF_RETURN_IF_ERROR(launch(finish, rows, stream, params, workspace));
   return params.chunks == nullptr ? cudaSuccess : sum_chunks(params, stream);

@@ -9,48 +9,98 @@
 
 namespace jax_fused {
 
-// One warp's part of dQ, in the order of its registers.
+// dQ is summed in strips of this many rows, so that a short sequence takes little room.
+inline constexpr int kStripRows = kWarpRows / 2;
+
+// Where a tile of queries has its dQ.
+struct DqPlace {
+  int strip;  // its first
+  int rows;   // within the sequence's length, from its first row on
+};
+
+// One warp's 16 rows of dQ, in the order of its registers. Where at most 8 of them are within the
+// sequence's length, only the first row of each thread is stored, in half the room.
 template <typename Tiles>
 struct DqPart {
-  static constexpr int kVectors = Tiles::Dq::kPerRow / 2;
-  float4 vectors[kVectors][kWarpSize];
+  using Dq = typename Tiles::Dq;
+  static constexpr int kVectors = Dq::kPerRow / 2;
+  static constexpr int kColumns = 4 * Dq::kPerRow;
+  static constexpr int kFullBytes = kWarpRows * kColumns * sizeof(float);
 
-  static JF_DEVICE float4 vector_of(const typename Tiles::Dq& dq, int i) {
-    return {dq.values[4 * i], dq.values[4 * i + 1], dq.values[4 * i + 2], dq.values[4 * i + 3]};
+  float* data;
+  int rows;
+
+  JF_DEVICE bool is_empty() const { return rows <= 0; }
+  JF_DEVICE bool is_full() const { return rows > kStripRows; }
+  JF_DEVICE int bytes() const { return is_full() ? kFullBytes : kFullBytes / 2; }
+
+  // Each of the rest is for a whole warp, and a part that isn't empty.
+  JF_DEVICE void clear() const {
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) {
+      if (i < kVectors / 2 || is_full()) vector(i) = {};
+    }
   }
 
-  // For a whole warp, in global memory.
-  JF_DEVICE void add(const typename Tiles::Dq& dq) {
+  // Only for GPUs that add vectors, whose layout this is.
+  JF_DEVICE void write(const Dq& dq) const {
+    if (is_full()) {
+#pragma unroll
+      for (int i = 0; i < kVectors; ++i) vector(i) = vector_of(dq, i);
+    } else {
+#pragma unroll
+      for (int c = 0; c < Dq::kPerRow; ++c) scalar(c) = dq.at(0, c);
+    }
+  }
+
+  // Atomically, in global memory.
+  JF_DEVICE void add(const Dq& dq) const {
+    if (!is_full()) {
+#pragma unroll
+      for (int c = 0; c < Dq::kPerRow; ++c) atomicAdd(&scalar(c), dq.at(0, c));
+      return;
+    }
 #if __CUDA_ARCH__ >= 900
-    float4* const own = vectors[0] + lane_index();
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
       const float4 v = vector_of(dq, i);
-      asm volatile(
-          "red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(own + i * kWarpSize),
-          "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w)
-          : "memory");
+      asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(&vector(i)),
+                   "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w)
+                   : "memory");
     }
 #else
     // Earlier GPUs add one float at a time, so there those of a warp are neighbours.
-    float* const own = &vectors[0][0].x + lane_index();
 #pragma unroll
-    for (int i = 0; i < 4 * kVectors; ++i) atomicAdd(own + i * kWarpSize, dq.values[i]);
+    for (int i = 0; i < 4 * kVectors; ++i) atomicAdd(&scalar(i), dq.values[i]);
 #endif
   }
 
-  JF_DEVICE void read(typename Tiles::Dq& dq) const {
+  JF_DEVICE void read(Dq& dq) const {
+    if (!is_full()) {
+#pragma unroll
+      for (int c = 0; c < Dq::kPerRow; ++c) dq.at(0, c) = scalar(c);
+      return;
+    }
 #if __CUDA_ARCH__ >= 900
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
-      const float4 vector = vectors[i][lane_index()];
-      memcpy(dq.values + 4 * i, &vector, sizeof(vector));
+      const float4 loaded = vector(i);
+      memcpy(dq.values + 4 * i, &loaded, sizeof(loaded));
     }
 #else
-    const float* const own = &vectors[0][0].x + lane_index();
 #pragma unroll
-    for (int i = 0; i < 4 * kVectors; ++i) dq.values[i] = own[i * kWarpSize];
+    for (int i = 0; i < 4 * kVectors; ++i) dq.values[i] = scalar(i);
 #endif
+  }
+
+ private:
+  JF_DEVICE float& scalar(int i) const { return (data + threadIdx.x % kWarpSize)[i * kWarpSize]; }
+  JF_DEVICE float4& vector(int i) const {
+    return (reinterpret_cast<float4*>(data) + threadIdx.x % kWarpSize)[i * kWarpSize];
+  }
+
+  static JF_DEVICE float4 vector_of(const Dq& dq, int i) {
+    return {dq.values[4 * i], dq.values[4 * i + 1], dq.values[4 * i + 2], dq.values[4 * i + 3]};
   }
 };
 
@@ -79,28 +129,32 @@ struct alignas(16) RowTerms {
   float delta[kQueries];  // rowsum(O * dO) - dLSE
 };
 
-// Arrays over the query tiles of every head of every sequence.
+// Arrays over the query tiles, or the strips, of every head of every sequence.
 template <typename Tiles>
 struct BackwardWorkspace {
   static constexpr int kQueries = Tiles::kQueries;
+  static constexpr int kStripFloats = kStripRows * Tiles::kHeadSize;
+  static constexpr int kPartsAcross = Tiles::kHeadSize / DqPart<Tiles>::kColumns;
 
-  DqPart<Tiles>* dq;  // [tiles, warps]
+  float* dq;  // [strips, kStripFloats]
   RowTerms<kQueries>* terms;
   float* tops;         // [tiles, queries]: with a split log-sum-exp, the part that isn't in `terms`
-  Progress* progress;  // [tiles, warps]
+  Progress* progress;  // [strips, kPartsAcross]
   int* counter;
-  int query_tiles;  // of one head
+  int query_tiles;  // of one head, like the next
+  int strips;
 
   // Returns the bytes that it takes.
   int64_t lay_out(void* memory, const AttentionInputs& inputs) {
     const AttentionShape& shape = inputs.shape;
     query_tiles = count_slots(shape.queries, inputs.sequences, kQueries);
-    const int64_t tiles = int64_t{shape.batch} * shape.heads * query_tiles;
-    dq = static_cast<DqPart<Tiles>*>(memory);
-    terms = reinterpret_cast<RowTerms<kQueries>*>(dq + tiles * Tiles::kWarps);
-    tops = reinterpret_cast<float*>(terms + tiles);
-    progress = reinterpret_cast<Progress*>(tops + tiles * kQueries);
-    counter = reinterpret_cast<int*>(progress + tiles * Tiles::kWarps);
+    strips = count_slots(shape.queries, inputs.sequences, kStripRows);
+    const int64_t heads = int64_t{shape.batch} * shape.heads;
+    dq = static_cast<float*>(memory);
+    terms = reinterpret_cast<RowTerms<kQueries>*>(dq + heads * strips * kStripFloats);
+    tops = reinterpret_cast<float*>(terms + heads * query_tiles);
+    progress = reinterpret_cast<Progress*>(tops + heads * query_tiles * kQueries);
+    counter = reinterpret_cast<int*>(progress + heads * strips * kPartsAcross);
     return reinterpret_cast<char*>(counter + 1) - static_cast<char*>(memory);
   }
 
@@ -108,6 +162,36 @@ struct BackwardWorkspace {
                       int query_tile) const {
     return (sequence.batch * shape.heads + head) * query_tiles +
            first_slot(sequence.queries.start, sequence.index, kQueries) + query_tile;
+  }
+
+  JF_DEVICE DqPlace place(const AttentionShape& shape, const Sequence& sequence, int head,
+                          int query) const {
+    return {(sequence.batch * shape.heads + head) * strips +
+                first_slot(sequence.queries.start, sequence.index, kStripRows) + query / kStripRows,
+            sequence.band.rows - query};
+  }
+
+  // `warp` counts among those that make dQ.
+  JF_DEVICE DqPart<Tiles> part(DqPlace place, int warp) const {
+    DqPart<Tiles> own = {dq + int64_t{strip_of(place, warp)} * kStripFloats,
+                         place.rows - row_of(warp)};
+    own.data += column_of(warp) * (own.is_full() ? kWarpRows : kStripRows);
+    return own;
+  }
+
+  JF_DEVICE int progress_index(DqPlace place, int warp) const {
+    return strip_of(place, warp) * kPartsAcross + column_of(warp) / DqPart<Tiles>::kColumns;
+  }
+
+ private:
+  static JF_DEVICE int row_of(uint32_t warp) {
+    return Tiles::dq_row(warp / Tiles::Dq::kWarps) + warp % Tiles::Dq::kWarps * kWarpRows;
+  }
+  static JF_DEVICE int column_of(uint32_t warp) {
+    return Tiles::dq_column(warp / Tiles::Dq::kWarps);
+  }
+  static JF_DEVICE int strip_of(DqPlace place, int warp) {
+    return place.strip + uint32_t(row_of(warp)) / kStripRows;
   }
 };
 

@@ -41,6 +41,7 @@ struct alignas(16) QueryStep {
   int index;  // in the workspace
   int after;  // what `last_visitor` gives, if dQ is added in order
   DrawSource draws;
+  DqPlace dq;
   float slope;
 };
 
@@ -160,6 +161,7 @@ struct KeyTiles {
             job.params.reproducible ? last_visitor(job, tile, head, query) : 0,
             kGeneral && inputs.has_dropout() ? DrawSource::of(inputs.dropout, sequence, head)
                                              : DrawSource{},
+            job.workspace.place(inputs.shape, sequence, head, query),
             kGeneral ? slope_of(inputs, sequence.batch, head) : 0};
   }
 };

@@ -115,10 +115,11 @@ cudaError_t launch_tile_map(const TileMapParams& params, cudaStream_t stream) {
   cudaError_t status = cudaErrorInvalidValue;
   dispatch<bool, f16, bf16, float>(params.dtype, [&](auto type) {
     using T = decltype(type);
-    status =
-        params.queries == 1
-            ? launch(row_map<T>, {ceil_div(tiles, kThreads / kWarpSize), kThreads}, stream, params)
-            : launch(tile_map<T>, {tiles, kThreads}, stream, params);
+    status = params.queries == 1
+                 ? launch(registered<Module::kTileMap, row_map<T>>(),
+                          {ceil_div(tiles, kThreads / kWarpSize), kThreads}, stream, params)
+                 : launch(registered<Module::kTileMap, tile_map<T>>(), {tiles, kThreads}, stream,
+                          params);
   });
   return status;
 }

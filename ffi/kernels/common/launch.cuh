@@ -1,47 +1,30 @@
-// Launching kernels, and facts about the device that cost a driver call to learn.
+// Launching kernels.
 #pragma once
 
 #include <cuda_runtime.h>
 
-#include <atomic>
 #include <cstdint>
+#include <type_traits>
 
+#include "kernels/common/modules.h"
+#include "kernels/common/per_device.h"
 #include "kernels/common/portable.h"
 
 namespace jax_fused {
 
-#define JF_RETURN_IF_ERROR(call)              \
-  do {                                        \
-    const cudaError_t status = (call);        \
-    if (status != cudaSuccess) return status; \
-  } while (false)
-
-// A positive number that is looked up once for each device. Threads that race store the same.
-class PerDevice {
- public:
-  // look_up(device, &value) returns a cudaError_t.
-  template <typename LookUp>
-  cudaError_t get(int* value, LookUp look_up) {
-    int device;
-    JF_RETURN_IF_ERROR(cudaGetDevice(&device));
-    if (device >= kCachedDevices) return look_up(device, value);
-    *value = values_[device].load();
-    if (*value != 0) return cudaSuccess;
-    JF_RETURN_IF_ERROR(look_up(device, value));
-    values_[device].store(*value);
-    return cudaSuccess;
-  }
-
- private:
-  static constexpr int kCachedDevices = 64;
-  std::atomic<int> values_[kCachedDevices] = {};
+// A kernel that `load_module` knows of. `launch` takes no other, so none can be forgotten.
+template <typename Function>
+struct Registered {
+  Function* function;
 };
 
-inline cudaError_t count_multiprocessors(int* count) {
-  static PerDevice counts;
-  return counts.get(count, [](int device, int* value) {
-    return cudaDeviceGetAttribute(value, cudaDevAttrMultiProcessorCount, device);
-  });
+template <Module kModule, auto kKernel>
+inline const bool kIsRegistered = register_kernel(kModule, reinterpret_cast<const void*>(kKernel));
+
+template <Module kModule, auto kKernel>
+auto registered() {
+  static_cast<void>(&kIsRegistered<kModule, kKernel>);  // Naming it makes its initialiser run.
+  return Registered<std::remove_pointer_t<decltype(kKernel)>>{kKernel};
 }
 
 struct Grid {
@@ -53,7 +36,7 @@ struct Grid {
 
 // Returns this launch's own error, where cudaGetLastError could return someone else's.
 template <typename... Parameters>
-cudaError_t launch(void (*kernel)(Parameters...), const Grid& grid, cudaStream_t stream,
+cudaError_t launch(Registered<void(Parameters...)> kernel, const Grid& grid, cudaStream_t stream,
                    const Parameters&... arguments) {
   if (grid.blocks == 0) return cudaSuccess;
   if (grid.blocks > INT32_MAX) return cudaErrorInvalidConfiguration;
@@ -67,7 +50,7 @@ cudaError_t launch(void (*kernel)(Parameters...), const Grid& grid, cudaStream_t
   config.stream = stream;
   config.attrs = &cluster;
   config.numAttrs = grid.cluster > 1;
-  return cudaLaunchKernelEx(&config, kernel, arguments...);
+  return cudaLaunchKernelEx(&config, kernel.function, arguments...);
 }
 
 // The block's shared memory, in a kernel that `launch_with` started.
@@ -77,7 +60,7 @@ JF_DEVICE Shared& shared_storage() {
   return *reinterpret_cast<Shared*>(shared_bytes);
 }
 
-template <typename Shared, auto kKernel, typename Job>
+template <typename Shared, Module kModule, auto kKernel, typename Job>
 cudaError_t launch_with(int64_t blocks, int threads, cudaStream_t stream, const Job& job) {
   static PerDevice allowed;
   int shared_bytes;
@@ -85,7 +68,8 @@ cudaError_t launch_with(int64_t blocks, int threads, cudaStream_t stream, const 
     *bytes = sizeof(Shared);
     return cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, *bytes);
   }));
-  return launch(kKernel, {blocks, dim3(threads), 1, shared_bytes}, stream, job);
+  return launch(registered<kModule, kKernel>(), {blocks, dim3(threads), 1, shared_bytes}, stream,
+                job);
 }
 
 }  // namespace jax_fused

@@ -77,7 +77,8 @@ cudaError_t launch_widest(const ResizeRowsParams& params, cudaStream_t stream) {
                             output_bytes / kUnitBytes};
   const bool is_long = greater(job.input_width, job.output_width.value()) > INT32_MAX;
   const int64_t blocks = ceil_div(output_bytes, kThreads * kChunksPerThread * kVectorBytes);
-  const auto kernel = is_long ? resize_rows<Unit, int64_t> : resize_rows<Unit, int32_t>;
+  const auto kernel = is_long ? registered<Module::kResizeRows, resize_rows<Unit, int64_t>>()
+                              : registered<Module::kResizeRows, resize_rows<Unit, int32_t>>();
   return launch(kernel, {blocks, kThreads}, stream, job);
 }
 

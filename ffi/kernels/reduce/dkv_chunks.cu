@@ -38,7 +38,8 @@ cudaError_t launch_dkv_chunks(const DkvChunksParams& params, cudaStream_t stream
                         is_aligned(params.dk, kVectorBytes) && is_aligned(params.dv, kVectorBytes);
     status = launch_sum<T>(vector, 2 * params.parts, [&](auto is_vector, auto in_flight) {
       const SumLayout layout = SumSlice<T, is_vector()>::layout(params.rows, params.hidden);
-      return launch(dkv_chunks<T, is_vector(), in_flight()>, layout.grid(), stream, params, layout);
+      return launch(registered<Module::kDkvChunks, dkv_chunks<T, is_vector(), in_flight()>>(),
+                    layout.grid(), stream, params, layout);
     });
   });
   return status;

@@ -83,8 +83,8 @@ cudaError_t launch_pieces(const MergeParams& params, cudaStream_t stream) {
          pieces * job.sharers < kEnoughThreads) {
     job.sharers *= 2;
   }
-  return launch(merge<In, Out, kWidth>, {ceil_div(pieces * job.sharers, kThreads), kThreads},
-                stream, job);
+  return launch(registered<Module::kMerge, merge<In, Out, kWidth>>(),
+                {ceil_div(pieces * job.sharers, kThreads), kThreads}, stream, job);
 }
 
 template <typename In, typename Out>

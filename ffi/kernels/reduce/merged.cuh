@@ -11,9 +11,11 @@ class Merged {
   // `unit` takes logits to base 2.
   JF_DEVICE explicit Merged(Real unit) : unit_(unit) {}
 
-  // A part whose weights sum to exp(top) * total. An empty one may hold anything.
+  // A part whose weights sum to exp(top) * total. An empty one may hold anything. A maximum
+  // passes over NaN, so a part whose logits are all NaN differs from an empty one only in its
+  // total.
   JF_DEVICE void add(Real top, Real total, const Real (&output)[kWidth]) {
-    if (top != -kInfinity<Real>) add_sums(top, total, output, total);
+    if (top != -kInfinity<Real> || total != total) add_sums(top, total, output, total);
   }
 
   // Takes in what the lane at this distance in xor holds.

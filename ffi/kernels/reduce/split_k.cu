@@ -121,7 +121,8 @@ cudaError_t launch_split_k(const SplitKParams& params, cudaStream_t stream) {
                         is_aligned(params.source.data, kVectorBytes);
     status = launch_sum<T>(vector, params.parts, [&](auto is_vector, auto in_flight) {
       const SumLayout layout = SumSlice<T, is_vector()>::layout(params.batch, params.size);
-      return launch(split_k<T, is_vector(), in_flight()>, layout.grid(), stream, params, layout);
+      return launch(registered<Module::kSplitK, split_k<T, is_vector(), in_flight()>>(),
+                    layout.grid(), stream, params, layout);
     });
   });
   return status;

@@ -45,7 +45,10 @@ JF_DEVICE uint32_t rounded_to_tf32(float x) {
   return __float_as_uint(fmaf(power, 0x1p-11f, x));
 }
 
-// The same in one instruction, for a result of arithmetic: its NaN is never negative.
+// The value that the tensor cores see after `rounded_to_tf32`.
+JF_DEVICE float as_multiplied(float x) { return __uint_as_float(rounded_to_tf32(x) & 0xffffe000); }
+
+// `rounded_to_tf32` in one instruction, for a result of arithmetic: its NaN is never negative.
 JF_DEVICE uint32_t result_to_tf32(float x) {
   return __viaddmax_s32(__float_as_int(x), 0x1000, __float_as_int(x));
 }

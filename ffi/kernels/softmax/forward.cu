@@ -165,9 +165,10 @@ cudaError_t launch_typed(const SoftmaxParams& params, cudaStream_t stream) {
   const bool is_broadcast = params.scores.rows != plan.rows;
   plan.prefetch_rows =
       is_broadcast ? plan.rows : prefetch_distance(params.shape, params.window, sizeof(T));
-  auto kernel =
-      params.biases + params.masks > 0 ? softmax<T, true, false> : softmax<T, false, false>;
-  if (plan.is_huge()) kernel = softmax<T, true, true>;
+  auto kernel = registered<Module::kSoftmax, softmax<T, false, false>>();
+  if (params.biases + params.masks > 0)
+    kernel = registered<Module::kSoftmax, softmax<T, true, false>>();
+  if (plan.is_huge()) kernel = registered<Module::kSoftmax, softmax<T, true, true>>();
   return launch(kernel, grid_of(plan), stream, params, plan);
 }
 

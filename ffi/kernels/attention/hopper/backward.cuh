@@ -34,7 +34,7 @@ struct Backward : BackwardBlock<T, kHeadSize, kExtras == Extras::kAny> {
 
     // Where a step's dQ goes, and the buffer of its dS.
     struct Step {
-      int index;
+      DqPlace dq;
       int after;
       sm90::Cursor<kExchanges> exchange;
     };
@@ -118,7 +118,8 @@ struct Backward : BackwardBlock<T, kHeadSize, kExtras == Extras::kAny> {
       rounded_ds.assign(ds);
 
       const auto note_step = [&] {
-        step_.index = uniform(shared_.steps[query_at_.stage()].index);
+        const DqPlace place = shared_.steps[query_at_.stage()].dq;
+        step_.dq = {uniform(place.strip), uniform(place.rows)};
         step_.after = uniform(shared_.steps[query_at_.stage()].after);
       };
       if constexpr (kLags) {
@@ -207,8 +208,7 @@ struct Backward : BackwardBlock<T, kHeadSize, kExtras == Extras::kAny> {
 
     JF_DEVICE void add_dq(const typename Tiles::Dq& dq, const Step& step, const KeyTile& tile) {
       const int warp = uniform(threadIdx.x / kWarpSize - 4);
-      adder_.add(dq, reinterpret_cast<DqPart<Tiles>*>(shared_.dq + warp),
-                 step.index * kConsumerWarps + warp, tile.index, step.after);
+      adder_.add(dq, shared_.dq[warp], step.dq, warp, tile.index, step.after);
     }
 
     JF_DEVICE void write(const KeyTile& tile, const sm90::Accumulator<kOwnColumns>& sums,
@@ -250,8 +250,9 @@ struct Backward : BackwardBlock<T, kHeadSize, kExtras == Extras::kAny> {
     // Only the counter proves that an earlier tile's block is running, which ordered sums need.
     const bool counts = params.reproducible || job.schedule.tiles() > blocks;
     job.counter = counts ? job.workspace.counter : nullptr;
-    return launch_backward<T>(params, job.workspace, stream, [&] {
-      return launch_persistent<Backward>(job, lesser(blocks, job.schedule.tiles()), stream);
+    return launch_backward<T, Module::kHopperBackward>(params, job.workspace, stream, [&] {
+      return launch_persistent<Backward, Module::kHopperBackward>(
+          job, lesser(blocks, job.schedule.tiles()), stream);
     });
   }
 };

@@ -50,7 +50,7 @@ struct BackwardBlock : KeyTiles<T, BackwardTiles<kHeadSize>> {
     Queries query[kQueryStages];
     Queries d_output[kOutputStages];
     Scores exchanged[kExchanges][kSplitsKeys ? 1 : 2];  // dS, and P if both warpgroups need it
-    std::conditional_t<kStagesDq, DqPart<Tiles>, uint4> dq[kConsumerWarps];
+    float dq[kConsumerWarps][kStagesDq ? DqPart<Tiles>::kFullBytes / sizeof(float) : 4];
     RowTerms<kQueries> terms[kQueryStages];
     QueryStep steps[kQueryStages];
     KeyTile tile;
@@ -180,8 +180,10 @@ struct BackwardBlock : KeyTiles<T, BackwardTiles<kHeadSize>> {
       job_.d_output.feed(shared_.d_outputs, d_output_at_, shared_.d_output, place);
       // The first addition to a part of dQ would wait for its zeros to come from memory.
       if (next().index == 0 && sm90::elect_one()) {
-        sm90::prefetch_bytes(job_.workspace.dq + int64_t{step.index} * kConsumerWarps,
-                             kConsumerWarps * sizeof(DqPart<Tiles>));
+        constexpr int kStripFloats = BackwardWorkspace<Tiles>::kStripFloats;
+        const int strips = ceil_div(lesser(step.dq.rows, kQueries), kStripRows);
+        sm90::prefetch_bytes(job_.workspace.dq + int64_t{step.dq.strip} * kStripFloats,
+                             strips * kStripFloats * sizeof(float));
       }
     }
 

@@ -17,24 +17,25 @@ class DqAdder {
       : workspace_(workspace), herald_(herald), is_ordered_(is_ordered) {}
 
   // `after` is one more than the last earlier key tile that adds to this part, or 0.
-  JF_DEVICE void add(const typename Tiles::Dq& dq, Part* stage, int part, int key_tile, int after) {
-    const int lane = lane_index();
+  JF_DEVICE void add(const typename Tiles::Dq& dq, float* stage, DqPlace place, int warp,
+                     int key_tile, int after) {
+    const Part part = workspace_.part(place, warp);
     settle(key_tile);
+    if (part.is_empty()) return;
     if constexpr (kStaged) {
-#pragma unroll
-      for (int i = 0; i < Part::kVectors; ++i) stage->vectors[i][lane] = Part::vector_of(dq, i);
+      Part{stage, part.rows}.write(dq);
       sm90::publish_shared_stores();
     }
     if (is_ordered_) {
-      workspace_.progress[part].wait_for(after);
+      unsettled_ = workspace_.progress_index(place, warp);
+      workspace_.progress[unsettled_].wait_for(after);
       if (kStaged) sm90::order_global_copies();
-      unsettled_ = part;
     }
     __syncwarp();
     if constexpr (kStaged) {
-      if (sm90::elect_one()) sm90::start_adding(workspace_.dq + part, stage, sizeof(Part));
+      if (sm90::elect_one()) sm90::start_adding(part.data, stage, part.bytes());
     } else {
-      workspace_.dq[part].add(dq);
+      part.add(dq);
     }
   }
 

@@ -82,8 +82,8 @@ struct Forward : ForwardBlock<T, kHeadSize, kExtras> {
     JF_DEVICE bool has_terms() const { return kGeneral && inputs().has_terms(); }
 
     // The maximum is taken before scaling. So a negative scale gives its sign to the scores, in the
-    // branch that edge tiles take.
-    JF_DEVICE bool flips_scores() const { return !has_terms() && tile().unit < 0; }
+    // branch that edge tiles take, and a NaN scale makes them NaN there.
+    JF_DEVICE bool flips_scores() const { return !has_terms() && !(tile().unit >= 0); }
 
     JF_DEVICE bool open_tile() {
       shared_.queries.wait_full(query_at());
@@ -180,7 +180,10 @@ struct Forward : ForwardBlock<T, kHeadSize, kExtras> {
         }
       }
       if (step.is_edge) {
-        if (flips_scores()) scores_.for_each([](float& score, int, int) { score = -score; });
+        if (flips_scores()) {
+          const float sign = tile().unit < 0 ? -1 : tile().unit;
+          scores_.for_each([sign](float& score, int, int) { score *= sign; });
+        }
         visible_entries<Scores>(inputs(), corner(step.key), step.sight)
             .fill_others(scores_, -kInfinity<float>);
       }
@@ -227,7 +230,8 @@ struct Forward : ForwardBlock<T, kHeadSize, kExtras> {
       job.counter = static_cast<int*>(params.workspace);
       JF_RETURN_IF_ERROR(cudaMemsetAsync(job.counter, 0, sizeof(int), stream));
     }
-    return launch_persistent<Forward>(job, lesser(blocks, job.schedule.tiles()), stream);
+    return launch_persistent<Forward, Module::kHopperForward>(
+        job, lesser(blocks, job.schedule.tiles()), stream);
   }
 };
 

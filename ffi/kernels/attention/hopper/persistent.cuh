@@ -93,11 +93,11 @@ __global__ void __launch_bounds__(kPersistentThreads, 1)
   typename Kernel::template Producer<true>(job, shared).run();
 }
 
-template <typename Kernel>
+template <typename Kernel, Module kModule>
 cudaError_t launch_persistent(const typename Kernel::Job& job, int blocks, cudaStream_t stream) {
   static_assert(sizeof(typename Kernel::Shared) <= kMaxSharedBytes);
-  return launch_with<typename Kernel::Shared, persistent<Kernel>>(blocks, kPersistentThreads,
-                                                                  stream, job);
+  return launch_with<typename Kernel::Shared, kModule, persistent<Kernel>>(
+      blocks, kPersistentThreads, stream, job);
 }
 
 }  // namespace jax_fused

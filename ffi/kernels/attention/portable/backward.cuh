@@ -212,17 +212,19 @@ class Backward {
 
   JF_DEVICE void add_dq(uint32_t index) {
     const QueryStep& step = shared_.steps[index % kDescriptions];
-    const int64_t part = int64_t{step.index} * kWarps + warp_;
+    const DqPart<Tiles> part = work_.workspace.part(step.dq, warp_);
+    if (uniform(part.is_empty())) return;
     typename Tiles::Dq dq = {};
     sm80::add_product<T, kKeys>(
         &dq, shared_.exchanged[index % kExchanges].left_columns(Tiles::dq_row(warp_)),
         shared_.key.right_columns(Tiles::dq_column(warp_)));
-    if (params().reproducible) work_.workspace.progress[part].wait_for(step.after);
-    work_.workspace.dq[part].add(dq);
+    Progress& progress = work_.workspace.progress[work_.workspace.progress_index(step.dq, warp_)];
+    if (params().reproducible) progress.wait_for(step.after);
+    part.add(dq);
     if (params().reproducible) {
       __threadfence();
       __syncwarp();
-      if (lane_index() == 0) work_.workspace.progress[part].announce(tile().index);
+      if (lane_index() == 0) progress.announce(tile().index);
     }
   }
 
@@ -252,9 +254,9 @@ cudaError_t Backward<T, kHeadSize>::launch(const AttentionBackwardParams& params
   JF_RETURN_IF_ERROR(count_multiprocessors(&multiprocessors));
   Work work;
   JF_RETURN_IF_ERROR(Keys::plan(work, params, multiprocessors));
-  return launch_backward<T>(params, work.workspace, stream, [&] {
-    return launch_with<Shared, backward<Backward>>(work.schedule.tiles(), kWarps * kWarpSize,
-                                                   stream, work);
+  return launch_backward<T, Module::kPortableBackward>(params, work.workspace, stream, [&] {
+    return launch_with<Shared, Module::kPortableBackward, backward<Backward>>(
+        work.schedule.tiles(), kWarps * kWarpSize, stream, work);
   });
 }
 

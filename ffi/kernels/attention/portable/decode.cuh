@@ -197,7 +197,7 @@ class Decode {
     }
     const float cap = inputs().soft_cap;
     float unit = (cap != 0 ? cap : scale) * kLog2E;
-    if (is_edge || inputs().extras() != Extras::kNone || unit < 0) {
+    if (is_edge || inputs().extras() != Extras::kNone || !(unit >= 0)) {
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
         RowOf<kKeys> logits = {scores, r};
@@ -306,7 +306,7 @@ cudaError_t Decode<T, kHeadSize>::launch(const AttentionParams& params, cudaStre
     work.outputs = static_cast<float*>(params.workspace);
     work.residuals = reinterpret_cast<SplitLse*>(work.outputs + planes * rows * shape.value_size);
   }
-  const cudaError_t status = launch_with<Shared, decode<Decode>>(
+  const cudaError_t status = launch_with<Shared, Module::kDecode, decode<Decode>>(
       planes * shape.key_heads * row_tiles, kWarps * kWarpSize, stream, work);
   if (status != cudaSuccess || params.splits == 1) return status;
   const BroadcastIndex each = {Divisor(1), Divisor(shape.batch)};

@@ -162,8 +162,8 @@ class Forward {
       }
     };
     float unit = tile().unit;
-    // The maximum is taken before scaling, so a negative scale is applied first, as with terms.
-    if (inputs().soft_cap != 0 || inputs().has_terms() || unit < 0) {
+    // The maximum is taken before scaling, so a negative or NaN scale is applied first.
+    if (inputs().soft_cap != 0 || inputs().has_terms() || !(unit >= 0)) {
       each_part([&](Scores& own, const Corner<false>& at) {
         make_logits(own, inputs(), tile().scale_over_cap, unit, tile().slope, at);
       });
@@ -218,8 +218,8 @@ cudaError_t Forward<T, kHeadSize>::launch(const AttentionParams& params, cudaStr
   JF_RETURN_IF_ERROR(count_multiprocessors(&multiprocessors));
   ForwardWork work;
   Tiles::plan(work, params, 2 * multiprocessors);
-  return launch_with<Shared, forward<Forward>>(work.schedule.tiles(), kWarps * kWarpSize, stream,
-                                               work);
+  return launch_with<Shared, Module::kPortableForward, forward<Forward>>(
+      work.schedule.tiles(), kWarps * kWarpSize, stream, work);
 }
 
 }  // namespace jax_fused::portable

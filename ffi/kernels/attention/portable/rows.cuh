@@ -23,7 +23,8 @@ class KeyPlace {
 
   JF_DEVICE KeyPlace(const AttentionInputs& inputs, const Sequence& sequence, int key) {
     const Pages& pages = inputs.pages;
-    if (key >= sequence.band.columns) return;
+    // Pages behind the first query's window may belong to another sequence by now.
+    if (key >= sequence.band.columns || key < sequence.band.low) return;
     if (pages.tables.data == nullptr) {
       row_ = sequence.keys.start + key;
     } else {

@@ -1,0 +1,37 @@
+// Loads kernels onto a GPU before their first launch.
+//
+// CUDA would otherwise load each kernel when it is first launched. Loading may wait for all work on
+// the device, and so never ends if a collective there is waiting for this very thread.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+namespace jax_fused {
+
+// Kernels that are loaded together.
+enum class Module {
+  kSoftmax,
+  kSoftmaxBackward,
+  kSplitK,
+  kDkvChunks,
+  kResizeRows,
+  kMerge,
+  kTileMap,
+  kHopperForward,
+  kHopperBackward,
+  kPortableForward,
+  kPortableBackward,
+  kDecode,
+  kCount,
+};
+
+// Called for each kernel while the library is loaded, and never later.
+bool register_kernel(Module module, const void* kernel);
+
+// Loads a module onto the current device, unless it is there already.
+cudaError_t load_module(Module module);
+
+// How many kernels `load_module` has loaded, on all devices together.
+int count_loaded_kernels();
+
+}  // namespace jax_fused
