@@ -153,25 +153,36 @@ def place(windows: np.ndarray, mesh: Mesh) -> jax.Array:
     return jax.device_put(windows.astype(np.int32), NamedSharding(mesh, P("data")))
 
 
-def start_run(args: argparse.Namespace, mesh: Mesh, *, use_jax_fused: bool) -> Run:
+def compile_step(
+    args: argparse.Namespace, mesh: Mesh, *, use_jax_fused: bool
+) -> tuple[Callable[[], TrainState], jax.stages.Compiled]:
+    """A function that makes the first state, and the training step. Nothing runs yet."""
     dtype, replicated = jnp.dtype(args.dtype), NamedSharding(mesh, P())
     model = Transformer(args.layers, args.heads, args.width, dtype, mesh, use_jax_fused)
-    windows = place(np.zeros((args.batch_size, args.length + 1)), mesh)
     warmup = args.steps // 10
     schedule = optax.warmup_cosine_decay_schedule(
         0.0, args.learning_rate, warmup, args.steps, end_value=args.learning_rate / 10
     )
-    state = TrainState.create(
-        apply_fn=model.apply,
-        params=jax.jit(model.init)(jax.random.key(args.seed), windows[:, :-1]),
-        tx=optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule, b2=0.95)),
+    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule, b2=0.95))
+
+    @functools.partial(jax.jit, out_shardings=replicated)
+    def first_state() -> TrainState:
+        tokens = jnp.zeros((args.batch_size, args.length), jnp.int32)
+        params = model.init(jax.random.key(np.uint32(args.seed)), tokens)
+        return TrainState.create(apply_fn=model.apply, params=params, tx=optimizer)
+
+    windows = jax.ShapeDtypeStruct(
+        (args.batch_size, args.length + 1), jnp.int32, sharding=NamedSharding(mesh, P("data"))
     )
-    state = jax.device_put(state, replicated)
     step = jax.jit(functools.partial(train_step, model), donate_argnums=0, out_shardings=replicated)
-    lowered = step.lower(state, windows)
+    return first_state, step.lower(first_state.eval_shape(), windows).compile()
+
+
+def start_run(args: argparse.Namespace, mesh: Mesh, *, use_jax_fused: bool) -> Run:
+    first_state, step = compile_step(args, mesh, use_jax_fused=use_jax_fused)
     # Read from the step itself, so that the report can't differ from what runs.
-    kernels = sorted(set(re.findall(r"custom_call @(jax_fused_\w+)", lowered.as_text())))
-    return Run("jax_fused" if use_jax_fused else "flax", state, lowered.compile(), kernels)
+    kernels = sorted(set(re.findall(r'custom_call_target="(jax_fused_\w+)', step.as_text() or "")))
+    return Run("jax_fused" if use_jax_fused else "flax", first_state(), step, kernels)
 
 
 def draw_batches(text: bytes, args: argparse.Namespace, mesh: Mesh) -> Iterator[jax.Array]:
@@ -220,7 +231,9 @@ def make_parser() -> argparse.ArgumentParser:
     add("--layers", type=positive(int), default=2, help="transformer blocks")
     add("--heads", type=positive(int), default=4, help="attention heads")
     add("--width", type=positive(int), default=64, help="features, over all heads")
-    add("--dtype", choices=["float32", "bfloat16"], default="float32", help="type of activations")
+    add(
+        "--dtype", choices=["float32", "bfloat16"], help="of activations; None is bfloat16 on a GPU"
+    )
     add("--learning-rate", type=positive(float), default=5e-3, help="AdamW's peak rate")
     add("--seed", type=int, default=0, help="of the weights and the batches")
     add("--data-shards", type=positive(int), help="parts of a batch; None fits the devices")
@@ -267,6 +280,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     except ValueError as error:
         parser.error(str(error))
 
+    args.dtype = args.dtype or ("bfloat16" if mesh.devices.flat[0].platform == "gpu" else "float32")
     print(f"text: {args.text or 'pydoc_data.topics'}, {len(text):,} bytes")
     shards = " x ".join(f"{size} {name}" for name, size in mesh.shape.items())
     print(f"devices: {mesh.size} ({mesh.devices.flat[0].device_kind}), as {shards} shards")

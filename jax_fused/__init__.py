@@ -6,13 +6,13 @@ from jax_fused._attention.append import append_pages
 from jax_fused._attention.paged import paged_attention
 from jax_fused._attention.ring import ring_attention
 from jax_fused._attention.ring.zigzag import from_zigzag, to_zigzag
-from jax_fused._dkv_chunks import reduce_dkv_chunks
-from jax_fused._logits import alibi_slopes
-from jax_fused._merge import merge_attention
-from jax_fused._native import export_checks
-from jax_fused._pad import pad_heads, unpad_heads
-from jax_fused._softmax import masked_softmax
-from jax_fused._split_k import reduce_split_k
+from jax_fused._core.extension import export_checks
+from jax_fused._core.logits import alibi_slopes
+from jax_fused._ops.dkv_chunks import reduce_dkv_chunks
+from jax_fused._ops.merge import merge_attention
+from jax_fused._ops.pad import pad_heads, unpad_heads
+from jax_fused._ops.softmax import masked_softmax
+from jax_fused._ops.split_k import reduce_split_k
 
 __version__ = "0.1.0"
 

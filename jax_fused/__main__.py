@@ -18,8 +18,8 @@ import numpy as np
 from jax.typing import DTypeLike
 
 import jax_fused
-from jax_fused import _native, reference
-from jax_fused._attention import target
+from jax_fused import reference
+from jax_fused._core import extension, target
 
 # A result may be off by this many roundings of its type, relative to its row's largest entry.
 _ROUNDINGS = {"float32": 64, "float16": 4, "bfloat16": 4}
@@ -201,7 +201,7 @@ def check_device(device: jax.Device) -> tuple[int, set[str]]:
 
 
 def print_installation() -> None:
-    build = _native.build_info()
+    build = extension.build_info()
     rows = {
         "jax_fused": f"{jax_fused.__version__}, in {Path(jax_fused.__file__).parent}",
         "python": platform.python_version(),
@@ -218,7 +218,7 @@ def print_installation() -> None:
 
 def _hidden_extension() -> Path | None:
     """The installed extension, when the package was imported from a checkout that lacks one."""
-    if _native.build_info() is not None:
+    if extension.build_info() is not None:
         return None
     installed = importlib.metadata.distributions(name="jax-fused")
     files = (file for package in installed for file in package.files or ())
@@ -238,7 +238,7 @@ def explain_absence(device: jax.Device) -> list[str]:
             f"The source folder hides the installed package in {extension.parent}. Run from "
             "another folder, or install with `pip install -e .`."
         )
-    elif reason := _native.why_unusable(device if _is_cuda(device) else None):
+    elif reason := extension.why_unusable(device if _is_cuda(device) else None):
         reasons.append(reason)
     if not _is_cuda(device):
         reasons.append(
@@ -250,7 +250,7 @@ def explain_absence(device: jax.Device) -> list[str]:
 
 def report_on_attention(device: jax.Device, kernels: set[str]) -> bool:
     """Says which fused kernel serves `device`. Returns whether all that should have run did."""
-    reason = _native.why_not_hopper([device])
+    reason = extension.why_not_hopper([device])
     if reason is None and target.portable_is_forced():
         reason = f"{target.SWITCH}=portable is set"
     if reason:

@@ -7,12 +7,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
-from flax.nnx.nn import dtypes
+from flax import linen
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_fused import _checks, _logits
 from jax_fused._attention import paths, problem
+from jax_fused._core import checks, logits
 
 __all__ = ["dot_product_attention", "make_attention_fn"]
 
@@ -22,6 +21,11 @@ _FROM_THE_MODULE = {"query", "key", "value", "mask"}
 _FROM_THE_MODULE |= {"dropout_rate", "dropout_rng", "broadcast_dropout"}
 _BINDABLE = {*inspect.signature(problem.check_options).parameters, "implementation"}
 _BINDABLE -= {"keys", *_FROM_THE_MODULE}
+
+
+def _promote_dtype(arrays: tuple[ArrayLike, ...], *, dtype: DTypeLike | None) -> Any:
+    """Linen's promotion, called as NNX calls its own."""
+    return linen.dtypes.promote_dtype(*arrays, dtype=dtype)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -50,14 +54,14 @@ class _AttentionFn:
         einsum_dot_general: Callable[..., jax.Array] | None = None,
         qk_attn_weights_einsum: Callable[..., jax.Array] | None = None,
         attn_weights_value_einsum: Callable[..., jax.Array] | None = None,
-        promote_dtype: Callable[..., Any] = dtypes.promote_dtype,
+        promote_dtype: Callable[..., Any] = _promote_dtype,
         is_causal: bool = False,
         input_positions: ArrayLike | None = None,
     ) -> jax.Array:
         """Attention of `query` `[*B, T, N, H]` over `key` and `value` `[*B, S, K, H]`.
 
-        The keywords are Flax's. The softmax is always float32 or wider, whatever
-        `force_fp32_for_softmax` says.
+        The keywords are Flax's. The softmax is always float32 or wider, so
+        `force_fp32_for_softmax` only sets the type of sown weights.
         """
         for name, einsum in (
             ("einsum_dot_general", einsum_dot_general),
@@ -91,8 +95,8 @@ class _AttentionFn:
         )
         out = paths.attend(*checked, implementation, with_weights=module is not None)
         if module is not None:
-            collection = nnx.Intermediate if isinstance(module, nnx.Module) else "intermediates"
-            module.sow(collection, "attention_weights", out["weights"].astype(out["output"].dtype))
+            dtype = jnp.float32 if force_fp32_for_softmax else out["output"].dtype
+            _sow(module, out["weights"].astype(dtype))
         return out["output"]
 
     def _query_offset(
@@ -101,14 +105,14 @@ class _AttentionFn:
         *leading, queries, heads, _ = x["query"].shape
         batch, keys = tuple(leading), x["key"].shape[-3]
         if "query_offset" in options:
-            return _logits.check_offset(options["query_offset"], batch)
+            return logits.check_offset(options["query_offset"], batch)
         if queries != 1 or keys <= 1:
             return None
         if self.decode:
-            seen = _logits.check_mask(True if mask is None else mask, (*batch, heads, 1, keys))
-            visible = jnp.where(seen.astype(bool), _logits.indices(keys, -1, seen.ndim), 0)
+            seen = logits.check_mask(True if mask is None else mask, (*batch, heads, 1, keys))
+            visible = jnp.where(seen.astype(bool), logits.indices(keys, -1, seen.ndim), 0)
             return visible.max((-3, -2, -1))
-        window = _logits.check_window(options["is_causal"], options.get("local_window_size"))
+        window = logits.check_window(options["is_causal"], options.get("local_window_size"))
         if not window.is_open or "alibi_slopes" in options or self.rope is not None:
             raise ValueError(
                 f"is_causal, a window, ALiBi and rope need the position of one query among {keys} "
@@ -116,6 +120,16 @@ class _AttentionFn:
                 "query_offset"
             )
         return None
+
+
+def _sow(module: Any, weights: jax.Array) -> None:
+    if isinstance(module, linen.Module):
+        module.sow("intermediates", "attention_weights", weights)
+        return
+    # NNX needs private names of JAX's, and so fails to import on releases where Linen works.
+    from flax import nnx
+
+    module.sow(nnx.Intermediate, "attention_weights", weights)
 
 
 def _rotated(
@@ -126,10 +140,10 @@ def _rotated(
     rank = len(batch) + 1
     of_query = of_key = None
     if input_positions is not None:
-        given = _checks.array("input_positions", input_positions)
+        given = checks.array("input_positions", input_positions)
         if given.shape[-1:] != (queries,):
             raise ValueError(f"input_positions must be [*B, T] with T={queries}, got {given.shape}")
-        of_query = _checks.broadcastable("input_positions", given, (*batch, queries), "[*B, T]")
+        of_query = checks.broadcastable("input_positions", given, (*batch, queries), "[*B, T]")
         if queries == keys:
             of_key = of_query
         elif offset is None:
@@ -138,10 +152,10 @@ def _rotated(
                 "make_attention_fn(decode=True), or bind query_offset"
             )
         else:
-            ahead = offset[..., None] - _logits.indices(keys, -1, rank)
+            ahead = offset[..., None] - logits.indices(keys, -1, rank)
             of_key = of_query[..., :1] - ahead.astype(of_query.dtype)
     elif offset is not None:
-        of_query = offset[..., None] + _logits.indices(queries, -1, rank)
+        of_query = offset[..., None] + logits.indices(queries, -1, rank)
     return {"query": _rotate(rope, x["query"], of_query), "key": _rotate(rope, x["key"], of_key)}
 
 
@@ -174,7 +188,7 @@ def make_attention_fn(
     if rope is not None and not callable(rope):
         raise TypeError(f"rope must be a function of (x, input_positions), got {rope!r}")
     options = {name: option for name, option in options.items() if option is not None}
-    if _checks.flag("decode", decode) and "query_offset" in options:
+    if checks.flag("decode", decode) and "query_offset" in options:
         raise ValueError("decode=True finds the position itself: leave out query_offset")
     return _AttentionFn(options, bool(decode), rope)
 

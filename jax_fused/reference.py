@@ -8,10 +8,11 @@ from typing import Any
 import jax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_fused import _attention, _dkv_chunks, _merge, _pad, _softmax, _split_k
+from jax_fused import _attention
 from jax_fused._attention import paged
 from jax_fused._attention.append import append_pages
-from jax_fused._logits import WindowSize, alibi_slopes
+from jax_fused._core.logits import WindowSize, alibi_slopes
+from jax_fused._ops import merge, pad, softmax, split_k
 
 __all__ = [
     "alibi_slopes",
@@ -41,8 +42,8 @@ def masked_softmax(
     in_place: bool = False,
 ) -> jax.Array:
     """See `jax_fused.masked_softmax`. `in_place` has no effect."""
-    scores = _softmax.check_scores(scores)
-    op, x = _softmax.prepare(
+    scores = softmax.check_scores(scores)
+    op, x = softmax.prepare(
         scores,
         bias,
         mask,
@@ -53,7 +54,7 @@ def masked_softmax(
         query_offset,
         in_place,
     )
-    return _softmax.without_added_axes(op.plain(x)["weights"], scores)
+    return softmax.without_added_axes(op.plain(x)["weights"], scores)
 
 
 def reduce_split_k(
@@ -66,31 +67,31 @@ def reduce_split_k(
     dtype: DTypeLike | None = None,
 ) -> jax.Array:
     """See `jax_fused.reduce_split_k`."""
-    op, x = _split_k.prepare(partials, source, alpha, beta, activation, dtype)
+    op, x = split_k.prepare(partials, source, alpha, beta, activation, dtype)
     return op.plain(x)["out"]
 
 
 def reduce_dkv_chunks(dqkv: ArrayLike, dkv_chunks: ArrayLike, cu_seqlens: ArrayLike) -> jax.Array:
     """See `jax_fused.reduce_dkv_chunks`."""
-    op, x = _dkv_chunks.prepare(dqkv, dkv_chunks, cu_seqlens)
+    op, x = dkv_chunks.prepare(dqkv, dkv_chunks, cu_seqlens)
     return op.plain(x)["dqkv"]
 
 
 def pad_heads(x: ArrayLike, size: int) -> jax.Array:
     """See `jax_fused.pad_heads`."""
-    op, operands = _pad.prepare(x, size, widen=True)
+    op, operands = pad.prepare(x, size, widen=True)
     return op.plain(operands)["rows"]
 
 
 def unpad_heads(x: ArrayLike, size: int) -> jax.Array:
     """See `jax_fused.unpad_heads`."""
-    op, operands = _pad.prepare(x, size, widen=False)
+    op, operands = pad.prepare(x, size, widen=False)
     return op.plain(operands)["rows"]
 
 
 def merge_attention(outputs: ArrayLike, residuals: ArrayLike) -> tuple[jax.Array, jax.Array]:
     """See `jax_fused.merge_attention`."""
-    op, x = _merge.prepare(outputs, residuals)
+    op, x = merge.prepare(outputs, residuals)
     out = op.plain(x)
     return out["output"], out["residual"]
 

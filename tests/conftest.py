@@ -4,6 +4,8 @@ import importlib.util
 import os
 from types import SimpleNamespace
 
+from jax_fused._core import target
+
 # Several workers share one GPU, and their time goes to compiling, not to running.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")
@@ -12,16 +14,19 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 import jax
 import pytest
 
-from jax_fused import _native, _primitive
-from jax_fused._attention import decode_plan, plan, target
+from jax_fused._attention import decode_plan, plan
+from jax_fused._core import extension
+from jax_fused._core.warn import warn_once
 
-jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_num_cpu_devices", 8)
 pytest.register_assert_rewrite("support")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a GPU as JAX's default backend")
     config.addinivalue_line("markers", "extension: needs the compiled extension, but no GPU")
+    config.addinivalue_line("markers", "absent_gpus: needs JAX's CUDA plugin, but no GPU")
+    config.addinivalue_line("filterwarnings", "ignore:jax_fused. .* is split between devices")
     config.addinivalue_line("filterwarnings", "ignore:jax_fused. attention takes the composed path")
     # The slow properties are neighbours, and xdist would hand them all to one worker.
     if getattr(config.option, "maxschedchunk", 1) is None:
@@ -33,6 +38,28 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
     if item.get_closest_marker("extension") and not importlib.util.find_spec("jax_fused._ffi"):
         pytest.skip("jax_fused is installed as pure Python, without its CUDA extension")
+    if item.get_closest_marker("absent_gpus") and not has_module("jax_plugins.xla_cuda13"):
+        missing("jax-cuda13-plugin and jax-cuda13-pjrt are not installed")
+
+
+def has_module(name):
+    try:
+        return importlib.util.find_spec(name) is not None
+    except ModuleNotFoundError:
+        return False
+
+
+def missing(reason):
+    """CI installs what these tests need, so there a skip would hide a broken environment."""
+    (pytest.fail if os.environ.get("JAX_FUSED_TEST_REQUIRE") == "1" else pytest.skip)(reason)
+
+
+@pytest.fixture
+def fresh_warnings():
+    """Lets the warnings that a process gives once be given again."""
+    warn_once.cache_clear()
+    yield
+    warn_once.cache_clear()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -84,15 +111,15 @@ def lower_for(monkeypatch):
         device = SimpleNamespace(
             compute_capability=capability, device_kind="Test GPU", core_count=132
         )
-        monkeypatch.setattr(_primitive, "_cuda_devices", lambda context: [device])
+        monkeypatch.setattr(target, "_cuda_devices", lambda context: [device])
 
-    if reason := _native.why_unusable(None) or _native.why_not_hopper([]):
+    if reason := extension.why_unusable(None) or extension.why_not_hopper([]):
         pytest.skip(reason)
     monkeypatch.delenv(target.SWITCH, raising=False)
-    monkeypatch.setattr(_native._extension, "architectures", "80-real,90-real,90-virtual")
-    _native.warn_once.cache_clear()
+    monkeypatch.setattr(extension._extension, "architectures", "80-real,90-real,90-virtual")
+    warn_once.cache_clear()
     yield choose
-    _native.warn_once.cache_clear()
+    warn_once.cache_clear()
 
 
 @pytest.fixture
@@ -103,7 +130,7 @@ def hopper(lower_for):
 @pytest.fixture
 def check_fused():
     """Checks a problem. Where the kernels can run, leaving them is an error too."""
-    can_run = jax.default_backend() == "gpu" and not _native.why_any_unusable(jax.devices())
+    can_run = jax.default_backend() == "gpu" and not extension.why_any_unusable(jax.devices())
 
     def check(problem):
         print(problem)  # Pytest shows it on failure.

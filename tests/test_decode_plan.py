@@ -6,8 +6,8 @@ import pytest
 
 from jax_fused._attention import decode_plan
 from jax_fused._attention.plan import Sizes
-from jax_fused._attention.target import Target
-from jax_fused._logits import Window
+from jax_fused._core.logits import Window
+from jax_fused._core.target import Target
 
 SIZES = [
     Sizes(batch, queries, keys, *heads, head_size, 0, entry_bytes)
@@ -21,7 +21,13 @@ SIZES = [
 ]
 
 pytestmark = pytest.mark.parametrize(
-    "target", [Target(20, False), Target(108, False), Target(132, True)], ids=str
+    "target",
+    [
+        Target(multiprocessors=20, why_not_hopper="no"),
+        Target(multiprocessors=108, why_not_hopper="no"),
+        Target(multiprocessors=132),
+    ],
+    ids=str,
 )
 each_kind = pytest.mark.parametrize("is_ragged", [False, True], ids=["full", "ragged"])
 

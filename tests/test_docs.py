@@ -13,7 +13,7 @@ from support import oracle
 from support.arrays import Random
 
 import jax_fused
-from jax_fused import _native
+from jax_fused._core import extension
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.stem: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
@@ -118,7 +118,7 @@ def test_every_handler_is_listed():
     listed = set(re.findall(r"`(jax_fused_\w+)`", prose(PAGES["attention"])))
     built = {check.is_custom_call() for check in jax_fused.export_checks()}
     assert built <= listed
-    assert built == listed or _native.why_not_hopper([])
+    assert built == listed or extension.why_not_hopper([])
 
 
 def test_the_api_page_has_every_name():

@@ -1,11 +1,11 @@
 """examples/train_lm.py, at a size that trains in seconds."""
 
-import importlib.util
 import re
 from pathlib import Path
 
 import jax
 import pytest
+from support.examples import load_example
 
 TINY = ["--steps=30", "--batch-size=4", "--length=16", "--layers=1", "--heads=2", "--width=16"]
 ONE_DEVICE = ["--data-shards=1", "--sequence-shards=1"]
@@ -13,11 +13,7 @@ ONE_DEVICE = ["--data-shards=1", "--sequence-shards=1"]
 
 @pytest.fixture(scope="module")
 def train_lm():
-    path = Path(__file__).parents[1] / "examples" / "train_lm.py"
-    spec = importlib.util.spec_from_file_location("train_lm", path)
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+    return load_example("train_lm")
 
 
 @pytest.fixture(autouse=True)
@@ -42,7 +38,7 @@ def test_loss_falls_and_follows_flax(train_lm, capsys, dtype, tolerance):
 
 def test_data_and_sequence_shards_train_as_one_device_does(train_lm, capsys):
     with jax.default_device(jax.devices("cpu")[0]):
-        train_lm.main([*TINY, "--sequence-shards=2"])
+        train_lm.main([*TINY, "--data-shards=2", "--sequence-shards=2"])
         sharded = capsys.readouterr().out
         train_lm.main([*TINY, *ONE_DEVICE])
     assert "devices: 4 (cpu), as 2 data x 2 sequence shards" in sharded

@@ -12,7 +12,7 @@ from support.arrays import FUSED_TYPES, HALF_TYPES
 from support.lowering import handlers, lowered_text
 
 import jax_fused
-from jax_fused import _native
+from jax_fused._core import extension
 
 pytestmark = pytest.mark.usefixtures("hopper")
 
@@ -79,7 +79,7 @@ def test_a_card_before_ampere_is_refused(lower_for):
 
 def test_a_build_without_the_hopper_kernel_takes_the_portable_one(monkeypatch):
     built = dict.fromkeys(f"jax_fused_{name}" for name in PORTABLE)
-    monkeypatch.setattr(_native._extension, "handlers", lambda: built)
+    monkeypatch.setattr(extension._extension, "handlers", lambda: built)
     assert training("bfloat16") == PORTABLE
 
 

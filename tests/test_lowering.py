@@ -11,7 +11,7 @@ from support.problem import Mapped, with_gradients
 from support.samples import each_block, each_sample
 
 import jax_fused
-from jax_fused import _native
+from jax_fused._core.warn import warn_once
 
 pytestmark = pytest.mark.extension
 
@@ -123,14 +123,14 @@ def test_the_gradient_of_value_alone_needs_no_softmax_backward():
 
 @each_block
 def test_building_blocks_do_not_warn(sample, recwarn):
-    _native.warn_once.cache_clear()
+    warn_once.cache_clear()
     problem = sample()
     lowered_text(problem.call, problem.arrays)
     assert not recwarn.list
 
 
 def test_leaving_the_fused_kernel_warns_once_and_only_for_a_gpu(recwarn):
-    _native.warn_once.cache_clear()
+    warn_once.cache_clear()
     problem = samples.attention()
     lowered_text(problem.call, problem.arrays, platform="cpu")
     assert not recwarn.list

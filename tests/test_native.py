@@ -10,10 +10,11 @@ import pytest
 from support import samples
 from support.lowering import launches
 
-from jax_fused import _native, _primitive
+from jax_fused._core import extension, target
+from jax_fused._core.warn import warn_once
 
 
-def extension(architectures="80-real,90", driver=13000, jaxlib_version="0.10.2"):
+def stand_in(architectures="80-real,90", driver=13000, jaxlib_version="0.10.2"):
     return SimpleNamespace(
         architectures=architectures,
         jaxlib_version=jaxlib_version,
@@ -30,12 +31,12 @@ def gpu(capability="9.0"):
 @pytest.fixture
 def pretend(monkeypatch):
     def install(built, device):
-        monkeypatch.setattr(_native, "_extension", built)
-        monkeypatch.setattr(_primitive, "_cuda_devices", lambda context: [device])
+        monkeypatch.setattr(extension, "_extension", built)
+        monkeypatch.setattr(target, "_cuda_devices", lambda context: [device])
 
-    _native.warn_once.cache_clear()
+    warn_once.cache_clear()
     yield install
-    _native.warn_once.cache_clear()
+    warn_once.cache_clear()
 
 
 @pytest.mark.parametrize(
@@ -54,12 +55,12 @@ def pretend(monkeypatch):
     ],
 )
 def test_which_builds_serve_which_gpus(pretend, architectures, capability, usable):
-    pretend(extension(architectures), gpu(capability))
-    assert (_native.why_unusable(gpu(capability)) is None) == usable
+    pretend(stand_in(architectures), gpu(capability))
+    assert (extension.why_unusable(gpu(capability)) is None) == usable
 
 
 def test_a_machine_with_no_driver_can_still_lower_for_a_gpu(pretend):
-    pretend(extension(driver=0), gpu())
+    pretend(stand_in(driver=0), gpu())
     problem = samples.pad()
     assert launches(problem.call, problem.arrays)
 
@@ -69,10 +70,10 @@ def test_a_machine_with_no_driver_can_still_lower_for_a_gpu(pretend):
     [
         (ModuleNotFoundError(), gpu(), ["no CUDA extension", "reinstall"]),
         (ImportError("undefined symbol"), gpu(), ["undefined symbol", "reinstall"]),
-        (extension(), gpu("7.5"), ["Test GPU", "sm_75", "sm_80 or newer"]),
-        (extension("80-real"), gpu(), ["sm_90", "rebuild", "=90"]),
-        (extension(driver=12080), gpu(), ["CUDA 12.8", "CUDA 13", "upgrade the driver"]),
-        (extension(jaxlib_version="99.0.0"), gpu(), ["jaxlib 99.0.0", "pip install"]),
+        (stand_in(), gpu("7.5"), ["Test GPU", "sm_75", "sm_80 or newer"]),
+        (stand_in("80-real"), gpu(), ["sm_90", "rebuild", "=90"]),
+        (stand_in(driver=12080), gpu(), ["CUDA 12.8", "CUDA 13", "upgrade the driver"]),
+        (stand_in(jaxlib_version="99.0.0"), gpu(), ["jaxlib 99.0.0", "pip install"]),
     ],
     ids=["no-extension", "broken", "old-gpu", "other-gpu", "old-driver", "old-jaxlib"],
 )
@@ -92,10 +93,10 @@ def test_one_warning_and_right_results(pretend, recwarn, built, device, fragment
 
 
 def test_build_info(pretend):
-    pretend(extension(), gpu())
-    assert _native.build_info() == _native.BuildInfo(("80-real", "90"), "0.10.2", "13.0")
+    pretend(stand_in(), gpu())
+    assert extension.build_info() == extension.BuildInfo(("80-real", "90"), "0.10.2", "13.0")
     pretend(ModuleNotFoundError(), gpu())
-    assert _native.build_info() is None
+    assert extension.build_info() is None
 
 
 def stderr_of_importing_with(stand_in):

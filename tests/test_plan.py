@@ -6,8 +6,8 @@ import math
 import pytest
 
 from jax_fused._attention import plan
-from jax_fused._attention.target import Target
-from jax_fused._logits import Window
+from jax_fused._core.logits import Window
+from jax_fused._core.target import Target
 
 WINDOWS = [Window(), Window(None, 0), Window(512, 0), Window(0, 0)]
 SIZES = [
@@ -64,7 +64,14 @@ def test_the_workspace_has_a_slot_for_each_packed_tile(sequences, runs_hopper):
 
 
 @pytest.mark.parametrize(
-    "target", [Target(16, False), Target(108, False), Target(114), Target(132)], ids=str
+    "target",
+    [
+        Target(multiprocessors=16, why_not_hopper="no"),
+        Target(multiprocessors=108, why_not_hopper="no"),
+        Target(multiprocessors=114),
+        Target(multiprocessors=132),
+    ],
+    ids=str,
 )
 @pytest.mark.parametrize("window", WINDOWS, ids=str)
 def test_chunks_are_valid_and_only_for_scarce_key_tiles(window, target):
@@ -92,8 +99,16 @@ def test_chunks_are_valid_and_only_for_scarce_key_tiles(window, target):
 def test_chunks_fill_a_gpu_that_key_tiles_would_leave_idle(sizes, window, runs_hopper):
     tiles = key_tiles(sizes, runs_hopper)
     assert tiles <= 16
-    assert plan.choose_chunks(sizes, window, Target(132, runs_hopper)).parts * tiles >= 100
+    assert (
+        plan.choose_chunks(
+            sizes, window, Target(multiprocessors=132, why_not_hopper=None if runs_hopper else "no")
+        ).parts
+        * tiles
+        >= 100
+    )
 
 
 def test_one_full_wave_of_equal_tiles_is_not_split():
-    assert plan.choose_chunks(plan.Sizes(33, 4096, 512, 8, 1, 128), Window(), Target(132)) == (1, 1)
+    assert plan.choose_chunks(
+        plan.Sizes(33, 4096, 512, 8, 1, 128), Window(), Target(multiprocessors=132)
+    ) == (1, 1)

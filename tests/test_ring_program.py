@@ -16,7 +16,7 @@ from support.ring import LAYOUTS, cpu_mesh, full_problem, on_each_device, plain_
 
 from jax_fused._attention.ring import blocks
 from jax_fused._attention.ring.schedule import Ring
-from jax_fused._logits import Window
+from jax_fused._core.logits import Window
 
 each_layout = pytest.mark.parametrize("layout", LAYOUTS)
 

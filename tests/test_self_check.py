@@ -12,7 +12,8 @@ from support.lowering import handlers
 
 import jax_fused
 from jax_fused import __main__ as self_check
-from jax_fused import _native, reference
+from jax_fused import reference
+from jax_fused._core import extension
 
 
 @pytest.fixture
@@ -45,7 +46,7 @@ def test_runs_every_kernel_on_a_gpu(capsys):
 @pytest.mark.extension
 def test_lists_the_architectures_built(only_padding, capsys):
     self_check.main([])
-    assert ", ".join(_native.build_info().architectures) in capsys.readouterr().out
+    assert ", ".join(extension.build_info().architectures) in capsys.readouterr().out
 
 
 def wrong_entry(x, size):
@@ -85,7 +86,7 @@ def test_names_a_checkout_that_hides_the_installed_extension(tmp_path, monkeypat
     (tmp_path / "jax_fused").mkdir()
     (tmp_path / "jax_fused" / "_ffi.abi3.so").touch()
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(_native, "build_info", lambda: None)
+    monkeypatch.setattr(extension, "build_info", lambda: None)
     reason = self_check.explain_absence(jax.devices("cpu")[0])[0]
     assert f"hides the installed package in {tmp_path}" in reason
 
@@ -99,7 +100,7 @@ def pretend(monkeypatch):
     def install(ran, why_not_hopper=None, switch=""):
         kernels = {f"jax_fused_{name}" for name in ran}
         monkeypatch.setattr(self_check, "check_device", lambda device: (0, kernels))
-        monkeypatch.setattr(_native, "why_not_hopper", lambda devices: why_not_hopper)
+        monkeypatch.setattr(extension, "why_not_hopper", lambda devices: why_not_hopper)
         monkeypatch.setenv("JAX_FUSED_KERNEL", switch)
 
     return install
@@ -147,5 +148,5 @@ def test_the_checks_reach_every_handler(capability, lower_for):
 
         for dtype in check.dtypes:
             launched.update(handlers(run, *(jax.ShapeDtypeStruct(x, dtype) for x in check.shapes)))
-    built = {name.removeprefix("jax_fused_") for name in _native._extension.handlers()}
+    built = {name.removeprefix("jax_fused_") for name in extension._extension.handlers()}
     assert launched == (built if capability == "9.0" else built - HOPPER)

@@ -1,42 +1,26 @@
 """Values, gradients and collectives on a 2 x 2 mesh, of CPU devices unless there are four GPUs."""
 
-import math
+import os
 import re
+import subprocess
+import sys
 
 import jax
 import numpy as np
 import pytest
-from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from support import samples
+from support.arrays import Random
 from support.lowering import launches
+from support.meshes import AUTO, EXPLICIT, make_mesh, place, specs_of
 from support.problem import Mapped, with_gradients
 from support.samples import each_block, each_sample
+from support.strategies import attention_problem
 
-each_mode = pytest.mark.parametrize(
-    "mode", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"]
-)
+import jax_fused
 
-
-def make_mesh(mode, shape=(2, 2)):
-    count = math.prod(shape)
-    devices = jax.devices() if jax.device_count() >= count else jax.devices("cpu")
-    return Mesh(np.reshape(devices[:count], shape), ("b", "n"), axis_types=(mode, mode))
-
-
-def specs_of(problem, mesh_axes="bn", **overrides):
-    """Shards the batch and the heads, and returns the specs of the arguments and the output."""
-    axes = samples.AXES[problem.name] | overrides
-
-    def spec(labels):
-        return P(*(label if label in mesh_axes else None for label in labels))
-
-    arguments = {name: jax.tree.map(spec, axes.get(name, "")) for name in problem.arrays}
-    return arguments, jax.tree.map(spec, axes["output"])
-
-
-def place(tree, specs, mesh):
-    return jax.device_put(tree, jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs))
+each_mode = pytest.mark.parametrize("mode", [AUTO, EXPLICIT], ids=["auto", "explicit"])
 
 
 def check_on_mesh(problem, mesh, specs, function=None):
@@ -78,12 +62,145 @@ def test_shard_map(check_vma, sample):
     check_stays_sharded(problem, make_mesh(AxisType.Auto), specs, function)
 
 
-@pytest.mark.parametrize("sample", [samples.softmax, samples.split_k, samples.dense_attention])
+@pytest.mark.parametrize("sample", [samples.softmax, samples.split_k, samples.fused_options])
 @each_mode
 def test_partially_manual_shard_map(mode, sample):
     problem = sample()
     function = shard_mapped(problem, specs_of(problem, "b"), axis_names={"b"})
-    check_on_mesh(problem, make_mesh(mode), specs_of(problem), function)
+    check_stays_sharded(problem, make_mesh(mode), specs_of(problem), function)
+
+
+@pytest.mark.parametrize("names", [("p", "b", "n"), ("n", "p", "b")], ids="".join)
+@pytest.mark.parametrize("key_heads", [1, 2])
+def test_gradients_are_summed_over_one_of_two_axes_that_shard_map_leaves(key_heads, names):
+    inner = samples.fused_options().replace(
+        **{
+            name: samples.fused_options().arrays[name][:, :, :key_heads]
+            for name in ("key", "value")
+        }
+    )
+    heads = ("query", "key", "value")
+    problem = Mapped(inner, dict.fromkeys(heads, 0), size=2)
+    arguments, outputs = specs_of(inner, key="b...", value="b...")
+    arguments |= {name: P("p", *arguments[name]) for name in heads}
+    outputs = jax.tree.map(lambda spec: P("p", *spec), outputs)
+
+    def on_one_stage(arrays):
+        own = arrays | {name: arrays[name][0] for name in heads}
+        return jax.tree.map(lambda x: x[None], inner.call(own))
+
+    manual = dict.fromkeys(problem.arrays, P()) | dict.fromkeys(heads, P("p"))
+    function = jax.shard_map(on_one_stage, in_specs=(manual,), out_specs=P("p"), axis_names={"p"})
+    check_on_mesh(problem, make_mesh(AUTO, (2, 2, 2), names), (arguments, outputs), function)
+
+
+@each_sample
+@pytest.mark.parametrize("modes", [(EXPLICIT, AUTO), (AUTO, EXPLICIT)], ids=["batch", "heads"])
+def test_a_mesh_with_one_explicit_axis(modes, sample):
+    problem = sample()
+    check_stays_sharded(problem, make_mesh(modes), specs_of(problem))
+
+
+def test_devices_that_hold_copies_are_not_summed():
+    problem = samples.fused_options()
+    check_stays_sharded(problem, make_mesh(AUTO, (2, 2, 2), ("b", "idle", "n")), specs_of(problem))
+
+
+def split_queries(problem):
+    """The specs with the queries, where the samples have their heads, on the mesh's second axis."""
+    rows = dict.fromkeys(["key", "value"], "b...") | dict.fromkeys(["alibi_slopes", "sinks"], "")
+    return specs_of(problem, **rows, query="bn..", bias="..n.", output=("bn..", "bn."))
+
+
+@pytest.mark.parametrize("with_mask", [False, True], ids=["", "mask"])
+def test_queries_stay_split_along_the_sequence(with_mask):
+    random = Random()
+    problem = attention_problem(
+        random,
+        (2, 256, 2, 8),
+        (2, 200, 1, 8),
+        "bfloat16",
+        bias=random.normal((1, 2, 256, 200)),
+        mask=random.mask((2, 1, 256, 200)) if with_mask else None,
+        local_window_size=(70, 9),
+        query_offset=np.int32([-20, 3]),
+        query_seq_lengths=np.int32([100, 250]),
+        alibi_slopes=random.uniform(2, 0, 0.1),
+        sinks=random.normal(2),
+        return_residual=True,
+    )
+    check_stays_sharded(problem, make_mesh(AUTO), split_queries(problem))
+
+
+@each_mode
+@pytest.mark.usefixtures("fresh_warnings")
+@pytest.mark.parametrize(
+    ("sample", "axes", "argument"),
+    [
+        (samples.dense_attention, {"key": "bn.."}, "key"),
+        (samples.softmax, {"scores": "b..n"}, "scores"),
+        (samples.packed, {"cu_seqlens": "b"}, "cu_seqlens"),
+        (samples.dkv_chunks, {"dkv_chunks": ".b.n."}, "dkv_chunks"),
+        (samples.paged, {"value_pages": "b.n."}, "value_pages"),
+    ],
+    ids=["keys", "softmax", "offsets", "chunks", "pages"],
+)
+def test_a_gather_is_named(sample, axes, argument, mode):
+    problem = sample()
+    if sample is samples.paged:
+        pools = {
+            name: np.resize(x, (8, *x.shape[1:]))
+            for name, x in problem.arrays.items()
+            if "pages" in name
+        }
+        problem = problem.replace(**pools)
+    with pytest.warns(UserWarning, match=f"jax_fused: {argument} is split between devices"):
+        check_on_mesh(problem, make_mesh(mode), specs_of(problem, **axes))
+
+
+@each_mode
+def test_tokens_are_appended_to_a_pool_that_is_split_by_pages(mode):
+    problem = samples.append()
+    problem = problem.replace(pages=np.resize(problem.arrays["pages"], (8, 5, 2, 8)))
+    check_on_mesh(problem, make_mesh(mode), specs_of(problem, pages="b.n.", output="b.n."))
+
+
+def test_an_abstract_mesh_can_be_lowered_for():
+    mesh = jax.sharding.AbstractMesh((2, 2), ("b", "n"))
+    x = jax.ShapeDtypeStruct((2, 8, 4, 8), "bfloat16", sharding=NamedSharding(mesh, P("b")))
+    lowered = (
+        jax.jit(jax_fused.dot_product_attention).trace(x, x, x).lower(lowering_platforms=("cpu",))
+    )
+    assert lowered.out_info.shape == x.shape
+
+
+CACHED = """
+import sys, jax, jax_fused, numpy as np
+jax.config.update("jax_num_cpu_devices", 2)
+jax.config.update("jax_compilation_cache_dir", sys.argv[1])
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+jax.config.update("jax_remove_custom_partitioning_ptr_from_cache_key", sys.argv[2] == "True")
+mesh = jax.sharding.Mesh(jax.devices(), ("b",))
+x = np.arange(8, dtype="float32").reshape(2, 4, 1, 1)
+x = jax.device_put(x, jax.NamedSharding(mesh, jax.P("b")))
+for window in (0, 1):
+    def attend(x):
+        return jax_fused.dot_product_attention(0 * x, x, x, local_window_size=window)
+    print(np.asarray(jax.jit(attend)(x)).flat[0])
+"""
+
+
+def test_the_compilation_cache_tells_options_apart_and_serves_a_second_process(tmp_path):
+    def run(flag):
+        command = [sys.executable, "-c", CACHED, str(tmp_path), str(flag)]
+        output = subprocess.check_output(command, env=os.environ | {"JAX_PLATFORMS": "cpu"})
+        assert list(map(float, output.split())) == [0, 0.5]
+        return sorted(tmp_path.glob("jit_attend*-cache"))
+
+    first = run(False)
+    assert len(first) == 2
+    assert run(False) == first
+    run(True)
 
 
 @each_mode

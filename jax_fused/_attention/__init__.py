@@ -5,9 +5,9 @@ from typing import Any, Literal
 import jax
 from jax.typing import ArrayLike
 
-from jax_fused import _checks
 from jax_fused._attention import packing, paths, problem
-from jax_fused._logits import WindowSize
+from jax_fused._core import checks
+from jax_fused._core.logits import WindowSize
 
 
 def dot_product_attention(
@@ -45,7 +45,7 @@ def dot_product_attention(
       query: `[*B, T, N, H]`, in float16, bfloat16, float32 or float64.
       key: `[*B, S, K, H]`. Query head `n` uses key head `n // (N // K)`.
       value: `[*B, S, K, Hv]`.
-      bias: floating, broadcast to `[*B, N, T, S]`. -1e30 or less hides a key.
+      bias: floating or integer, broadcast to `[*B, N, T, S]`. -1e30 or less hides a key.
       mask: of any dtype, broadcast to `[*B, N, T, S]`. Zero hides a key.
       scale: a number, traced or not; by default `H ** -0.5`.
       is_causal: hides the keys after `p`.
@@ -73,7 +73,7 @@ def dot_product_attention(
       The output `[*B, T, N, Hv]`. With `return_residual`, a pair of that and the differentiable
       log-sum-exp `[*B, T, N]`, in float32 (float64 for float64).
     """
-    return_residual = _checks.flag("return_residual", return_residual)
+    return_residual = checks.flag("return_residual", return_residual)
     options, x = problem.check(
         query,
         key,
@@ -138,8 +138,8 @@ def packed_attention(
       The output `[total, N, Hv]`. With `return_residual`, a pair of that and the log-sum-exp
       `[total, N]`.
     """
-    return_residual = _checks.flag("return_residual", return_residual)
-    if (shape := _checks.array("query", query).shape)[3:]:
+    return_residual = checks.flag("return_residual", return_residual)
+    if (shape := checks.array("query", query).shape)[3:]:
         raise ValueError(f"query must have shape [total, N, H], got {shape}")
     options, x = problem.check(
         query,

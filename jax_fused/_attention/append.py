@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jax_fused import _checks, _logits
 from jax_fused._attention import page_table
+from jax_fused._core import checks, logits
 
 
 def append_pages(
@@ -35,20 +35,20 @@ def append_pages(
     Returns:
       The updated pages.
     """
-    new = _checks.main_array("new", new, "[*B, T, K, H]", rank=3)
+    new = checks.main_array("new", new, "[*B, T, K, H]", rank=3)
     pages = page_table.check_pages("pages", pages, "new", new)
     if new.shape[-2:] != pages.shape[-2:]:
         raise ValueError(
             f"new must be [*B, T, K, H] with the K and H of pages {pages.shape}, got {new.shape}"
         )
-    table = page_table.check(block_tables, seq_lengths, query_seq_lengths, pages, new)
-    if not (table.capacity and new.size):
+    table = page_table.check(block_tables, seq_lengths, query_seq_lengths, pages, new, reach=0)
+    if table.capacity == 0 or new.size == 0:
         return pages
 
     count, page_size = pages.shape[:2]
     tokens = new.shape[-3]
     new_lengths: Any = tokens if table.new_lengths is None else table.new_lengths[..., None]
-    token = _logits.indices(tokens, -1, table.ids.ndim)
+    token = logits.indices(tokens, -1, table.ids.ndim)
     position = table.lengths[..., None] - new_lengths + token
     page = jnp.take_along_axis(table.ids, position // page_size, -1, mode="clip")
     is_live = (token < new_lengths) & (position >= 0) & (position < table.capacity) & (page >= 0)

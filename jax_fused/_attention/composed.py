@@ -1,16 +1,17 @@
 """Attention as two XLA products around a softmax, with the weights in memory."""
 
+import functools
 import math
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 
-from jax_fused import _checks, _logits
 from jax_fused._attention import dropout, packing
 from jax_fused._attention.problem import Options
-from jax_fused._primitive import Arrays, present
-from jax_fused._softmax import Softmax
+from jax_fused._core import checks, logits
+from jax_fused._core.primitive import Arrays, present
+from jax_fused._ops.softmax import Softmax
 
 
 def plain(options: Options, x: Arrays) -> Arrays:
@@ -34,9 +35,17 @@ def _attend(options: Options, x: Arrays, softmax: Callable[[Arrays], Arrays]) ->
     group = (key_heads, heads // max(key_heads, 1))
 
     def product(equation: str, *arrays: jax.Array) -> jax.Array:
-        compute = _checks.compute_dtype(query.dtype)
-        return jnp.einsum(
-            equation, *arrays, precision=options.precision, preferred_element_type=compute
+        compute = checks.compute_dtype(query.dtype)
+        einsum = functools.partial(
+            jnp.einsum, equation, precision=options.precision, preferred_element_type=compute
+        )
+        if query.dtype == compute:
+            return einsum(*arrays)
+        # XLA's CPU back end lacks half-precision products with float32 sums for some layouts.
+        return jax.lax.platform_dependent(
+            *arrays,
+            cpu=lambda *halves: einsum(*(a.astype(compute) for a in halves)),
+            default=einsum,
         )
 
     scores = _merge(product("...tkgh,...skh->...kgts", _split(query, -2, group), key), -4)
@@ -46,7 +55,7 @@ def _attend(options: Options, x: Arrays, softmax: Callable[[Arrays], Arrays]) ->
         scale = jnp.full((1,) * scores.ndim, options.soft_cap, scores.dtype)
     positions = None
     if "slopes" in x or not options.window.is_open:
-        positions = x.get("positions", _logits.query_positions(x["offset"], queries))
+        positions = x.get("positions", logits.query_positions(x["offset"], queries))
     out = softmax(
         present(
             scores=scores,
@@ -60,8 +69,8 @@ def _attend(options: Options, x: Arrays, softmax: Callable[[Arrays], Arrays]) ->
     )
     weights, lse = out["weights"], out["lse"]
     if "sinks" in x:
-        pair = jnp.where(_logits.indices(2, -1, lse.ndim) == 0, lse, x["sinks"])
-        shares, lse = _logits.normalise(pair)
+        pair = jnp.where(logits.indices(2, -1, lse.ndim) == 0, lse, x["sinks"])
+        shares, lse = logits.normalise(pair)
         weights *= shares[..., :1]
     dropped = weights
     if options.dropout is not None:
@@ -84,7 +93,7 @@ def _merge(x: jax.Array, axis: int) -> jax.Array:
 
 
 def _below(lengths: jax.Array, size: int, axis: int) -> jax.Array:
-    return _logits.indices(size, axis, lengths.ndim + 3) < lengths[..., None, None, None]
+    return logits.indices(size, axis, lengths.ndim + 3) < lengths[..., None, None, None]
 
 
 def _fill_beyond(rows: jax.Array, lengths: jax.Array | None, fill: float) -> jax.Array:
@@ -107,4 +116,4 @@ def _same_sequence(x: Arrays, queries: int, keys: int) -> jax.Array | None:
         rules.append(
             x["query_segments"][..., None, :, None] == x["key_segments"][..., None, None, :]
         )
-    return _logits.all_of(rules)
+    return logits.all_of(rules)

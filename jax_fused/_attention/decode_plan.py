@@ -1,8 +1,8 @@
 """Decides whether the decode kernel takes a forward pass, and how many ways it splits the keys."""
 
 from jax_fused._attention.plan import Sizes, ceil_div
-from jax_fused._attention.target import Target
-from jax_fused._logits import Window
+from jax_fused._core.logits import Window
+from jax_fused._core.target import Target
 
 MAX_QUERIES = 128
 _TILE_ROWS = 16

@@ -15,8 +15,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_fused import _checks, _logits
-from jax_fused._primitive import Arrays
+from jax_fused._core import checks, logits
+from jax_fused._core.primitive import Arrays
 
 _ROUNDS = 7
 _MULTIPLIERS = np.uint32(0xD2511F53), np.uint32(0xCD9E8D57)
@@ -58,8 +58,8 @@ def check(
 
     Examples and heads are numbered by operands, so that their numbers survive sharding.
     """
-    rate = _checks.number("dropout_rate", rate)
-    broadcast = _checks.flag("broadcast_dropout", broadcast)
+    rate = checks.number("dropout_rate", rate)
+    broadcast = checks.flag("broadcast_dropout", broadcast)
     if not 0 <= rate < 1:
         raise ValueError(f"dropout_rate must lie in [0, 1), got {rate}")
     if rate == 0:
@@ -73,10 +73,10 @@ def check(
         raise ValueError(f"{wanted}, got key data of shape {data.shape}")
     # Keys have one to four words, and jax.random's own bits may depend on the device.
     seed = philox(list(jnp.pad(data, (0, 4 - data.size))), [jnp.uint32(0)] * 2)
-    x = {"seed": _checks.with_rank(jnp.stack(seed[:2]), len(batch) + 1)}
+    x = {"seed": checks.with_rank(jnp.stack(seed[:2]), len(batch) + 1)}
     if not broadcast:
         x["examples"] = jnp.arange(math.prod(batch), dtype=jnp.int32).reshape(batch)
-        x["head_ids"] = _logits.indices(heads, -3, len(batch) + 3)
+        x["head_ids"] = logits.indices(heads, -3, len(batch) + 3)
     return Dropout(max(1, round(256 * (1 - rate)))), x
 
 
@@ -113,9 +113,7 @@ def _dense_kept(x: Arrays, dropout: Dropout, queries: int, keys: int) -> jax.Arr
 
     def place(size: int, first: int) -> _Place:
         sizes = (-(-size // _TILE), 2, 4, 2)
-        tile, half, pair, parity = (
-            _logits.indices(n, first + i, rank) for i, n in enumerate(sizes)
-        )
+        tile, half, pair, parity = (logits.indices(n, first + i, rank) for i, n in enumerate(sizes))
         return _Place(4 * tile + pair, half, parity)
 
     drawn = _kept(x, dropout, place(queries, -8), place(keys, -4))

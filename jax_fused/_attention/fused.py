@@ -3,18 +3,19 @@
 import abc
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from jax_fused import _native
-from jax_fused._attention import composed, handlers, packing, target, tile_map
-from jax_fused._attention.problem import AXES, WHOLE, Options
-from jax_fused._pad import resize_rows
-from jax_fused._primitive import Arrays, Kernel, Op, Shapes, present
+from jax_fused._attention import composed, handlers, packing, tile_map
+from jax_fused._attention.problem import ARGUMENTS, AXES, WHOLE, Options
+from jax_fused._core import checks
+from jax_fused._core.primitive import Arrays, Kernel, Op, Shapes, present
+from jax_fused._core.target import Target
+from jax_fused._ops.pad import resize_rows
 
 MAX_HEAD_SIZE = 256
 MAX_LENGTH = 2**28
@@ -45,8 +46,6 @@ def why_unsuited(options: Options, x: Arrays) -> str | None:
         return f"the fused kernel's float32 products are TF32, and precision is {options.precision}"
     if size > MAX_HEAD_SIZE:
         return f"the fused kernel takes head sizes up to {MAX_HEAD_SIZE}, not {size}"
-    if "query_segments" in x and x["query_segments"].dtype != jnp.int32:
-        return "the fused kernel takes segment_ids of up to 32 bits"
     return None
 
 
@@ -56,7 +55,9 @@ def why_slower(options: Options, x: Arrays) -> str | None:
     is_wide = query.dtype == jnp.float32 and max(query.shape[-1], value.shape[-1]) > 128
     skips_much = options.window.left is not None or "query_starts" in x or "query_segments" in x
     weights = math.prod(query.shape[:-1]) * value.shape[-3]
-    if is_wide and not skips_much and query.shape[-3] >= 128 and weights <= _AFFORDABLE_WEIGHTS:
+    if not is_wide or skips_much or checks.is_symbolic((weights,)):
+        return None
+    if query.shape[-3] >= 128 and weights <= _AFFORDABLE_WEIGHTS:
         return "it is the faster one for float32 heads above 128; implementation='cuda' overrides"
     return None
 
@@ -98,8 +99,8 @@ class FusedKernel(Kernel):
 
     options: Options
     required: bool  # raises, where it would otherwise take the composed path
-    unused: frozenset[str] = frozenset()
-    gpu: target.Target = dataclasses.field(default=target.Target(), kw_only=True)  # set to lower
+    unused: tuple[str, ...] = ()  # sorted, so that its repr is the same in every process
+    gpu: Target = dataclasses.field(default=Target(), kw_only=True)  # set to lower
 
     optional: ClassVar[frozenset[str]]  # the results that can be spared
     whole = WHOLE + "tw"
@@ -118,30 +119,55 @@ class FusedKernel(Kernel):
         return {name: like for name, like in self.all_results(x).items() if name not in self.unused}
 
     def without(self, unused: set[str]) -> Kernel:
-        return dataclasses.replace(self, unused=self.unused | (unused & self.optional))
+        return dataclasses.replace(
+            self, unused=tuple(sorted({*self.unused, *(unused & self.optional)}))
+        )
 
     def plain(self, x: Arrays) -> Arrays:
         return self.through(composed.plain, tile_map.with_mask(x))
 
-    def lower_for_other(self, x: Arrays, platforms: Sequence[str]) -> Arrays:
-        self._refuse_if_required(f"it needs an NVIDIA GPU, not {' or '.join(platforms)}")
-        return self.plain(x)
+    def argument(self, name: str) -> str | None:
+        return ARGUMENTS.get(name)
 
-    def lower_for_cuda(self, x: Arrays, devices: Sequence[jax.Device]) -> Arrays:
-        if reason := _native.why_any_unusable(devices):
-            self._refuse_if_required(reason)
-        elif reason := why_unsuited(self.options, x) or self.why_not_this_shard(x):
+    def granules(self, x: Arrays) -> dict[str, int]:
+        if "query_starts" in x or self.options.dropout:
+            return {}
+        is_tiled = "mask_classes" in x and x["mask_classes"].shape[-2] > 1
+        is_one_tile = "mask_classes" in x and x["query"].shape[-3] <= tile_map.TILE
+        return {"t": tile_map.TILE if is_tiled or is_one_tile else 1}
+
+    def on_shard(self, x: Arrays, parts: Mapping[Hashable, jax.Array]) -> Arrays:
+        if "t" not in parts:
+            return x
+        queries = x["query"].shape[-3]
+        first = parts["t"] * queries
+        x = x | {"offset": x["offset"] + first}
+        if "query_lengths" in x:
+            x["query_lengths"] = jnp.clip(x["query_lengths"] - first, 0, queries)
+        return x
+
+    def check_target(self, x: Arrays, target: Target) -> None:
+        if target.why_no_kernels:
+            self._refuse_if_required(target.why_no_kernels)
+
+    def lower(self, x: Arrays, target: Target) -> Arrays:
+        if not target.why_no_kernels and (
+            reason := why_unsuited(self.options, x)
+            or _why_symbolic(x)
+            or self.why_not_this_shard(x)
+        ):
             self._refuse_if_required(reason)
             return self.through(
                 lambda options, x: composed.with_softmax_kernel(options, x, reason),
                 tile_map.with_mask(x),
             )
-        return Kernel.lower_for_cuda(dataclasses.replace(self, gpu=target.of(devices)), x, devices)
+        return Kernel.lower(dataclasses.replace(self, gpu=target), x, target)
 
     def why_not_this_shard(self, x: Arrays) -> str | None:
         sizes = handlers.sizes_of(x, self.batch(x))
-        longest = max(sizes.queries, sizes.keys, sizes.sequences * tile_map.TILE)
-        if longest > MAX_LENGTH or sizes.batch * sizes.heads * longest > MAX_ROWS:
+        queries = max(sizes.queries, sizes.sequences * tile_map.TILE)
+        rows = sizes.batch * max(sizes.heads * queries, sizes.key_heads * sizes.keys)
+        if max(queries, sizes.keys) > MAX_LENGTH or rows > MAX_ROWS:
             return (
                 "the fused kernel takes lengths up to 2^28, and batch x heads x length up to 2^30"
             )
@@ -150,6 +176,16 @@ class FusedKernel(Kernel):
     def _refuse_if_required(self, reason: str) -> None:
         if self.required:
             raise refusal(reason)
+
+
+def _why_symbolic(x: Arrays) -> str | None:
+    for name, array in x.items():
+        if checks.is_symbolic(array.shape):
+            return (
+                f"the fused kernel needs fixed sizes, and {ARGUMENTS.get(name, name)} has the "
+                f"symbolic shape {array.shape}; export one program for each shape"
+            )
+    return None
 
 
 @dataclasses.dataclass(frozen=True)

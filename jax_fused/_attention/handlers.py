@@ -1,5 +1,6 @@
 """Turns the fused kernels' operands into calls of ffi/handlers/attention.cc."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -7,13 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_fused import _handler
 from jax_fused._attention import decode_plan, plan, tile_map
 from jax_fused._attention.problem import Options
-from jax_fused._attention.target import Target
 from jax_fused._attention.tile_map import TILE
-from jax_fused._pad import ResizeRows
-from jax_fused._primitive import Arrays
+from jax_fused._core import broadcast, custom_call
+from jax_fused._core.primitive import Arrays
+from jax_fused._core.target import Target
+from jax_fused._ops.pad import ResizeRows
 
 Types = dict[str, jax.ShapeDtypeStruct]
 
@@ -47,14 +48,14 @@ def forward(options: Options, x: Arrays, out: Types, target: Target, page_size: 
     sizes = sizes_of(x, batch)
     if page_size:
         sizes = sizes._replace(keys=x["block_tables"].shape[-1] * page_size)
-        target = target._replace(runs_hopper=False)  # its copies can't follow a page table
+        target = dataclasses.replace(target, why_not_hopper="it can't follow a page table")
     splits = None
     if options.dropout is None:
         is_ragged = any(name in x for name in ("key_lengths", "mask_classes", "key_segments"))
         splits = decode_plan.choose_splits(sizes, options.window, target, is_ragged)
     operands = _laid_out(x, batch)
     results = {name: out.get(name) for name in ("output", "lse", "split_lse")}
-    return _handler.call(
+    return custom_call.call(
         "decode" if splits else _family(sizes, target),
         [operands.get(name) for name in _FORWARD_INPUTS],
         results | {"workspace": _floats(decode_plan.workspace_words(sizes, splits or 1))},
@@ -80,7 +81,7 @@ def _launch_backward(options: Options, x: Arrays, out: Types, target: Target) ->
     results = {name: out.get(name) for name in ("d_query", "d_key", "d_value", *_TERMS)}
     if "d_bias" in out:
         results["d_bias"] = jax.eval_shape(
-            lambda like: _handler.indexable(_tiled(like), batch), out["d_bias"]
+            lambda like: broadcast.indexable(_tiled(like), batch), out["d_bias"]
         )
     results["delta"] = _floats(*batch, sizes.queries, sizes.heads) if "d_sinks" in out else None
     results["chunks"] = None
@@ -91,7 +92,7 @@ def _launch_backward(options: Options, x: Arrays, out: Types, target: Target) ->
         partial = _floats(*batch, sizes.keys, chunks.parts, 2, *row)
         results |= {"d_key": wide, "d_value": wide, "chunks": partial}
     operands = _laid_out(x, batch)
-    grads = _handler.call(
+    grads = custom_call.call(
         f"{_family(sizes, target)}_backward",
         [operands.get(name) for name in _BACKWARD_INPUTS],
         results | {"workspace": _floats(plan.workspace_words(sizes))},
@@ -131,20 +132,19 @@ def _laid_out(x: Arrays, batch: tuple[int, ...]) -> Arrays:
         padded = tile_map.in_whole_tiles(x[f"{side}_segments"], 1, "edge")
         ids = padded.reshape(*padded.shape[:-1], -1, TILE)
         x |= {f"{side}_segments": ids, f"{side}_ranges": jnp.stack([ids.min(-1), ids.max(-1)], -1)}
-    return _handler.batch_indexable(x, batch)
+    return broadcast.batch_indexable(x, batch)
 
 
 def _tiled(bias: jax.Array) -> jax.Array:
-    """In whole tiles, so that the kernel checks no index. One row stays one row."""
+    """The kernels read a bias in groups of 16 keys."""
     if bias.shape[-1] == 1:
-        bias = jnp.broadcast_to(bias, (*bias.shape[:-1], TILE))
-    return tile_map.in_whole_tiles(bias, 1 if bias.shape[-2] == 1 else 2, "constant")
+        return jnp.broadcast_to(bias, (*bias.shape[:-1], 16))
+    extra = -bias.shape[-1] % 16
+    return jnp.pad(bias, [(0, 0)] * (bias.ndim - 1) + [(0, extra)]) if extra else bias
 
 
 def _untiled(d_bias: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    queries, keys = shape[-2:]
-    kept = d_bias[..., :queries, : TILE if keys == 1 else keys]
-    return _handler.summed_to(kept, shape)
+    return broadcast.summed_to(d_bias if shape[-1] == 1 else d_bias[..., : shape[-1]], shape)
 
 
 def _d_sinks(sinks: jax.Array, lse: jax.Array, delta: jax.Array) -> jax.Array:

@@ -5,8 +5,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_fused import _checks, _logits
-from jax_fused._primitive import Arrays
+from jax_fused._core import checks, logits
+from jax_fused._core.primitive import Arrays
 
 
 def check(cu_seqlens: Any, cu_seqlens_kv: Any, x: Arrays) -> Arrays:
@@ -25,13 +25,13 @@ def check(cu_seqlens: Any, cu_seqlens_kv: Any, x: Arrays) -> Arrays:
 
 
 def _starts(name: str, offsets: Any, total: int) -> jax.Array:
-    checked = _checks.offsets(name, offsets, total)
-    later = jnp.where(_logits.indices(checked.size, 0, 1) == 0, 0, checked)
+    checked = checks.offsets(name, offsets, total)
+    later = jnp.where(logits.indices(checked.size, 0, 1) == 0, 0, checked)
     return jnp.pad(jax.lax.cummax(later), (0, 1), constant_values=total)
 
 
 def _sequence_of_each(starts: jax.Array, rows: int) -> jax.Array:
-    row = _logits.indices(rows, -2, starts.ndim + 1)
+    row = logits.indices(rows, -2, starts.ndim + 1)
     return (starts[..., None, 1:-1] <= row).sum(-1, jnp.int32)
 
 
@@ -48,11 +48,11 @@ def as_segments(x: Arrays) -> Arrays:
         sequence = _sequence_of_each(starts, rows)
         more[f"{side}_segments"] = sequence
         more[f"{side}_lengths"] = starts[..., -2]
-        more[f"{side}_places"] = _logits.indices(rows, -1, starts.ndim) - jnp.take_along_axis(
+        more[f"{side}_places"] = logits.indices(rows, -1, starts.ndim) - jnp.take_along_axis(
             starts, sequence, -1
         )
     # A sequence's last query stands at its last key.
     shifts = (x["key_starts"] - x["query_starts"])[..., 1:]
     shift = jnp.take_along_axis(shifts, more["query_segments"], -1)
-    positions = shift + _logits.indices(shift.shape[-1], -1, shift.ndim)
+    positions = shift + logits.indices(shift.shape[-1], -1, shift.ndim)
     return x | more | {"positions": positions[..., None, :, None]}

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_fused import _checks, _logits
+from jax_fused._core import checks, logits, sharding
 
 
 class PageTable(NamedTuple):
@@ -20,7 +20,7 @@ class PageTable(NamedTuple):
 
 def check_pages(name: str, pages: Any, rows_name: str, rows: jax.Array) -> jax.Array:
     axes = "[pages, page_size, K, H]"
-    x = _checks.main_array(name, pages, axes, rank=4)
+    x = checks.main_array(name, pages, axes, rank=4)
     if x.ndim != 4:
         raise ValueError(f"{name} must have shape {axes}, got {x.shape}")
     if x.dtype != rows.dtype:
@@ -29,34 +29,49 @@ def check_pages(name: str, pages: Any, rows_name: str, rows: jax.Array) -> jax.A
 
 
 def check(
-    block_tables: Any, seq_lengths: Any, query_seq_lengths: Any, pages: jax.Array, rows: jax.Array
+    block_tables: Any,
+    seq_lengths: Any,
+    query_seq_lengths: Any,
+    pages: jax.Array,
+    rows: jax.Array,
+    reach: int | None,
 ) -> PageTable:
-    """`rows` is `[*B, T, heads, H]`: the queries, or the new keys or values."""
+    """`rows` is `[*B, T, heads, H]`: the queries, or the new keys or values.
+
+    The call uses the pages of the new tokens and of the `reach` tokens before them, or of all.
+    """
     batch, (count, page_size) = rows.shape[:-3], pages.shape[:2]
-    ids = _checks.integers("block_tables", block_tables)
+    ids = checks.integers("block_tables", block_tables)
     if ids.ndim == 0 or ids.shape[:-1] != batch:
         raise ValueError(
             f"block_tables must be [*B, max_pages] with *B = {batch}, got shape {ids.shape}"
         )
     if count == 0:
         ids = ids[..., :0]  # there is no page to clamp an id to
-    capacity = min(ids.shape[-1] * page_size, _logits.MAX_OFFSET)
+    capacity = jax.core.min_dim(ids.shape[-1] * page_size, logits.MAX_OFFSET)
 
-    limit = capacity if _checks.on_host(seq_lengths) else _checks.INT32_MAX
+    limit = capacity if checks.on_host(seq_lengths) else checks.INT32_MAX
     lengths = _lengths("seq_lengths", seq_lengths, batch, limit)
     new_lengths = None
     if query_seq_lengths is not None:
         new_lengths = _lengths("query_seq_lengths", query_seq_lengths, batch, rows.shape[-3])
-        if _checks.on_host((seq_lengths, query_seq_lengths)):
+        if checks.on_host((seq_lengths, query_seq_lengths)):
             _check_counted(*np.broadcast_arrays(seq_lengths, query_seq_lengths))
-    if _checks.on_host((ids, seq_lengths)):
-        in_use = np.arange(ids.shape[-1]) * page_size < np.asarray(seq_lengths)[..., None]
-        _checks.within("block_tables", ids[np.broadcast_to(in_use, ids.shape)], 0, count - 1)
-    return PageTable(_as_int32(ids), lengths, new_lengths, capacity)
+    if checks.on_host((ids, seq_lengths, query_seq_lengths)):
+        ends = np.asarray(seq_lengths, np.int64)[..., None]
+        new = np.asarray(rows.shape[-3] if new_lengths is None else query_seq_lengths, np.int64)[
+            ..., None
+        ]
+        starts = 0 if reach is None else ends - new - reach
+        firsts = np.arange(ids.shape[-1]) * page_size
+        in_use = (new > 0) & (firsts < ends) & (firsts + page_size > starts)
+        checks.within("block_tables", ids[np.broadcast_to(in_use, ids.shape)], 0, count - 1)
+    ids = sharding.gathered("block_tables", _as_int32(ids), [ids.ndim - 1])
+    return PageTable(ids, lengths, new_lengths, capacity)
 
 
 def _lengths(name: str, lengths: Any, batch: tuple[int, ...], limit: int) -> jax.Array:
-    return _checks.broadcastable(name, _checks.within(name, lengths, 0, limit), batch, "[*B]")
+    return checks.broadcastable(name, checks.within(name, lengths, 0, limit), batch, "[*B]")
 
 
 def _check_counted(lengths: np.ndarray, new_lengths: np.ndarray) -> None:
@@ -71,5 +86,5 @@ def _as_int32(ids: Any) -> jax.Array:
     """Saturating, as an id that wrapped around could name a real page."""
     if ids.dtype != jnp.int32:
         limits = jnp.iinfo(ids.dtype)
-        ids = ids.clip(max(-1, limits.min), min(_checks.INT32_MAX, limits.max)).astype(jnp.int32)
+        ids = ids.clip(max(-1, limits.min), min(checks.INT32_MAX, limits.max)).astype(jnp.int32)
     return jnp.asarray(ids)

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
-from jax_fused import _checks, _sharding
 from jax_fused._attention import fused, handlers, page_table, paths, problem
 from jax_fused._attention.problem import Options
-from jax_fused._logits import WindowSize
-from jax_fused._pad import resize_rows
-from jax_fused._primitive import Arrays, Shapes, present
+from jax_fused._core import checks, logits, sharding
+from jax_fused._core.logits import WindowSize
+from jax_fused._core.primitive import Arrays, Shapes, present
+from jax_fused._ops.pad import resize_rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +32,9 @@ class PagedAttention(fused.FusedKernel, name="paged_attention"):
     def axes(self, name: str) -> str:
         return "b" if name == "block_tables" else super().axes(name)
 
+    def argument(self, name: str) -> str | None:
+        return f"{name}_pages" if name in ("key", "value") else super().argument(name)
+
     def all_results(self, x: Arrays) -> Shapes:
         rows = x["query"].shape[-3:-1]
         return {
@@ -41,7 +44,7 @@ class PagedAttention(fused.FusedKernel, name="paged_attention"):
 
     def through(self, attend: fused.Attend, x: Arrays) -> Arrays:
         query = jnp.broadcast_to(x["query"], self.batch(x) + x["query"].shape[-3:])
-        return attend(self.options, _gathered(x | {"query": query}, self.page_size))
+        return attend(self.options, _gathered(self.options, x | {"query": query}, self.page_size))
 
     def why_not_this_shard(self, x: Arrays) -> str | None:
         # The pool is shared, so its size doesn't count once for each sequence.
@@ -59,12 +62,18 @@ class PagedAttention(fused.FusedKernel, name="paged_attention"):
         return handlers.forward(self.options, x, out, self.gpu, self.page_size)
 
 
-def _gathered(x: Arrays, page_size: int) -> Arrays:
+def _gathered(options: Options, x: Arrays, page_size: int) -> Arrays:
     """The same problem with each sequence's keys and values copied out of the pool."""
     x = dict(x)
     ids = x.pop("block_tables")
     for name in ("key", "value"):
         x[name] = _gather(x[name], ids, page_size)
+        if options.window.left is not None:
+            # Pages behind the window may hold NaN, which a zero weight would not keep out.
+            ahead = x["offset"][..., None, None, None] - logits.indices(
+                x[name].shape[-3], -3, x[name].ndim
+            )
+            x[name] = jnp.where(ahead > options.window.left, 0, x[name])
     return x
 
 
@@ -81,7 +90,7 @@ def _gather(pool: jax.Array, ids: jax.Array, page_size: int) -> jax.Array:
         return gather(pool, ids)
     # On an explicit mesh, JAX wants to be told a gather's sharding.
     spec = PartitionSpec(*of_ids.spec[:-1], None, of_pool.spec[-2], None)
-    mesh = _sharding.mesh_of(map(jax.typeof, (pool, ids)))
+    mesh = sharding.mesh_of(map(jax.typeof, (pool, ids)))
     with jax.sharding.use_abstract_mesh(mesh):
         rows: jax.Array = jax.sharding.auto_axes(
             gather, axes=mesh.explicit_axes, out_sharding=spec
@@ -91,9 +100,11 @@ def _gather(pool: jax.Array, ids: jax.Array, page_size: int) -> jax.Array:
 
 def _attend(options: Options, page_size: int, implementation: Any, x: Arrays) -> Arrays:
     kernel = PagedAttention(options, implementation == "cuda", page_size=page_size)
-    x = _sharding.align(x, kernel.labelled(x))
+    x = sharding.align(x, kernel.labelled(x))
     if implementation == "xla" or fused.why_unsuited(options, x):
-        return paths.attend(options, _gathered(x, page_size), implementation, with_weights=False)
+        return paths.attend(
+            options, _gathered(options, x, page_size), implementation, with_weights=False
+        )
     out = kernel.bind(fused.with_padded_heads(x))
     return {"output": resize_rows(out["output"], x["value"].shape[-1]), "lse": out["lse"]}
 
@@ -114,7 +125,7 @@ def _attend_to_pages(options: Options, implementation: Any, x: Arrays) -> Arrays
     """`key` and `value` are still pages: flattening them outside `jit` would copy them."""
     page_size = x["key"].shape[1]
     pools = {
-        name: _checks.with_rank(jax.lax.collapse(x[name], 0, 2), x["query"].ndim)
+        name: checks.with_rank(jax.lax.collapse(x[name], 0, 2), x["query"].ndim)
         for name in ("key", "value")
     }
     attend = _attend if implementation == "xla" else _attend_without_derivative
@@ -123,7 +134,7 @@ def _attend_to_pages(options: Options, implementation: Any, x: Arrays) -> Arrays
 
 
 def _check_inputs(query: Any, key_pages: Any, value_pages: Any) -> Arrays:
-    query = _checks.main_array("query", query, "[*B, T, N, H]", rank=3)
+    query = checks.main_array("query", query, "[*B, T, N, H]", rank=3)
     key = page_table.check_pages("key_pages", key_pages, "query", query)
     value = page_table.check_pages("value_pages", value_pages, "query", query)
     if key.shape[-1] != query.shape[-1]:
@@ -137,6 +148,11 @@ def _check_inputs(query: Any, key_pages: Any, value_pages: Any) -> Arrays:
             "value_pages must be [pages, page_size, K, Hv] with the first three sizes of "
             f"key_pages {key.shape}, got {value.shape}"
         )
+    # Any sequence may use any page.
+    key, value = (
+        sharding.gathered("key_pages", key, [0, 1]),
+        sharding.gathered("value_pages", value, [0, 1]),
+    )
     return {"query": query, "key": key, "value": value}
 
 
@@ -161,8 +177,8 @@ def paged_attention(
 
     Key `j` of sequence `b` is `key_pages[block_tables[b, j // page_size], j % page_size]`. Write
     the new tokens' keys and values with `append_pages` first. Slots and table entries past a
-    sequence's end may hold anything. Only `implementation="xla"` has derivatives. The keywords
-    not listed here are those of `dot_product_attention`.
+    sequence's end, or wholly behind its window, may hold anything. Only `implementation="xla"` has
+    derivatives. The keywords not listed here are those of `dot_product_attention`.
 
     Args:
       query: `[*B, T, N, H]`: each sequence's last `T` positions. Those before position 0 see no
@@ -178,9 +194,12 @@ def paged_attention(
       The output `[*B, T, N, Hv]`. With `return_residual`, a pair of that and the log-sum-exp
       `[*B, T, N]`.
     """
-    return_residual = _checks.flag("return_residual", return_residual)
+    return_residual = checks.flag("return_residual", return_residual)
     x = _check_inputs(query, key_pages, value_pages)
-    table = page_table.check(block_tables, seq_lengths, query_seq_lengths, x["key"], x["query"])
+    reach = logits.check_window(True, local_window_size).left
+    table = page_table.check(
+        block_tables, seq_lengths, query_seq_lengths, x["key"], x["query"], reach
+    )
     options, terms = problem.check_options(
         x["query"],
         table.capacity,

@@ -6,10 +6,10 @@ from typing import Any
 
 import jax
 
-from jax_fused import _sharding
 from jax_fused._attention import composed, fused
-from jax_fused._attention.problem import AXES, WHOLE, Options, check_implementation
-from jax_fused._primitive import Arrays
+from jax_fused._attention.problem import ARGUMENTS, AXES, WHOLE, Options, check_implementation
+from jax_fused._core import sharding
+from jax_fused._core.primitive import Arrays
 
 
 def attend(options: Options, x: Arrays, implementation: Any, *, with_weights: bool) -> Arrays:
@@ -41,17 +41,20 @@ def _attend(options: Options, x: Arrays, implementation: str | None, with_weight
 
 def _aligned(x: Arrays) -> Arrays:
     """On an explicit mesh, gives all operands the sharding of the query's batch and heads."""
-    sharding = jax.typeof(x["query"]).sharding
-    shards = math.prod(sharding.mesh.shape[name] for name in _sharding.mesh_axes(sharding.spec[-2]))
+    layout = jax.typeof(x["query"]).sharding
+    shards = math.prod(layout.mesh.shape[name] for name in sharding.mesh_axes(layout.spec[-2]))
     key_heads = x["key"].shape[-2]
     if key_heads > 1 and key_heads % shards:
         # Every shard needs key heads of its own.
         copies = math.lcm(key_heads, shards) // key_heads
         x = x | {name: _repeat_heads(x[name], copies) for name in ("key", "value")}
-    axes = {name: _sharding.label_axes(a.shape, AXES[name], WHOLE) for name, a in x.items()}
-    return _sharding.align(x, axes)
+    axes = {
+        name: sharding.label_axes(a.shape, AXES[name], WHOLE, ARGUMENTS.get(name))
+        for name, a in x.items()
+    }
+    return sharding.align(x, axes)
 
 
 def _repeat_heads(rows: jax.Array, copies: int) -> jax.Array:
-    whole_heads = _sharding.label_axes(rows.shape, "snh", "snh")
-    return _sharding.align({"rows": rows}, {"rows": whole_heads})["rows"].repeat(copies, -2)
+    whole_heads = sharding.label_axes(rows.shape, "snh", "snh")
+    return sharding.align({"rows": rows}, {"rows": whole_heads})["rows"].repeat(copies, -2)

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from jax_fused._attention.target import Target
-from jax_fused._logits import Window
+from jax_fused._core.logits import Window
+from jax_fused._core.target import Target
 
 # Times are in steps: one query tile against one key tile, on one multiprocessor.
 _TILE_OVERHEAD = 2
@@ -49,9 +49,10 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def workspace_words(sizes: Sizes) -> int:
-    """For each query: float32 dQ, three terms, and room for the counters."""
-    rows = sizes.batch * sizes.heads * (ceil_div(sizes.queries, 128) + sizes.sequences) * 128
-    return rows * (sizes.padded_head_size + 4)
+    """Float32 dQ and its counters for each strip of 8 queries, and three terms for each tile."""
+    strips, tiles = (ceil_div(sizes.queries, rows) + sizes.sequences for rows in (8, 128))
+    per_head = strips * 8 * (sizes.padded_head_size + 1) + tiles * 128 * 3
+    return sizes.batch * sizes.heads * per_head + 1
 
 
 def choose_chunks(sizes: Sizes, window: Window, target: Target) -> Chunks:

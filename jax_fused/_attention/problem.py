@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_fused import _checks, _logits
 from jax_fused._attention import dropout
-from jax_fused._primitive import Arrays
+from jax_fused._core import checks, logits, sharding
+from jax_fused._core.primitive import Arrays
 
 # The trailing axes of each operand, after the batch axes. Key heads share the label of the query
 # heads, as they are sharded with them.
@@ -33,6 +33,13 @@ AXES = {
     "examples": "",
     "head_ids": "nts",
 }
+# What the user calls the operands that can come with an axis split that has to be whole.
+ARGUMENTS = {
+    **{name: name for name in ("query", "key", "value", "bias", "mask", "block_tables")},
+    **dict.fromkeys(["query_segments", "key_segments"], "segment_ids"),
+    "query_starts": "cu_seqlens",
+    "key_starts": "cu_seqlens_kv",
+}
 WHOLE = "shvb2"  # the axes that no path can shard
 
 
@@ -40,7 +47,7 @@ WHOLE = "shvb2"  # the axes that no path can shard
 class Options:
     """What is known while tracing."""
 
-    window: _logits.Window
+    window: logits.Window
     traced_scale: bool
     soft_cap: float | None = None
     dropout: "dropout.Dropout | None" = None
@@ -79,42 +86,42 @@ def check_options(
 ) -> tuple[Options, Arrays]:
     """The options, and the operands other than the query, key and value."""
     batch, (queries, heads, size) = query.shape[:-3], query.shape[-3:]
-    compute, scores = _checks.compute_dtype(query.dtype), (*batch, heads, queries, keys)
+    compute, scores = checks.compute_dtype(query.dtype), (*batch, heads, queries, keys)
 
     x: Arrays = {}
     scale = max(size, 1) ** -0.5 if scale is None else scale
-    x["scale"] = _checks.with_rank(_checks.scalar("scale", scale, compute), len(batch))
-    x["offset"] = _logits.check_offset(query_offset, batch)
+    x["scale"] = checks.with_rank(checks.scalar("scale", scale, compute), len(batch))
+    x["offset"] = logits.check_offset(query_offset, batch)
     if query_seq_lengths is not None:
         x["query_lengths"] = _lengths("query_seq_lengths", query_seq_lengths, batch, queries)
     if key_value_seq_lengths is not None:
         x["key_lengths"] = _lengths("key_value_seq_lengths", key_value_seq_lengths, batch, keys)
     if bias is not None:
-        x["bias"] = _logits.check_bias(bias, scores, compute)
+        x["bias"] = logits.check_bias(_of_one_example("bias", bias, batch), scores, compute)
     if mask is not None:
-        x["mask"] = _logits.check_mask(mask, scores)
+        x["mask"] = logits.check_mask(_of_one_example("mask", mask, batch), scores)
     if alibi_slopes is not None:
-        x["slopes"] = _logits.check_slopes(alibi_slopes, (*batch, heads), compute)
+        x["slopes"] = logits.check_slopes(alibi_slopes, (*batch, heads), compute)
     if sinks is not None:
-        x["sinks"] = _checks.with_rank(_sinks(sinks, heads).astype(compute), len(scores))
+        x["sinks"] = checks.with_rank(_sinks(sinks, heads).astype(compute), len(scores))
     if segment_ids is not None:
         x["query_segments"], x["key_segments"] = _segments(segment_ids, batch, queries, keys)
     dropping, counters = dropout.check(dropout_rate, dropout_rng, broadcast_dropout, batch, heads)
     options = Options(
-        _logits.check_window(is_causal, local_window_size),
-        _checks.is_traced(scale),
+        logits.check_window(is_causal, local_window_size),
+        checks.is_traced(scale),
         _soft_cap(logits_soft_cap),
         dropping,
         _precision(precision),
-        _checks.flag("reproducible", reproducible),
+        checks.flag("reproducible", reproducible),
     )
     return options, x | counters
 
 
 def check_inputs(query: Any, key: Any, value: Any) -> Arrays:
-    query = _checks.main_array("query", query, "[*B, T, N, H]", rank=3)
-    key = _checks.main_array("key", key, "[*B, S, K, H]", rank=3)
-    value = _checks.main_array("value", value, "[*B, S, K, Hv]", rank=3)
+    query = checks.main_array("query", query, "[*B, T, N, H]", rank=3)
+    key = checks.main_array("key", key, "[*B, S, K, H]", rank=3)
+    value = checks.main_array("value", value, "[*B, S, K, Hv]", rank=3)
     for name, array in (("key", key), ("value", value)):
         if array.dtype != query.dtype:
             raise TypeError(
@@ -149,14 +156,20 @@ def check_implementation(implementation: Any) -> None:
         )
 
 
+def _of_one_example(name: str, table: Any, batch: tuple[int, ...]) -> jax.Array:
+    """jax.nn gives inputs with no batch axis one of size 1, which their mask and bias may have."""
+    x = checks.array(name, table)
+    return x[0] if not batch and x.ndim == 4 and x.shape[0] == 1 else x
+
+
 def _lengths(name: str, lengths: Any, batch: tuple[int, ...], limit: int) -> jax.Array:
-    x = _checks.within(name, lengths, 0, limit)
+    x = checks.within(name, lengths, 0, limit)
     # jax.nn wants the shape [1] for inputs with no batch axis.
-    return _checks.broadcastable(name, x[0] if not batch and x.shape == (1,) else x, batch, "[*B]")
+    return checks.broadcastable(name, x[0] if not batch and x.shape == (1,) else x, batch, "[*B]")
 
 
 def _sinks(sinks: Any, heads: int) -> jax.Array:
-    x = _checks.floating("sinks", sinks)
+    x = checks.floating("sinks", sinks)
     if x.shape != (heads,):
         raise ValueError(f"sinks must have shape [N] = ({heads},), got {x.shape}")
     return x[:, None, None]
@@ -171,7 +184,7 @@ def _segments(ids: Any, batch: tuple[int, ...], queries: int, keys: int) -> list
         raise ValueError(f"segment_ids must be an array or a pair of them, got {len(sides)}")
     checked = []
     for side, size, axes in zip(sides, (queries, keys), ("[*B, T]", "[*B, S]"), strict=True):
-        x = _checks.integers("segment_ids", side)
+        x = checks.integers("segment_ids", side)
         if x.shape[-1:] != (size,):
             raise ValueError(
                 f"segment_ids must be {axes} = {(*batch, size)} (a pair for queries and keys "
@@ -182,16 +195,34 @@ def _segments(ids: Any, batch: tuple[int, ...], queries: int, keys: int) -> list
         if is_wide and (
             jax.dtypes.canonicalize_dtype(x.dtype) != x.dtype or (x == x.astype(np.int32)).all()
         ):
-            x = _checks.within("segment_ids", x, -_checks.INT32_MAX - 1, _checks.INT32_MAX)
-        checked.append(_checks.broadcastable("segment_ids", jnp.asarray(x), (*batch, size), axes))
-    common = jnp.int64 if any(x.dtype.itemsize == 8 for x in checked) else jnp.int32
-    return [x.astype(common) for x in checked]
+            x = checks.within("segment_ids", x, -checks.INT32_MAX - 1, checks.INT32_MAX)
+        checked.append(checks.broadcastable("segment_ids", jnp.asarray(x), (*batch, size), axes))
+    if any(x.dtype.itemsize == 8 for x in checked):
+        return _renumbered(*(x.astype(jnp.int64) for x in checked))
+    return [x.astype(jnp.int32) for x in checked]
+
+
+def _renumbered(of_queries: jax.Array, of_keys: jax.Array) -> list[jax.Array]:
+    """64-bit ids as 32-bit ones that are equal in the same places: their ranks among the keys'."""
+    if of_keys.shape[-1] == 0:
+        return [jnp.zeros_like(ids, jnp.int32) for ids in (of_queries, of_keys)]
+
+    def ranks(ids: jax.Array, known: jax.Array) -> jax.Array:
+        rank = jnp.searchsorted(known, ids, method="sort").astype(jnp.int32)
+        return jnp.where(jnp.take(known, rank, mode="clip") == ids, rank, -1)
+
+    def ranks_in_each_example(ids: jax.Array, of_keys: jax.Array) -> jax.Array:
+        return jnp.vectorize(ranks, signature="(t),(s)->(t)")(ids, jnp.sort(of_keys))
+
+    return [
+        sharding.like_first(ranks_in_each_example, ids, of_keys) for ids in (of_queries, of_keys)
+    ]
 
 
 def _soft_cap(cap: Any) -> float | None:
     if cap is None:
         return None
-    value = _checks.number("logits_soft_cap", cap)
+    value = checks.number("logits_soft_cap", cap)
     if value <= 0:
         raise ValueError(f"logits_soft_cap must be positive, got {value}")
     # The kernels hold the cap and its reciprocal in float32, where 0 stands for no cap.

@@ -8,8 +8,8 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from jax_fused import _handler, _logits
-from jax_fused._primitive import Arrays, Kernel, Shapes
+from jax_fused._core import custom_call, logits
+from jax_fused._core.primitive import Arrays, Kernel, Shapes
 
 TILE = 128
 AXES = {"mask": "nts", "mask_classes": "nts", "mask_bits": "ntsw"}
@@ -35,6 +35,12 @@ class TileMap(Kernel, name="tile_map"):
     def axes(self, name: str) -> str:
         return AXES[name]
 
+    def argument(self, name: str) -> str | None:
+        return "mask" if name == "mask" else None
+
+    def granules(self, x: Arrays) -> dict[str, int]:
+        return {"t": TILE}
+
     def results(self, x: Arrays) -> Shapes:
         heads, queries, keys = x["mask"].shape[-3:]
         tiles = (heads, count_tiles(queries), count_tiles(keys))
@@ -51,12 +57,12 @@ class TileMap(Kernel, name="tile_map"):
         }
 
     def cuda(self, x: Arrays, out: dict[str, jax.ShapeDtypeStruct]) -> Arrays:
-        return _handler.call("tile_map", [x["mask"]], {**out})
+        return custom_call.call("tile_map", [x["mask"]], {**out})
 
 
 def _bit_numbers(rank: int) -> jax.Array:
     """For a row of a tile, taken as [16, word, 2]."""
-    return (2 * _logits.indices(16, -3, rank) + _logits.indices(2, -1, rank)).astype(jnp.uint32)
+    return (2 * logits.indices(16, -3, rank) + logits.indices(2, -1, rank)).astype(jnp.uint32)
 
 
 def _words(tiles: jax.Array) -> jax.Array:

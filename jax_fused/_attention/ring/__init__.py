@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jax_fused import _sharding
 from jax_fused._attention import fused, problem
 from jax_fused._attention.ring import passes
 from jax_fused._attention.ring.blocks import BlockAttention
 from jax_fused._attention.ring.schedule import Ring
-from jax_fused._logits import MAX_OFFSET, Window, WindowSize
-from jax_fused._pad import resize_rows
-from jax_fused._primitive import Arrays
+from jax_fused._core import sharding
+from jax_fused._core.logits import MAX_OFFSET, Window, WindowSize
+from jax_fused._core.primitive import Arrays
+from jax_fused._ops.pad import resize_rows
 
 
 def ring_attention(
@@ -118,9 +118,9 @@ def _attend(options: problem.Options, ring: Ring, x: Arrays) -> jax.Array:
     # gradients of those that the devices share.
     operands = {"query": x["query"]} | x
     axes = BlockAttention(options, required=False).labelled(operands)
-    operands = _sharding.align(
+    operands = sharding.align(
         operands | {"index": jax.lax.axis_index(ring.axis_name)},
-        axes | {"index": _sharding.Axes((), ())},
+        axes | {"index": sharding.Axes((), ())},
     )
     index = operands.pop("index")
     return resize_rows(_differentiable(options, ring, operands, index), shape[-1])

@@ -5,14 +5,14 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from jax_fused import _checks
 from jax_fused._attention import fused
-from jax_fused._primitive import Arrays, Shapes
+from jax_fused._core import checks
+from jax_fused._core.primitive import Arrays, Shapes
 
 
 def _widened(shapes: Shapes, x: Arrays) -> Shapes:
     """What the kernels give in float32 is float64 for float64 inputs."""
-    compute = _checks.compute_dtype(x["query"].dtype)
+    compute = checks.compute_dtype(x["query"].dtype)
     return {
         name: (shape, compute if dtype == jnp.float32 else dtype)
         for name, (shape, dtype) in shapes.items()

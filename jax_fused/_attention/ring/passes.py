@@ -13,11 +13,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_fused import _checks, _handler, _logits
 from jax_fused._attention.problem import Options
 from jax_fused._attention.ring.blocks import BlockAttention, BlockBackward
 from jax_fused._attention.ring.schedule import HOME, Block, Ring
-from jax_fused._primitive import Arrays
+from jax_fused._core import broadcast, checks, logits
+from jax_fused._core.primitive import Arrays
 
 State = TypeVar("State")
 Pieces = list[Arrays]
@@ -52,7 +52,7 @@ class _Device:
 
     def _operands(self, block: Block, keys: Pieces, offset: jax.Array) -> Arrays:
         shared: Arrays = {name: self.x[name] for name in ("scale", "slopes") if name in self.x}
-        shared["offset"] = _checks.with_rank(offset, self.x["scale"].ndim)
+        shared["offset"] = checks.with_rank(offset, self.x["scale"].ndim)
         return self.queries[block.query_slot] | keys[block.key_slot] | shared
 
     def diagonal(self) -> Iterator[Arrays]:
@@ -109,7 +109,7 @@ def _joined(pieces: Sequence[Arrays], name: str, axis: int) -> jax.Array:
 
 def forward(options: Options, ring: Ring, x: Arrays, index: jax.Array) -> Arrays:
     """`output` and `lse` of this device's queries, over all keys."""
-    device, compute = _Device(ring, x, index), _checks.compute_dtype(x["query"].dtype)
+    device, compute = _Device(ring, x, index), checks.compute_dtype(x["query"].dtype)
 
     def attend(operands: Arrays) -> Arrays:
         out = BlockAttention(options, required=False).bind(operands)
@@ -117,7 +117,7 @@ def forward(options: Options, ring: Ring, x: Arrays, index: jax.Array) -> Arrays
 
     def merge_in(total: Arrays, operands: Arrays) -> Arrays:
         part = attend(operands)
-        shares, lse = _logits.normalise(jnp.stack([total["lse"], part["lse"]], -1))
+        shares, lse = logits.normalise(jnp.stack([total["lse"], part["lse"]], -1))
         output = shares[..., :1] * total["output"] + shares[..., 1:] * part["output"]
         return {"output": output, "lse": lse[..., 0]}
 
@@ -147,7 +147,7 @@ def backward(options: Options, ring: Ring, x: Arrays, index: jax.Array) -> Array
     if "slopes" in x:
         top = x["lse"] * math.log2(math.e)
         x = x | {"split_lse": jnp.stack([top, jnp.zeros_like(top)], -1)}
-    device, compute = _Device(ring, x, index), _checks.compute_dtype(x["query"].dtype)
+    device, compute = _Device(ring, x, index), checks.compute_dtype(x["query"].dtype)
     # As for a traced scale, a block's `d_query` is then not rounded, and lacks that factor.
     kernel = BlockBackward(dataclasses.replace(options, traced_scale=True), required=False)
 
@@ -197,6 +197,6 @@ def backward(options: Options, ring: Ring, x: Arrays, index: jax.Array) -> Array
         if name in x:
             grads[name] = functools.reduce(jnp.add, (piece[f"d_{name}"] for piece in staying))
     return {
-        name: _handler.summed_to(gradient, x[name].shape).astype(x[name].dtype)
+        name: broadcast.summed_to(gradient, x[name].shape).astype(x[name].dtype)
         for name, gradient in grads.items()
     }

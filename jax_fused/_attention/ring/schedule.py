@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from jax_fused._attention.ring.zigzag import piece_held
-from jax_fused._logits import Window
+from jax_fused._core.logits import Window
 
 Tree = TypeVar("Tree")
 

@@ -8,7 +8,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
-from jax_fused import _checks
+from jax_fused._core import checks
 
 
 def piece_held(device: Any, slot: int, devices: int) -> Any:
@@ -33,10 +33,10 @@ def from_zigzag(x: ArrayLike, num_devices: int, axis: int = 1) -> jax.Array:
 
 
 def _check(x: Any, num_devices: Any, axis: Any) -> tuple[jax.Array, int]:
-    x = _checks.array("x", x)
-    if _checks.count("num_devices", num_devices) == 0:
+    x = checks.array("x", x)
+    if checks.count("num_devices", num_devices) == 0:
         raise ValueError("num_devices must be positive, got 0")
-    if not _checks.is_integer(axis):
+    if not checks.is_integer(axis):
         raise TypeError(f"axis must be a Python int, got {axis!r}")
     if not -x.ndim <= axis < x.ndim:
         raise ValueError(f"axis must be an axis of x, which has shape {x.shape}, got {axis}")

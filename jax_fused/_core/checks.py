@@ -2,12 +2,15 @@
 
 import math
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
+
+from jax_fused._core import sharding
 
 FLOATS = tuple(map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)))
 INT32_MAX = 2**31 - 1
@@ -25,11 +28,21 @@ def is_traced(value: Any) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
+def is_symbolic(shape: tuple[Any, ...]) -> bool:
+    """Whether a size is a variable, as `jax.export` allows."""
+    return any(map(jax.export.is_symbolic_dim, shape))
+
+
 def array(name: str, value: Any) -> jax.Array:
     if value is None:
         raise TypeError(f"{name} must be an array, got None")
+    x: jax.Array = _converted(name, value, jnp.asarray)
+    return x
+
+
+def _converted(name: str, value: Any, convert: Callable[[Any], Any]) -> Any:
     try:
-        return jnp.asarray(value)
+        return convert(value)
     except (TypeError, ValueError, OverflowError) as error:
         raise TypeError(f"{name} must be an array, got {type(value).__name__}: {error}") from error
 
@@ -48,6 +61,13 @@ def floating(name: str, value: Any) -> jax.Array:
     x = array(name, value)
     if not jnp.issubdtype(x.dtype, jnp.floating):
         raise TypeError(f"{name} must have a floating dtype, got {x.dtype}")
+    return x
+
+
+def real(name: str, value: Any) -> jax.Array:
+    x = array(name, value)
+    if not any(jnp.issubdtype(x.dtype, kind) for kind in (jnp.floating, jnp.integer)):
+        raise TypeError(f"{name} must have a floating or integer dtype, got {x.dtype}")
     return x
 
 
@@ -87,7 +107,7 @@ def _is_real_scalar(x: Any) -> bool:
 
 def number(name: str, value: Any) -> float:
     """A finite number that is known while tracing."""
-    if is_traced(value) or not _is_real_scalar(np.asarray(value)):
+    if is_traced(value) or not _is_real_scalar(_converted(name, value, np.asarray)):
         raise TypeError(f"{name} must be a real number that is not traced, got {value!r}")
     if not math.isfinite(value):
         raise ValueError(f"{name} must be finite, got {value}")
@@ -106,7 +126,7 @@ def scalar(name: str, value: Any, dtype: DTypeLike) -> jax.Array:
 
 def integers(name: str, value: Any) -> Any:
     """An integer array. One on the host stays there, at its full width."""
-    x = np.asarray(value) if on_host(value) else array(name, value)
+    x = _converted(name, value, np.asarray) if on_host(value) else array(name, value)
     if not jnp.issubdtype(x.dtype, jnp.integer):
         raise TypeError(f"{name} must have an integer dtype, got {x.dtype}")
     return x
@@ -115,6 +135,8 @@ def integers(name: str, value: Any) -> Any:
 def within(name: str, value: Any, low: int, high: int) -> jax.Array:
     """Integers as int32. Outside [low, high] they raise on the host and are clamped on a device."""
     x = integers(name, value)
+    if is_symbolic((high,)):
+        return jnp.minimum(within(name, x, low, INT32_MAX), jnp.asarray(high, jnp.int32))
     if isinstance(x, np.ndarray):
         if (outside := x[(x < low) | (x > high)]).size:
             raise ValueError(f"{name} must lie in [{low}, {high}], got {outside[0]}")
@@ -130,4 +152,5 @@ def offsets(name: str, value: Any, total: int) -> jax.Array:
         raise ValueError(f"{name} must have shape [B + 1], got {x.shape}")
     if isinstance(x, np.ndarray) and (x[0] != 0 or (x[1:] < x[:-1]).any()):
         raise ValueError(f"{name} must start at 0 and never decrease, got {x}")
-    return within(name, x, 0, min(total, INT32_MAX))
+    checked = within(name, x, 0, jax.core.min_dim(total, INT32_MAX))
+    return sharding.gathered(name, checked, [0])

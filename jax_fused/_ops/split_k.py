@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_fused import _checks, _handler
-from jax_fused._primitive import Arrays, Op, Shapes
+from jax_fused._core import broadcast, checks, custom_call
+from jax_fused._core.primitive import Arrays, Op, Shapes
 
 # In the order of `Activation` in ffi/kernels/reduce/split_k.h.
 _ACTIVATIONS: dict[str | None, Callable[[jax.Array], jax.Array]] = {
@@ -19,7 +19,7 @@ _ACTIVATIONS: dict[str | None, Callable[[jax.Array], jax.Array]] = {
     "gelu": jax.nn.gelu,
     "silu": jax.nn.silu,
 }
-_INPUTS = (*_checks.FLOATS, np.dtype(np.int32))
+_INPUTS = (*checks.FLOATS, np.dtype(np.int32))
 _OUTPUTS = (*_INPUTS, *map(np.dtype, ("int8", "uint8", "int16", "uint16", "uint32", "int64")))
 
 
@@ -37,6 +37,9 @@ class SplitK(Op, name="reduce_split_k"):
     def axes(self, name: str) -> str:
         own = "".join(chr(ord("A") + axis) for axis in range(self.rank))
         return {"partials": "p" + own, "alpha": "", "beta": ""}.get(name, own)
+
+    def argument(self, name: str) -> str | None:
+        return {"partials": "partials", "source": "source"}.get(name)
 
     def results(self, x: Arrays) -> Shapes:
         partials = x["partials"]
@@ -72,10 +75,10 @@ class SplitK(Op, name="reduce_split_k"):
             wide = dataclasses.replace(self, dtype=x["alpha"].dtype)
             return {"out": wide.cuda(x, wide.shapes(x))["out"].astype(self.dtype)}
         shape, batch_rank = out["out"].shape, x["alpha"].ndim
-        x = _handler.batch_indexable(x, shape[:batch_rank])
+        x = broadcast.batch_indexable(x, shape[:batch_rank])
         if "source" in x:
-            x["source"] = _handler.indexable(x["source"], shape[batch_rank:], start=batch_rank)
-        return _handler.call(
+            x["source"] = broadcast.indexable(x["source"], shape[batch_rank:], start=batch_rank)
+        return custom_call.call(
             "reduce_split_k",
             [x.get(name) for name in ("partials", "source", "alpha", "beta")],
             {"out": out["out"]},
@@ -126,7 +129,7 @@ class _ExactSum:
             return upper.astype(dtype) * 2.0**24 + (self.low & 0xFFFFFF).astype(dtype)
         low = self.low.astype(jnp.int32)
         fits = self.high == low >> 31
-        saturated = jnp.where(fits, low, (self.high >> 31) ^ _checks.INT32_MAX)
+        saturated = jnp.where(fits, low, (self.high >> 31) ^ checks.INT32_MAX)
         return jnp.clip(saturated, jnp.iinfo(dtype).min, jnp.iinfo(dtype).max).astype(dtype)
 
 
@@ -158,7 +161,7 @@ def _check_dtype(dtype: Any) -> np.dtype[Any]:
 def prepare(
     partials: Any, source: Any, alpha: Any, beta: Any, activation: Any, dtype: Any
 ) -> tuple[SplitK, Arrays]:
-    partials = _checks.array("partials", partials)
+    partials = checks.array("partials", partials)
     if partials.dtype not in _INPUTS:
         raise TypeError(
             f"partials must be one of {', '.join(map(str, _INPUTS))}, got {partials.dtype}"
@@ -167,17 +170,17 @@ def prepare(
         raise ValueError("partials must have shape [P, ...], got ()")
     if activation not in list(_ACTIVATIONS):
         raise ValueError(f"activation must be one of {list(_ACTIVATIONS)}, got {activation!r}")
-    compute = _checks.compute_dtype(partials.dtype)
-    x = {"partials": partials, "alpha": _checks.scalar("alpha", alpha, compute)}
-    beta = _checks.scalar("beta", beta, compute)
+    compute = checks.compute_dtype(partials.dtype)
+    x = {"partials": partials, "alpha": checks.scalar("alpha", alpha, compute)}
+    beta = checks.scalar("beta", beta, compute)
     if source is not None:
-        source = _checks.array("source", source)
+        source = checks.array("source", source)
         if jnp.iscomplexobj(source):
             raise TypeError(f"source must be real, got {source.dtype}")
-        source = _checks.broadcastable("source", source, partials.shape[1:], "partials.shape[1:]")
+        source = checks.broadcastable("source", source, partials.shape[1:], "partials.shape[1:]")
         x |= {"source": source if source.dtype in _INPUTS else source.astype(compute), "beta": beta}
     dtype = partials.dtype if dtype is None else _check_dtype(dtype)
-    return SplitK(partials.ndim - 1, dtype, activation, _checks.is_traced(alpha)), x
+    return SplitK(partials.ndim - 1, dtype, activation, checks.is_traced(alpha)), x
 
 
 def reduce_split_k(

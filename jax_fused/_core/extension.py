@@ -1,15 +1,15 @@
 """Loads the CUDA extension, registers its handlers, and says where they can't run."""
 
 import dataclasses
-import functools
 import importlib
 import re
-import warnings
 from collections.abc import Sequence
 from types import ModuleType
 
 import jax
 import jaxlib
+
+from jax_fused._core.warn import warn_once
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,12 +17,6 @@ class BuildInfo:
     architectures: tuple[str, ...]  # as CMake spells them: "80-real", "90-virtual", "90"
     jaxlib_version: str
     cuda_version: str
-
-
-@functools.cache
-def warn_once(message: str) -> None:
-    # Lowering is far from the caller's line, so no stack level would point at it.
-    warnings.warn(f"jax_fused: {message}", stacklevel=1)
 
 
 def warn_of_plain_jax(reason: str) -> None:

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jax_fused import _checks, _handler, _logits
-from jax_fused._primitive import Arrays, Op, Shapes
+from jax_fused._core import broadcast, checks, custom_call, logits
+from jax_fused._core.primitive import Arrays, Op, Shapes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +24,9 @@ class Merge(Op, name="merge_attention"):
         labels = {"outputs": f"p{rows}h", "residuals": f"p{rows}", "output": f"{rows}h"}
         return labels.get(name, rows)
 
+    def argument(self, name: str) -> str | None:
+        return {"outputs": "outputs", "residuals": "residuals"}.get(name)
+
     def results(self, x: Arrays) -> Shapes:
         shape = x["outputs"].shape[-self.rank - 1 :]
         return {
@@ -33,16 +36,16 @@ class Merge(Op, name="merge_attention"):
 
     def plain(self, x: Arrays) -> Arrays:
         outputs, residuals, axis = x["outputs"], x["residuals"], -self.rank - 1
-        shares, residual = _logits.normalise(jnp.moveaxis(residuals, axis, -1))
+        shares, residual = logits.normalise(jnp.moveaxis(residuals, axis, -1))
         # A zero share would not keep an empty part's NaN out of the sum.
         live = jnp.where(residuals[..., None] == -jnp.inf, 0, outputs.astype(shares.dtype))
         output = (jnp.moveaxis(shares, -1, axis)[..., None] * live).sum(axis - 1)
         return {"output": output.astype(outputs.dtype), "residual": residual[..., 0]}
 
     def cuda(self, x: Arrays, out: dict[str, jax.ShapeDtypeStruct]) -> Arrays:
-        x = _handler.batch_indexable(x, self.batch(x))
+        x = broadcast.batch_indexable(x, self.batch(x))
         operands = [x["outputs"], x["residuals"]]
-        return _handler.call("merge_attention", operands, {**out}, row_axes=self.rank)
+        return custom_call.call("merge_attention", operands, {**out}, row_axes=self.rank)
 
     def forward(self, x: Arrays) -> tuple[Arrays, Arrays]:
         return self.bind(x), x
@@ -54,14 +57,14 @@ class Merge(Op, name="merge_attention"):
 
 
 def prepare(outputs: Any, residuals: Any) -> tuple[Merge, Arrays]:
-    outputs = _checks.main_array("outputs", outputs, "[P, ..., H]", rank=2)
-    residuals = _checks.floating("residuals", residuals)
+    outputs = checks.main_array("outputs", outputs, "[P, ..., H]", rank=2)
+    residuals = checks.floating("residuals", residuals)
     if residuals.shape != outputs.shape[:-1]:
         raise ValueError(
             f"residuals must have the shape of outputs less its last axis, {outputs.shape[:-1]}, "
             f"got {residuals.shape}"
         )
-    residuals = residuals.astype(_checks.compute_dtype(outputs.dtype))
+    residuals = residuals.astype(checks.compute_dtype(outputs.dtype))
     return Merge(outputs.ndim - 2), {"outputs": outputs, "residuals": residuals}
 
 

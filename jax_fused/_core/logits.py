@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_fused import _checks
-from jax_fused._sharding import Arrays
+from jax_fused._core import checks
+from jax_fused._core.sharding import Arrays
 
 HIDING_BIAS = -1e30  # a bias this low hides its key
 MAX_OFFSET = 2**30  # keeps a query's distance from any key within int32
@@ -41,7 +41,7 @@ def alibi_slopes(num_heads: int) -> jax.Array:
     Where `num_heads` is no power of two, the slopes of the power below are followed by every other
     slope of the power above, as in the paper's code.
     """
-    num_heads = _checks.count("num_heads", num_heads)
+    num_heads = checks.count("num_heads", num_heads)
     if num_heads == 0:
         raise ValueError("num_heads must be positive, got 0")
     power = 2 ** int(math.log2(num_heads))
@@ -51,41 +51,41 @@ def alibi_slopes(num_heads: int) -> jax.Array:
 
 def check_window(is_causal: Any, size: Any) -> Window:
     sides = tuple(size) if isinstance(size, tuple | list) else (size, size)
-    if len(sides) != 2 or not all(side is None or _checks.is_integer(side) for side in sides):
+    if len(sides) != 2 or not all(side is None or checks.is_integer(side) for side in sides):
         raise TypeError(
             "local_window_size must be an int or a pair (left, right) of ints or None, "
             f"got {size!r}"
         )
     if any(side is not None and side < 0 for side in sides):
         raise ValueError(f"local_window_size must not be negative (None is open), got {size!r}")
-    left, right = (None if n is None or n >= _checks.INT32_MAX else int(n) for n in sides)
-    return Window(left, 0 if _checks.flag("is_causal", is_causal) else right)
+    left, right = (None if n is None or n >= checks.INT32_MAX else int(n) for n in sides)
+    return Window(left, 0 if checks.flag("is_causal", is_causal) else right)
 
 
 def check_bias(bias: Any, shape: tuple[int, ...], compute: np.dtype[Any]) -> jax.Array:
-    x = _checks.broadcastable("bias", _checks.floating("bias", bias), shape, "[*B, N, T, S]")
-    readable = x.dtype in _checks.FLOATS and x.dtype.itemsize <= compute.itemsize
+    x = checks.broadcastable("bias", checks.real("bias", bias), shape, "[*B, N, T, S]")
+    readable = x.dtype in checks.FLOATS and x.dtype.itemsize <= compute.itemsize
     return x if readable else x.astype(compute)
 
 
 def check_mask(mask: Any, shape: tuple[int, ...]) -> jax.Array:
-    x = _checks.broadcastable("mask", _checks.array("mask", mask), shape, "[*B, N, T, S]")
-    return x if x.dtype in (jnp.bool_, *_checks.FLOATS[:3]) else x != 0
+    x = checks.broadcastable("mask", checks.array("mask", mask), shape, "[*B, N, T, S]")
+    return x if x.dtype in (jnp.bool_, *checks.FLOATS[:3]) else x != 0
 
 
 def check_slopes(slopes: Any, heads: tuple[int, ...], compute: np.dtype[Any]) -> jax.Array:
     """`heads` is `[*B, N]`; the result broadcasts to `[*B, N, T, S]`."""
-    x = _checks.floating("alibi_slopes", slopes)
+    x = checks.floating("alibi_slopes", slopes)
     if x.shape[-1:] != heads[-1:]:
         raise ValueError(f"alibi_slopes must be [N] or [*B, N] = {heads}, got shape {x.shape}")
-    x = _checks.broadcastable("alibi_slopes", x, heads, "[*B, N]")
+    x = checks.broadcastable("alibi_slopes", x, heads, "[*B, N]")
     return x.astype(compute)[..., None, None]
 
 
 def check_offset(offset: Any, batch: tuple[int, ...]) -> jax.Array:
     """The result broadcasts to `[*B]`."""
-    x = _checks.within("query_offset", offset, -MAX_OFFSET, MAX_OFFSET)
-    return _checks.broadcastable("query_offset", x, batch, "[*B]")
+    x = checks.within("query_offset", offset, -MAX_OFFSET, MAX_OFFSET)
+    return checks.broadcastable("query_offset", x, batch, "[*B]")
 
 
 def indices(size: int, axis: int, rank: int) -> jax.Array:
@@ -107,7 +107,7 @@ def distance(positions: jax.Array, keys: int) -> jax.Array:
 
 def in_window(positions: jax.Array, keys: int, window: Window) -> jax.Array:
     ahead = distance(positions, keys)
-    left, right = (_checks.INT32_MAX if side is None else side for side in window)
+    left, right = (checks.INT32_MAX if side is None else side for side in window)
     return (ahead <= left) & (ahead >= -right)
 
 
@@ -118,7 +118,7 @@ def all_of(rules: list[jax.Array]) -> jax.Array | None:
 def logits(x: Arrays, window: Window) -> jax.Array:
     """The logits of `masked_softmax`'s operands, `-inf` where a key is hidden."""
     scores = x["scores"]
-    compute, keys = _checks.compute_dtype(scores.dtype), scores.shape[-1]
+    compute, keys = checks.compute_dtype(scores.dtype), scores.shape[-1]
     biases = [x[name].astype(compute) for name in BIASES if name in x]
     rules = [x[name].astype(bool) for name in MASKS if name in x]
     rules += [~(bias <= HIDING_BIAS) for bias in biases]

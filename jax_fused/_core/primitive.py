@@ -7,20 +7,24 @@ number of batch axes. An axis of size 1 is broadcast, which is all that `vmap` n
 
 import abc
 import functools
-from collections.abc import Sequence
+import hashlib
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-from jax._src.dispatch import prim_requires_devices_during_lowering
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir, partial_eval, xla
-from jax.sharding import ManualAxisType, NamedSharding
+from jax.interpreters import ad, batching, mlir, xla
+from jax.sharding import AbstractMesh, ManualAxisType, NamedSharding
 from jax.typing import DTypeLike
 
-from jax_fused import _handler, _native, _sharding
-from jax_fused._sharding import Arrays, Axes
+from jax_fused._core import _compat, broadcast, extension, partitioner, sharding
+from jax_fused._core import target as targets
+from jax_fused._core.sharding import Arrays, Axes
+from jax_fused._core.target import Target
 
 Shapes = dict[str, tuple[tuple[int, ...], DTypeLike]]
 
@@ -55,21 +59,37 @@ class Kernel(abc.ABC):
         """This kernel, less any of the `unused` results that it can spare itself."""
         return self
 
-    def lower_for_cuda(self, x: Arrays, devices: Sequence[jax.Device]) -> Arrays:
-        """`devices` is empty when lowering with no GPU to ask."""
+    def argument(self, name: str) -> str | None:
+        """What the user calls an operand, for warnings. None for one that isn't the user's."""
+        return None
+
+    def granules(self, x: Arrays) -> dict[str, int]:
+        """The labels in `whole` that an automatic mesh may split after all, with the number that a
+        shard's size must be a multiple of. `on_shard` then makes up for the split."""
+        return {}
+
+    def on_shard(self, x: Arrays, parts: Mapping[Hashable, jax.Array]) -> Arrays:
+        """One device's operands, given the number of its part of each label that is split."""
+        return x
+
+    def check_target(self, x: Arrays, target: Target) -> None:  # noqa: B027
+        """Raises if the call must not run on `target`, however it is divided between devices."""
+
+    def lower(self, x: Arrays, target: Target) -> Arrays:
+        """The results for one device's shard."""
         out = self.shapes(x)
-        if reason := _native.why_any_unusable(devices):
-            _native.warn_of_plain_jax(reason)
-        elif all(a.size for a in x.values()) and all(a.size for a in out.values()):
+        if target.is_gpu and target.why_no_kernels:
+            extension.warn_of_plain_jax(target.why_no_kernels)
+        elif (
+            target.is_gpu and all(a.size for a in x.values()) and all(a.size for a in out.values())
+        ):
             return self.cuda(x, out)
         return self.plain(x)
 
-    def lower_for_other(self, x: Arrays, platforms: Sequence[str]) -> Arrays:
-        return self.plain(x)
-
-    def labelled(self, arrays: dict[str, Any]) -> dict[str, Axes]:
+    def labelled(self, arrays: dict[str, Any], splittable: Sequence[str] = ()) -> dict[str, Axes]:
+        whole = "".join(label for label in self.whole if label not in splittable)
         return {
-            name: _sharding.label_axes(array.shape, self.axes(name), self.whole)
+            name: sharding.label_axes(array.shape, self.axes(name), whole, self.argument(name))
             for name, array in arrays.items()
         }
 
@@ -84,6 +104,7 @@ class Kernel(abc.ABC):
         }
 
     def bind(self, x: Arrays) -> Arrays:
+        targets.ask_for_devices_if_mixed(self.primitive)
         results = self.primitive.bind(*x.values(), kernel=self, names=tuple(x))
         return dict(zip(self.results(x), results, strict=True))
 
@@ -115,7 +136,7 @@ def present(**arrays: Any) -> Arrays:
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
 def _apply(op: Op, names: tuple[str, ...], *arrays: jax.Array) -> Arrays:
     x = dict(zip(names, arrays, strict=True))
-    x = _sharding.align(x, op.labelled(x))
+    x = sharding.align(x, op.labelled(x))
     types = {name: jax.typeof(array) for name, array in x.items()}
 
     # What is saved must not depend on `perturbed`: JAX caches this function for each set of
@@ -131,7 +152,7 @@ def _apply(op: Op, names: tuple[str, ...], *arrays: jax.Array) -> Arrays:
         }
         grads = op.backward(saved, d_out, types) if d_out else {}
         return tuple(
-            _handler.summed_to(grads[name], like.shape).astype(like.dtype)
+            broadcast.summed_to(grads[name], like.shape).astype(like.dtype)
             if name in grads and jnp.issubdtype(like.dtype, jnp.inexact)
             else None
             for name, like in types.items()
@@ -145,13 +166,13 @@ def _apply(op: Op, names: tuple[str, ...], *arrays: jax.Array) -> Arrays:
 def _abstract_eval(*avals: Any, kernel: Kernel, names: tuple[str, ...]) -> list[Any]:
     x = dict(zip(names, avals, strict=True))
     out = kernel.shapes(x)
-    split = _sharding.explicit_split(list(kernel.labelled(x).values()), avals)
+    split = sharding.explicit_split(list(kernel.labelled(x).values()), avals)
     return [
         jax.core.ShapedArray(
             axes.shape,
             out[name].dtype,
-            sharding=NamedSharding(_sharding.mesh_of(avals), axes.spec(split)),
-            manual_axis_type=ManualAxisType(varying=_sharding.varying_axes(avals)),
+            sharding=NamedSharding(sharding.mesh_of(avals), axes.spec(split)),
+            manual_axis_type=ManualAxisType(varying=sharding.varying_axes(avals)),
         )
         for name, axes in kernel.labelled(out).items()
     ]
@@ -188,8 +209,7 @@ def _jvp(
     return list(kernel.bind(x).values()), d_out
 
 
-def _remove_dead_results(used: Sequence[bool], *context: Any) -> tuple[list[bool], Any]:
-    eqn = context[-1]  # JAX 0.12 passes the live inputs before it
+def _remove_dead_results(used: Sequence[bool], eqn: Any) -> tuple[list[bool], Any]:
     if not any(used):
         return [False] * len(eqn.invars), None
     kernel = eqn.params["kernel"]
@@ -200,45 +220,62 @@ def _remove_dead_results(used: Sequence[bool], *context: Any) -> tuple[list[bool
     return [True] * len(x), eqn.replace(outvars=outvars, params={**eqn.params, "kernel": lean})
 
 
-def _cuda_devices(context: mlir.ModuleContext) -> list[jax.Device]:
+def _free_devices(context: mlir.ModuleContext) -> tuple[AbstractMesh, tuple[str, ...]]:
+    """A mesh of the program's devices, and those of its axes that no `shard_map` has taken."""
     where = context.axis_context
-    if isinstance(where, mlir.ShardingContext) and where.device_assignment:
-        devices = where.device_assignment
-    else:
-        devices = context.backend.devices() if context.backend is not None else ()
-    return [device for device in devices if device.platform == "gpu"]
+    if isinstance(where, mlir.ShardingContext):
+        return AbstractMesh((where.num_devices,), ("device",)), ("device",)
+    mesh = AbstractMesh(where.mesh.axis_sizes, where.mesh.axis_names)
+    return mesh, tuple(name for name in mesh.axis_names if name not in where.manual_axes)
+
+
+@functools.cache
+def _source_digest() -> str:
+    """Tells this package's code from another release's, which may lower a call differently."""
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
 def _lower(
     ctx: mlir.LoweringRuleContext, *values: Any, kernel: Kernel, names: tuple[str, ...], cuda: bool
 ) -> Any:
-    devices = _cuda_devices(ctx.module_context) if cuda else []
-    platforms = ctx.platforms or ctx.module_context.platforms
+    target = targets.of_lowering(ctx, cuda)
 
-    def local(*arrays: jax.Array) -> list[jax.Array]:
-        x = dict(zip(names, arrays, strict=True))
-        results = (
-            kernel.lower_for_cuda(x, devices) if cuda else kernel.lower_for_other(x, platforms)
-        )
-        return _in_order(results, kernel.shapes(x))
+    def on_shard(parts: Mapping[Hashable, jax.Array], *arrays: jax.Array) -> list[jax.Array]:
+        x = kernel.on_shard(dict(zip(names, arrays, strict=True)), parts)
+        return _in_order(kernel.lower(x, target), kernel.shapes(x))
 
     # Varying axes are only types, and were checked when the call was traced.
     avals = [aval.update(manual_axis_type=ManualAxisType()) for aval in ctx.avals_in]
     x: dict[str, Any] = dict(zip(names, avals, strict=True))
-    operands = list(kernel.labelled(x).values())
-    results = list(kernel.labelled(kernel.shapes(x)).values())
-    where = ctx.module_context.axis_context
-    run: _sharding.Local = local
-    if any(any(aval.sharding.spec) for aval in x.values()):
-        run = _sharding.on_explicit_mesh(local, operands, results, avals)
-    elif (
-        isinstance(where, mlir.ShardingContext)
-        and where.num_devices > 1
-        and where.device_assignment is not None
-        and where.abstract_mesh is not None
-        and where.abstract_mesh.auto_axes
-    ):
-        run = _sharding.on_automatic_mesh(local, operands, results)
+    kernel.check_target(x, target)
+    mesh, free_axes = _free_devices(ctx.module_context)
+    typed_mesh = sharding.mesh_of(avals)
+    is_explicit = bool(typed_mesh.explicit_axes) and not any(
+        typed_mesh.shape[name] > 1 for name in typed_mesh.auto_axes
+    )
+    compiler_splits = not is_explicit and math.prod(mesh.shape[name] for name in free_axes) > 1
+    granules = kernel.granules(x) if compiler_splits else {}
+    operands, results = (
+        list(kernel.labelled(arrays, list(granules)).values()) for arrays in (x, kernel.shapes(x))
+    )
+    if compiler_splits:
+        module = ctx.module_context
+        call = partitioner.Call(
+            on_shard,
+            operands,
+            results,
+            granules,
+            mesh,
+            free_axes,
+            ("cuda",) if cuda else ctx.platforms or module.platforms,
+            module.backend,
+            jax.enable_x64.value,
+        )
+        return partitioner.lower(ctx, values, call, repr((kernel, names, target, _source_digest())))
+    run: sharding.Local = functools.partial(on_shard, {})
+    if any(any(aval.sharding.spec) for aval in avals):
+        run = sharding.on_explicit_mesh(run, operands, results, avals)
     return mlir.lower_fun(run, multiple_results=True)(ctx.replace(avals_in=avals), *values)
 
 
@@ -249,9 +286,7 @@ def _define(name: str) -> Primitive:
     primitive.def_abstract_eval(_abstract_eval)
     batching.primitive_batchers[primitive] = _batch
     ad.primitive_jvps[primitive] = _jvp
-    partial_eval.dce_rules[primitive] = _remove_dead_results
+    _compat.define_dead_result_rule(primitive, _remove_dead_results)
     mlir.register_lowering(primitive, functools.partial(_lower, cuda=False))
     mlir.register_lowering(primitive, functools.partial(_lower, cuda=True), platform="cuda")
-    # The one private name that we use: custom_partitioning needs the devices while lowering.
-    prim_requires_devices_during_lowering.add(primitive)
     return primitive

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jax_fused import _checks, _handler, _logits
-from jax_fused._primitive import Arrays, Op, Shapes
+from jax_fused._core import broadcast, checks, custom_call, logits
+from jax_fused._core.primitive import Arrays, Op, Shapes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,20 +20,23 @@ class ReduceChunks(Op, name="reduce_dkv_chunks"):
     def axes(self, name: str) -> str:
         return {"dqkv": "3nh", "chunks": "c2nh", "live": ""}[name]
 
+    def argument(self, name: str) -> str | None:
+        return {"dqkv": "dqkv", "chunks": "dkv_chunks"}.get(name)
+
     def results(self, x: Arrays) -> Shapes:
         return {"dqkv": (x["dqkv"].shape[-3:], x["dqkv"].dtype)}
 
     def plain(self, x: Arrays) -> Arrays:
         dqkv, chunks = x["dqkv"], x["chunks"]
-        dkv = chunks.astype(_checks.compute_dtype(chunks.dtype)).sum(-4).astype(dqkv.dtype)
+        dkv = chunks.astype(checks.compute_dtype(chunks.dtype)).sum(-4).astype(dqkv.dtype)
         after_dq = jnp.pad(dkv, [(0, 0)] * (dkv.ndim - 3) + [(1, 0), (0, 0), (0, 0)])
         return {"dqkv": _live_rows(x["live"], jnp.where(_is_dq(dqkv), dqkv, after_dq))}
 
     def cuda(self, x: Arrays, out: dict[str, jax.ShapeDtypeStruct]) -> Arrays:
         shape = out["dqkv"].shape
-        x = _handler.batch_indexable(x, shape[:-3])
+        x = broadcast.batch_indexable(x, shape[:-3])
         operands = [jnp.broadcast_to(x["dqkv"], shape), x["chunks"], x["live"]]
-        return _handler.call("reduce_dkv_chunks", operands, {"dqkv": out["dqkv"]}, in_place=True)
+        return custom_call.call("reduce_dkv_chunks", operands, {"dqkv": out["dqkv"]}, in_place=True)
 
     def forward(self, x: Arrays) -> tuple[Arrays, Arrays]:
         return self.bind(x), {"live": x["live"]}
@@ -47,7 +50,7 @@ class ReduceChunks(Op, name="reduce_dkv_chunks"):
 
 
 def _is_dq(dqkv: jax.Array) -> jax.Array:
-    return _logits.indices(3, -3, dqkv.ndim) == 0
+    return logits.indices(3, -3, dqkv.ndim) == 0
 
 
 def _live_rows(live: jax.Array, dqkv: jax.Array) -> jax.Array:
@@ -55,8 +58,8 @@ def _live_rows(live: jax.Array, dqkv: jax.Array) -> jax.Array:
 
 
 def prepare(dqkv: Any, dkv_chunks: Any, cu_seqlens: Any) -> tuple[ReduceChunks, Arrays]:
-    dqkv = _checks.main_array("dqkv", dqkv, "[total, 3, N, H]", rank=4)
-    chunks = _checks.main_array("dkv_chunks", dkv_chunks, "[total, chunks, 2, N, H]", rank=5)
+    dqkv = checks.main_array("dqkv", dqkv, "[total, 3, N, H]", rank=4)
+    chunks = checks.main_array("dkv_chunks", dkv_chunks, "[total, chunks, 2, N, H]", rank=5)
     if dqkv.ndim != 4 or dqkv.shape[1] != 3:
         raise ValueError(f"dqkv must have shape [total, 3, N, H], got {dqkv.shape}")
     total, _, heads, size = dqkv.shape
@@ -65,7 +68,7 @@ def prepare(dqkv: Any, dkv_chunks: Any, cu_seqlens: Any) -> tuple[ReduceChunks, 
             f"dkv_chunks must have shape [total, chunks, 2, N, H] = "
             f"[{total}, chunks, 2, {heads}, {size}], got {chunks.shape}"
         )
-    live = _logits.indices(total, 0, 1) < _checks.offsets("cu_seqlens", cu_seqlens, total)[-1]
+    live = logits.indices(total, 0, 1) < checks.offsets("cu_seqlens", cu_seqlens, total)[-1]
     return ReduceChunks(), {"dqkv": dqkv, "chunks": chunks, "live": live}
 
 

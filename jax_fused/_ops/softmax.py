@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jax_fused import _checks, _handler, _logits, _native
-from jax_fused._logits import BIASES, MASKS, Window, WindowSize
-from jax_fused._primitive import Arrays, Kernel, Op, Shapes, present
+from jax_fused._core import broadcast, checks, custom_call, logits
+from jax_fused._core.logits import BIASES, MASKS, Window, WindowSize
+from jax_fused._core.primitive import Arrays, Kernel, Op, Shapes, present
+from jax_fused._core.warn import warn_once
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,18 +28,21 @@ class Softmax(Op, name="softmax"):
     def axes(self, name: str) -> str:
         return "nts"
 
+    def argument(self, name: str) -> str | None:
+        return {"scores": "scores", **dict.fromkeys(BIASES, "bias"), "mask": "mask"}.get(name)
+
     def results(self, x: Arrays) -> Shapes:
         return _rows_and_totals(x["scores"], "weights", "lse" if self.with_lse else None)
 
     def plain(self, x: Arrays) -> Arrays:
-        weights, lse = _logits.normalise(_logits.logits(x, self.window))
+        weights, lse = logits.normalise(logits.logits(x, self.window))
         return {"weights": weights.astype(x["scores"].dtype), "lse": lse}
 
     def cuda(self, x: Arrays, out: dict[str, jax.ShapeDtypeStruct]) -> Arrays:
         if self.warning:
-            _native.warn_once(self.warning)
-        x = _handler.batch_indexable(x, out["weights"].shape[:-3])
-        return _handler.call(
+            warn_once(self.warning)
+        x = broadcast.batch_indexable(x, out["weights"].shape[:-3])
+        return custom_call.call(
             "softmax",
             [x.get(name) for name in ("scores", *BIASES, *MASKS, "slopes", "positions", "scale")],
             {"weights": out["weights"], "lse": out.get("lse")},
@@ -70,7 +74,7 @@ class Softmax(Op, name="softmax"):
         d_logits = _d_logits(x, out["delta"])
         grads = {"scores": out["d_scores"]} | dict.fromkeys(BIASES, d_logits)
         if "slopes" in types:
-            ahead = _logits.distance(saved["positions"], weights.shape[-1])
+            ahead = logits.distance(saved["positions"], weights.shape[-1])
             grads["slopes"] = -d_logits * abs(ahead).astype(d_logits.dtype)
         if self.traced_scale:
             scores = jnp.where(weights == 0, 0, saved["scores"])
@@ -103,8 +107,8 @@ class SoftmaxBackward(Kernel, name="softmax_backward"):
         return {"d_scores": d_scores.astype(x["weights"].dtype), "delta": delta}
 
     def cuda(self, x: Arrays, out: dict[str, jax.ShapeDtypeStruct]) -> Arrays:
-        x = _handler.batch_indexable(x, out["d_scores"].shape[:-3])
-        return _handler.call(
+        x = broadcast.batch_indexable(x, out["d_scores"].shape[:-3])
+        return custom_call.call(
             "softmax_backward",
             [x.get(name) for name in ("weights", "d_weights", "d_lse", "positions", "scale")],
             {"d_scores": out["d_scores"], "delta": out.get("delta")},
@@ -115,13 +119,13 @@ class SoftmaxBackward(Kernel, name="softmax_backward"):
 def _rows_and_totals(like: jax.Array, rows: str, totals: str | None) -> Shapes:
     shapes: Shapes = {rows: (like.shape[-3:], like.dtype)}
     if totals:
-        shapes[totals] = ((*like.shape[-3:-1], 1), _checks.compute_dtype(like.dtype))
+        shapes[totals] = ((*like.shape[-3:-1], 1), checks.compute_dtype(like.dtype))
     return shapes
 
 
 def _widened(x: Arrays) -> tuple[jax.Array, jax.Array]:
     """A key with no weight has no cotangent, even an infinite one from a later logarithm."""
-    compute = _checks.compute_dtype(x["weights"].dtype)
+    compute = checks.compute_dtype(x["weights"].dtype)
     weights = x["weights"].astype(compute)
     return weights, jnp.where(weights == 0, 0, x["d_weights"].astype(compute))
 
@@ -143,8 +147,8 @@ def prepare(
     in_place: Any,
 ) -> tuple[Softmax, Arrays]:
     """Checks the arguments of `masked_softmax` other than `scores`, and gives each its axes."""
-    compute, shape = _checks.compute_dtype(scores.dtype), scores.shape
-    window = _logits.check_window(is_causal, local_window_size)
+    compute, shape = checks.compute_dtype(scores.dtype), scores.shape
+    window = logits.check_window(is_causal, local_window_size)
     if not window.is_open and scores.ndim < 2:
         raise ValueError(f"is_causal and local_window_size need scores [..., T, S], got {shape}")
     if alibi_slopes is not None and scores.ndim < 3:
@@ -153,23 +157,23 @@ def prepare(
     if len(biases) > len(BIASES):
         raise ValueError(f"bias must be an array or a pair of arrays, got {len(biases)} of them")
 
-    x = {"scores": scores, "scale": _checks.scalar("scale", scale, compute)}
+    x = {"scores": scores, "scale": checks.scalar("scale", scale, compute)}
     for name, table in zip(BIASES, biases, strict=False):
         if table is not None:
-            x[name] = _logits.check_bias(table, shape, compute)
+            x[name] = logits.check_bias(table, shape, compute)
     if mask is not None:
-        x["mask"] = _logits.check_mask(mask, shape)
+        x["mask"] = logits.check_mask(mask, shape)
     if alibi_slopes is not None:
-        x["slopes"] = _logits.check_slopes(alibi_slopes, shape[:-2], compute)
-    offset = _logits.check_offset(query_offset, shape[:-3])
+        x["slopes"] = logits.check_slopes(alibi_slopes, shape[:-2], compute)
+    offset = logits.check_offset(query_offset, shape[:-3])
     if "slopes" in x or not window.is_open:
-        x["positions"] = _logits.query_positions(offset, shape[-2])
-    x = {name: _checks.with_rank(array, max(scores.ndim, 3)) for name, array in x.items()}
-    return Softmax(window, _checks.is_traced(scale), _checks.flag("in_place", in_place)), x
+        x["positions"] = logits.query_positions(offset, shape[-2])
+    x = {name: checks.with_rank(array, max(scores.ndim, 3)) for name, array in x.items()}
+    return Softmax(window, checks.is_traced(scale), checks.flag("in_place", in_place)), x
 
 
 def check_scores(scores: Any) -> jax.Array:
-    return _checks.main_array("scores", scores, "[*B, N, T, S]", rank=1)
+    return checks.main_array("scores", scores, "[*B, N, T, S]", rank=1)
 
 
 def without_added_axes(weights: jax.Array, scores: jax.Array) -> jax.Array:
@@ -196,7 +200,7 @@ def masked_softmax(
     Args:
       scores: `[*B, N, T, S]`, in float16, bfloat16, float32 or float64. Fewer axes do where no
         option needs them.
-      bias: a floating array or a pair of them, each broadcast to `scores`. -1e30 or less hides a
+      bias: an array or a pair of them, each broadcast to `scores`. -1e30 or less hides a
         key.
       mask: broadcast to `scores`, of any dtype. Zero hides a key.
       scale: a number, traced or not.

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jax_fused import _checks, _handler
-from jax_fused._primitive import Arrays, Op, Shapes
+from jax_fused._core import checks, custom_call
+from jax_fused._core.primitive import Arrays, Op, Shapes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +22,9 @@ class ResizeRows(Op, name="resize_rows"):
     def axes(self, name: str) -> str:
         return "h"
 
+    def argument(self, name: str) -> str | None:
+        return "x"
+
     def results(self, x: Arrays) -> Shapes:
         return {"rows": ((self.size,), x["rows"].dtype)}
 
@@ -31,7 +34,7 @@ class ResizeRows(Op, name="resize_rows"):
         return {"rows": jnp.pad(kept, widths)}
 
     def cuda(self, x: Arrays, out: dict[str, jax.ShapeDtypeStruct]) -> Arrays:
-        return _handler.call(
+        return custom_call.call(
             "resize_rows", [x["rows"]], {"rows": out["rows"]}, item_bytes=x["rows"].dtype.itemsize
         )
 
@@ -40,7 +43,7 @@ class ResizeRows(Op, name="resize_rows"):
 
 
 def prepare(x: Any, size: Any, *, widen: bool) -> tuple[ResizeRows, Arrays]:
-    x, size = _checks.array("x", x), _checks.count("size", size)
+    x, size = checks.array("x", x), checks.count("size", size)
     if x.ndim == 0:
         raise ValueError("x must have shape [..., H], got ()")
     if jnp.issubdtype(x.dtype, jax.dtypes.extended) or jax.dtypes.itemsize_bits(x.dtype) < 8:

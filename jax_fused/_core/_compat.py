@@ -1,0 +1,95 @@
+"""Every name of JAX's that is private, or that differs between the supported releases."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax._src import core as _core
+from jax._src import dispatch as _dispatch
+from jax._src import sharding_impls as _sharding_impls
+from jax._src import xla_bridge as _xla_bridge
+from jax._src.custom_partitioning_sharding_rule import sdy_sharding_rule_to_mlir
+from jax._src.interpreters import mlir as _mlir
+from jax._src.lib import xla_client as _xla_client
+from jax.extend.core import Primitive
+from jax.interpreters import mlir, partial_eval
+from jax.sharding import AbstractMesh
+
+HloSharding = _xla_client.HloSharding
+OpSharding = _xla_client.OpSharding
+backends_have_started = _xla_bridge.backends_are_initialized
+
+
+def require_devices(primitive: Primitive) -> None:
+    """Has JAX tell this primitive's lowering which devices the program runs on.
+
+    JAX then refuses programs with an `AbstractMesh` or with two meshes, so this is a last resort.
+    """
+    _dispatch.prim_requires_devices_during_lowering.add(primitive)
+
+
+def define_dead_result_rule(
+    primitive: Primitive, rule: Callable[[Sequence[bool], Any], Any]
+) -> None:
+    """`rule` takes which results are used, and the equation."""
+    # JAX 0.12 passes the live inputs between the two.
+    partial_eval.dce_rules[primitive] = lambda used, *context: rule(used, context[-1])
+
+
+def register_partitioner(target: str, partition: Callable[..., Any]) -> None:
+    """Has XLA call `partition` on each custom call of this name, once it knows the shardings."""
+    register = functools.partial(
+        _xla_client.register_custom_call_partitioner,
+        name=target,
+        prop_user_sharding=lambda sharding, shape, key: sharding,
+        partition=partition,
+        infer_sharding_from_operands=lambda shapes, shardings, result, key: None,
+        can_side_effecting_have_replicated_sharding=True,
+    )
+    register()
+    _xla_bridge.register_plugin_callbacks(register)
+
+
+def call_to_partition(
+    ctx: mlir.LoweringRuleContext, values: Sequence[Any], target: str, key: str, rule: Any
+) -> Sequence[Any]:
+    """Emits a custom call for `register_partitioner`. `rule` is an `SdyShardingRule`."""
+    types = [
+        mlir.ir.RankedTensorType.get(aval.shape, mlir.dtype_to_ir_type(aval.dtype))
+        for aval in ctx.avals_out
+    ]
+    propagation = sdy_sharding_rule_to_mlir(rule, [value.type for value in values], types)
+    call = _mlir.custom_call(
+        target,
+        result_types=types,
+        operands=values,
+        backend_config=key,
+        extra_attributes={"sdy.sharding_rule": propagation},
+    )
+    return [
+        _mlir.lower_with_sharding_in_types(ctx, result, aval)
+        for result, aval in zip(call.results, ctx.avals_out, strict=True)
+    ]
+
+
+def program_of_one_device(
+    function: Callable[..., Any],
+    arguments: Sequence[jax.ShapeDtypeStruct],
+    mesh: AbstractMesh,
+    platforms: Sequence[str],
+    backend: Any,
+) -> bytes:
+    """`function` lowered for a partitioner. Its collectives may name the axes of `mesh`."""
+    axes = list(mesh.shape.items())
+    with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+        jaxpr = jax.make_jaxpr(function, axis_env=axes)(*arguments)
+        with _core.extend_axis_env_nd(axes):
+            module = _mlir.build_mlir_module_helper(
+                jaxpr,
+                name="jax_fused_shard",
+                platforms=platforms,
+                backend=backend,
+                axis_context=_sharding_impls.SPMDAxisContext(mesh, frozenset(mesh.axis_names)),  # type: ignore[arg-type]
+            )
+    return _mlir.module_to_bytecode(module)

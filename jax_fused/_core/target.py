@@ -1,0 +1,88 @@
+"""What a program is lowered for: all that the choice of a kernel depends on, beside the problem."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Sequence
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from jax_fused._core import _compat, extension
+
+SWITCH = "JAX_FUSED_KERNEL"
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """The defaults are an H100's, which is assumed when there is no GPU to ask."""
+
+    platform: str = "cuda"
+    why_no_kernels: str | None = None
+    why_not_hopper: str | None = None
+    capability: tuple[int, ...] = (9, 0)
+    multiprocessors: int = 132
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.platform == "cuda"
+
+    def takes_hopper(self, entry_bytes: int) -> bool:
+        return self.why_not_hopper is None and entry_bytes == 2
+
+
+def portable_is_forced() -> bool:
+    choice = os.environ.get(SWITCH) or "fastest"
+    if choice not in ("fastest", "portable"):
+        raise ValueError(f"{SWITCH} must be 'fastest' or 'portable', got {choice!r}")
+    return choice == "portable"
+
+
+def of_gpus(devices: Sequence[jax.Device]) -> Target:
+    forced = f"{SWITCH} is 'portable'" if portable_is_forced() else None
+    if reason := extension.why_any_unusable(devices):
+        return Target(why_no_kernels=reason)
+    target = Target(why_not_hopper=forced or extension.why_not_hopper(devices))
+    if not devices:
+        return target
+    capability = min(map(extension.compute_capability, devices))
+    return dataclasses.replace(target, capability=capability, multiprocessors=devices[0].core_count)
+
+
+def of_platforms(platforms: Sequence[str]) -> Target:
+    names = " or ".join(platform for platform in platforms if platform != "cuda")
+    return Target(names, why_no_kernels=f"it needs an NVIDIA GPU, not {names}")
+
+
+def of_lowering(ctx: mlir.LoweringRuleContext, cuda: bool) -> Target:
+    if cuda:
+        return of_gpus(_cuda_devices(ctx.module_context))
+    return of_platforms(ctx.platforms or ctx.module_context.platforms)
+
+
+def _cuda_devices(context: mlir.ModuleContext) -> list[jax.Device]:
+    """The GPUs that the program runs on, or others of their kind. Empty if there is none to ask."""
+    where = context.axis_context
+    mesh = getattr(where, "mesh", None)
+    if isinstance(mesh, jax.sharding.Mesh):
+        devices = list(mesh.devices.flat)
+    elif getattr(where, "device_assignment", None):
+        devices = list(where.device_assignment)  # type: ignore[union-attr]
+    else:
+        devices = list(context.backend.devices()) if context.backend is not None else []
+        if card := getattr(mesh, "abstract_device", None):
+            devices = [device for device in devices if device.device_kind == card.device_kind]
+    return [device for device in devices if device.platform == "gpu"]
+
+
+def ask_for_devices_if_mixed(primitive: Primitive) -> None:
+    """Only on a machine with several kinds of GPU does it matter which ones a program runs on."""
+    # Before the backends start, no array can have been put on any device but the default one.
+    if _compat.backends_have_started() and _has_mixed_devices():
+        _compat.require_devices(primitive)
+
+
+@functools.cache
+def _has_mixed_devices() -> bool:
+    return len({device.device_kind for device in jax.local_devices()}) > 1

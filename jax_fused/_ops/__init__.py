@@ -1,0 +1,1 @@
+"""The building blocks: one public function, with its primitive, in each file."""

@@ -1,0 +1,143 @@
+"""Programs compiled for four GPUs that aren't there.
+
+CPU devices never reach a kernel's lowering, and lowering for CUDA doesn't partition. Only compiling
+for a topology of GPUs does both. tests/test_sharding.py checks the numbers.
+"""
+
+import math
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.sharding import PartitionSpec as P
+from support import ring, samples
+from support.examples import load_example
+from support.meshes import AUTO, EXPLICIT, absent_gpus, make_mesh, shapes_on, specs_of
+from support.problem import with_gradients
+from support.samples import each_sample
+
+import jax_fused
+
+pytestmark = [pytest.mark.absent_gpus, pytest.mark.extension]
+
+each_card = pytest.mark.parametrize("card", [90, 80], ids=["sm_90", "sm_80"])
+# The types of the mesh's axes, and those that a shard_map takes.
+KINDS = {
+    "auto": (AUTO, ""),
+    "explicit": (EXPLICIT, ""),
+    "mixed": ((EXPLICIT, AUTO), ""),
+    "shard_map": (AUTO, "bn"),
+    "partial_shard_map": (AUTO, "b"),
+}
+
+
+@pytest.fixture(autouse=True)
+def default_kernels(monkeypatch):
+    monkeypatch.delenv("JAX_FUSED_KERNEL", raising=False)
+
+
+def compiled_text(function, *arguments):
+    # XLA's own kernels would need a GPU to be tuned on, and aren't under test.
+    options = {"xla_gpu_autotune_level": 0}
+    return jax.jit(function).lower(*arguments).compile(options).as_text()
+
+
+def kernels_in(text):
+    """Each launch's handler, and the size of its first result."""
+    calls = re.findall(r'= \(?\w+\[([\d,]*)\].*custom_call_target="jax_fused_(\w+)"', text)
+    return [(name, math.prod(map(int, re.findall(r"\d+", shape)))) for shape, name in calls]
+
+
+def on_mesh(problem, specs, mesh):
+    cotangent = None if problem.forward_only else shapes_on(problem.cotangent, specs[1], mesh)
+    return shapes_on(problem.arrays, specs[0], mesh), cotangent
+
+
+@each_sample
+@each_card
+@pytest.mark.parametrize("kind", KINDS)
+def test_value_and_gradient(kind, card, sample):
+    (mode, manual), problem = KINDS[kind], sample()
+    mesh, specs, function = (
+        make_mesh(mode, devices=absent_gpus(card)),
+        specs_of(problem),
+        problem.call,
+    )
+    if manual:
+        taken = specs_of(problem, manual)
+        function = jax.shard_map(
+            function, in_specs=(taken[0],), out_specs=taken[1], axis_names=set(manual)
+        )
+    with jax.set_mesh(mesh):
+        text = compiled_text(with_gradients(function), *on_mesh(problem, specs, mesh))
+    assert not re.findall("all-gather|all-to-all|collective-permute", text)
+    if sample is samples.append:
+        return  # It is a scatter, with no kernel.
+    output, spec = jax.tree.leaves(problem.expected)[0].value, jax.tree.leaves(specs[1])[0]
+    shard = math.prod(jax.NamedSharding(mesh, spec).shard_shape(output.shape))
+    launches = kernels_in(text)
+    # The composed path's one kernel is the softmax, which gives weights.
+    assert launches if sample is samples.attention else shard in [size for _, size in launches]
+    if sample is samples.packed:
+        assert any("portable" in name for name, _ in launches) == (card == 80)
+
+
+@each_card
+@pytest.mark.parametrize("layout", ring.LAYOUTS)
+def test_a_ring_within_automatic_axes(layout, card):
+    problem = ring.full_problem("bfloat16")
+    mesh = make_mesh(AUTO, names=("ring", "n"), devices=absent_gpus(card))
+    function = ring.sharded(ring.on_each_device(problem, layout), mesh, axis_names={"ring"})
+    rows = P(None, "ring", "n")
+    specs = dict.fromkeys(problem.arrays, P()) | dict.fromkeys(["query", "key", "value"], rows)
+    text = compiled_text(with_gradients(function), *on_mesh(problem, (specs, rows), mesh))
+    assert "all-gather" not in text
+    assert any("backward" in name for name, _ in kernels_in(text))
+
+
+def causal(x, **options):
+    return jax_fused.dot_product_attention(x, x, x, is_causal=True, **options)
+
+
+def rows_on(mesh, spec):
+    return shapes_on(jax.ShapeDtypeStruct((4, 512, 8, 64), jnp.bfloat16), spec, mesh)
+
+
+def test_queries_stay_split_and_only_keys_and_values_are_gathered():
+    x = rows_on(make_mesh(AUTO, devices=absent_gpus(90)), P("b", "n"))
+    text = compiled_text(jax.grad(lambda x: causal(x).astype("float32").var()), x)
+    assert {size for _, size in kernels_in(text)} == {x.size // 4}
+
+
+def test_arguments_may_be_on_two_meshes():
+    devices = absent_gpus(90)
+    x = rows_on(make_mesh(AUTO, devices=devices), P("b", None, "n"))
+    flat = make_mesh(AUTO, (4,), ("all",), devices)
+    gain = shapes_on(jax.ShapeDtypeStruct((64,), x.dtype), P(), flat)
+    assert [
+        size for _, size in kernels_in(compiled_text(lambda x, gain: causal(x * gain), x, gain))
+    ] == [x.size // 4]
+
+
+def test_a_constraint_may_be_the_only_sharding():
+    layout = rows_on(make_mesh(AUTO, devices=absent_gpus(90)), P("b", None, "n"))
+    x = jax.ShapeDtypeStruct(layout.shape, layout.dtype)
+    text = compiled_text(lambda x: causal(jax.lax.with_sharding_constraint(x, layout.sharding)), x)
+    assert [size for _, size in kernels_in(text)] == [x.size // 4]
+
+
+@each_card
+@pytest.mark.parametrize("shape", [(4, 1), (2, 2)], ids=["data", "data-and-ring"])
+def test_the_training_example(shape, card):
+    train_lm = load_example("train_lm")
+    args = train_lm.make_parser().parse_args(["--layers=1", "--dtype=bfloat16", "--length=512"])
+    mesh = make_mesh(AUTO, shape, ("data", "sequence"), absent_gpus(card))
+    text = train_lm.compile_step(args, mesh, use_jax_fused=True)[1].as_text()
+    launches, rows = kernels_in(text), args.batch_size * args.length * args.width
+    assert any("backward" in name for name, _ in launches)
+    assert all(
+        ("portable" in name) == (card == 80) and size <= rows // 4 for name, size in launches
+    )
+    # The tokens and the embeddings may be gathered; queries, keys and values have four axes.
+    assert not re.findall(r"bf16\[\d+,\d+,\d+,\d+\]\S* all-gather", text)
