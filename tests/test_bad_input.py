@@ -17,7 +17,8 @@ def zeros(*shape, dtype="float32"):
 LOGIT_CASES = [
     ("bias", zeros(2, 4, 6, 9), "(2, 4, 6, 9)", "(2, 4, 6, 10)"),
     ("bias", zeros(3, 2, 4, 6, 10), "(3, 2, 4, 6, 10)", "broadcast"),
-    ("bias", zeros(10, dtype="int32"), "int32", "float"),
+    ("bias", zeros(10, dtype="bool"), "bool", "floating or integer"),
+    ("bias", zeros(10, dtype="complex64"), "complex64", "floating or integer"),
     ("mask", zeros(3, 6, 10, dtype="bool"), "(3, 6, 10)", "broadcast"),
     ("mask", "causal", "str", "array"),
     ("scale", zeros(2), "real"),
@@ -42,7 +43,7 @@ TABLE_CASES = [
     ("block_tables", zeros(3, dtype="int32"), "(3,)", "(2,)"),
     ("block_tables", [[4, 0, 7], [5, 2, 0]], "7", "[0, 6]"),
     ("block_tables", np.int32([[4, 0, 6], [5, -1, 0]]), "-1", "[0, 6]"),
-    ("block_tables", np.int64([[2**32, 0, 6], [5, 2, 0]]), str(2**32), "[0, 6]"),
+    ("block_tables", np.int64([[4, 0, 2**32], [5, 2, 0]]), str(2**32), "[0, 6]"),
     ("seq_lengths", [16, 7], "16", "[0, 15]"),
     ("seq_lengths", np.int32([13, -1]), "-1", "[0, 15]"),
     ("seq_lengths", [13, 2], "2", "query_seq_lengths, 3"),
@@ -130,6 +131,8 @@ CASES = {
     ],
     samples.paged: [
         *TABLE_CASES,
+        # This page is read, though no new token is written to it.
+        ("block_tables", [[9, 0, 6], [5, 2, 0]], "9", "[0, 6]"),
         ("query", zeros(4, 8), "(4, 8)", "[*B, T, N, H]"),
         ("key_pages", zeros(35, 2, 8), "(35, 2, 8)", "[pages, page_size, K, H]"),
         ("key_pages", zeros(1, 7, 5, 2, 8), "(1, 7, 5, 2, 8)", "[pages, page_size, K, H]"),

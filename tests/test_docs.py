@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from support import oracle
 from support.arrays import Random
+from support.nnx import WHY_NO_NNX, can_run
 
 import jax_fused
 from jax_fused._core import extension
@@ -39,7 +40,8 @@ def run(page):
     """Runs a page's samples in order, and gives the names that they define."""
     names = {}
     for number, code in enumerate(blocks(page, "python"), 1):
-        exec(compile(code, f"<{page}, sample {number}>", "exec", dont_inherit=True), names)
+        if can_run(code):
+            exec(compile(code, f"<{page}, sample {number}>", "exec", dont_inherit=True), names)
     return SimpleNamespace(**names)
 
 
@@ -50,6 +52,8 @@ def run(page):
 @pytest.mark.filterwarnings("ignore:jax_fused. running plain JAX")
 def test_the_samples_run(page):
     jax.block_until_ready([x for x in vars(run(page)).values() if isinstance(x, jax.Array)])
+    if not all(map(can_run, blocks(page, "python"))):
+        pytest.skip(f"only the samples without NNX ran, as {WHY_NO_NNX}")
 
 
 def test_the_three_ways_to_decode_agree():
@@ -81,6 +85,33 @@ def test_flash_attns_queries_are_the_last_positions(theirs, ours):
     heads = [random.normal((2, length, 2, 8), "bfloat16") for length in (3, 9, 9)]
     expected, _ = oracle.dot_product_attention(*heads, **ours)
     expected.check(run("migrating").like_flash_attn(*heads, **theirs), "output")
+
+
+@pytest.mark.parametrize("batch", [(2,), ()], ids=["batch", "packed"])
+def test_flash_attns_log_sum_exp_becomes_the_residual(batch):
+    """With five queries as the last positions of three keys, two rows are empty."""
+    random = Random()
+    q, k = (random.normal((*batch, length, 4, 8)) for length in (5, 3))
+    powers = np.exp(np.einsum("...tnh,...snh->...nts", q, k) / 8**0.5) * np.tri(5, 3, -2)
+    theirs = np.full((*batch, 4, 5), np.inf, np.float32)
+    theirs[..., 2:] = np.log(powers[..., 2:, :].sum(-1))
+    _, ours = jax_fused.reference.dot_product_attention(
+        q, k, k, is_causal=True, query_offset=-2, return_residual=True, precision="highest"
+    )
+    np.testing.assert_allclose(run("migrating").residual_from_flash_attn(theirs), ours, atol=1e-5)
+
+
+@pytest.mark.parametrize("visible", [np.tri(6), np.ones((1, 6))], ids=["square", "one-query"])
+def test_megatrons_causal_softmax(visible):
+    scores = Random().normal((2, 3, *visible.shape))
+    powers = np.exp(0.5 * scores) * visible
+    weights = run("migrating").like_megatron_causal(scores, 0.5)
+    np.testing.assert_allclose(weights, powers / powers.sum(-1, keepdims=True), atol=1e-6)
+
+
+def test_the_queries_stay_split_along_the_sequence():
+    page = run("transformations")
+    assert page.split.sharding.is_equivalent_to(page.queries.sharding, 4)
 
 
 def test_tensorrts_heads_are_interleaved():

@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import linen, nnx
+from flax import linen
 from support import samples
 from support.arrays import Random
+from support.nnx import needs_nnx, nnx
 from support.problem import Problem
 
 from jax_fused.flax import dot_product_attention, make_attention_fn
@@ -80,7 +81,7 @@ class Linen:
 
 
 class Nnx:
-    flax_attention = staticmethod(nnx.dot_product_attention)
+    flax_attention = staticmethod(nnx.dot_product_attention) if nnx else None
 
     def __init__(self, attention_fn, decode=False, **settings):
         self.module = nnx.MultiHeadAttention(
@@ -101,7 +102,7 @@ class Nnx:
         return jnp.concatenate([step(self.module, x) for x in np.split(inputs, LENGTH, 1)], 1)
 
 
-each_system = pytest.mark.parametrize("layer", [Linen, Nnx])
+each_system = pytest.mark.parametrize("layer", [Linen, pytest.param(Nnx, marks=needs_nnx)])
 
 
 def output_and_gradient(layer, **options):
@@ -119,6 +120,7 @@ def test_matches_flaxs_own_attention(layer, mask):
     assert_close(output_and_gradient(ours, mask=mask), output_and_gradient(theirs, mask=mask))
 
 
+@needs_nnx
 def test_nnx_with_grouped_heads_and_its_own_causal_flag():
     ours, theirs = (Nnx(f, num_kv_heads=2) for f in (dot_product_attention, Nnx.flax_attention))
     assert_close(
@@ -167,6 +169,24 @@ def test_sown_weights_are_flaxs(layer):
     )
     assert ours[1][0].shape == (BATCH, HEADS, LENGTH, LENGTH)
     assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+@pytest.mark.parametrize(
+    ("layer", "settings"),
+    [
+        (Linen, {}),
+        (Linen, {"force_fp32_for_softmax": True}),
+        pytest.param(Nnx, {}, marks=needs_nnx),  # Its layer has no such setting.
+    ],
+    ids=["Linen", "Linen-force_fp32", "Nnx"],
+)
+def test_sown_weights_have_the_type_of_flaxs(layer, settings, dtype):
+    ours, theirs = (
+        jax.eval_shape(layer(function, dtype=dtype, **settings).sown_weights, INPUTS)[1][0]
+        for function in (dot_product_attention, layer.flax_attention)
+    )
+    assert ours.dtype == theirs.dtype == ("float32" if settings else dtype)
 
 
 @each_system
@@ -247,6 +267,7 @@ def test_rope_turns_queries_and_keys(positions):
     assert_close(output, linen.dot_product_attention(turned(query), turned(key), value))
 
 
+@needs_nnx
 @NNX_HAS_ROPE
 def test_rope_matches_nnxs_own():
     module = nnx.RoPE(embedding_size=FEATURES // HEADS, max_seq_len=LENGTH)
@@ -276,3 +297,17 @@ def test_what_cannot_be_bound_raises_at_once(options):
 def test_importing_jax_fused_does_not_import_flax():
     script = "import sys, jax_fused; sys.exit('flax' in sys.modules)"
     assert subprocess.run([sys.executable, "-P", "-c", script], timeout=300).returncode == 0
+
+
+LINEN_ALONE = """
+import sys, jax, jax_fused.flax
+assert "flax.nnx" not in sys.modules, "on import"
+from flax import linen
+layer = linen.MultiHeadDotProductAttention(2, attention_fn=jax_fused.flax.dot_product_attention)
+jax.eval_shape(lambda x: layer.init(jax.random.key(0), x, sow_weights=True), jax.numpy.ones((3, 8)))
+assert "flax.nnx" not in sys.modules, "on use"
+"""
+
+
+def test_neither_the_import_nor_a_linen_layer_imports_nnx():
+    assert subprocess.run([sys.executable, "-P", "-c", LINEN_ALONE], timeout=300).returncode == 0

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import jax
 import numpy as np
 import pytest
-from flax import nnx
 from support.arrays import Random
 from support.lowering import handlers
+from support.nnx import can_run, needs_nnx, nnx
 from support.problem import dropout_factors
 
 PAGE = Path(__file__).parents[1] / "docs" / "recipes.md"
@@ -19,7 +19,8 @@ PAGE = Path(__file__).parents[1] / "docs" / "recipes.md"
 def recipes():
     names = {}
     for block in re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL):
-        exec(block, names)
+        if can_run(block):
+            exec(block, names)
     return SimpleNamespace(**names)
 
 
@@ -75,10 +76,14 @@ def test_t5(recipes, is_decoder):
     (q, k, v), table = heads(140), Random(1).normal((32, 4))
     buckets = np.array([[t5_bucket(i, j, is_decoder) for j in range(140)] for i in range(140)])
     logits = scores_of(q, k) + table[buckets].transpose(2, 0, 1)
-    expected = mix(logits, last_tokens(140) if is_decoder else True, v)
-    check(recipes.t5, q, k, v, table, expected=expected, is_decoder=is_decoder)
+    real = np.arange(140) < np.array([[140], [93]])
+    expected = mix(logits, real[:, None, None] & (last_tokens(140) if is_decoder else True), v)
+    check(
+        recipes.t5, q, k, v, table, real.astype(np.int32), expected=expected, is_decoder=is_decoder
+    )
 
 
+@needs_nnx
 @pytest.mark.parametrize("decode", [False, True])
 def test_llama(recipes, decode):
     layer, x = recipes.llama(32, 4, 2, decode=decode, rngs=nnx.Rngs(0)), Random().normal((2, 5, 32))
@@ -146,16 +151,30 @@ def test_packed_documents(recipes):
     check(recipes.documents_end_to_end, q[0], k[0], v[0], lengths, expected=expected[0])
 
 
+each_fused_type = pytest.mark.parametrize(
+    ("dtype", "size", "kernel"),
+    [
+        ("bfloat16", 256, "attention"),
+        ("float16", 64, "attention"),
+        ("float32", 128, "portable_attention"),
+    ],
+)
+
+
+def handlers_by_default(function, *shapes, dtype):
+    with jax.default_matmul_precision(None):
+        return handlers(function, *(jax.ShapeDtypeStruct(shape, dtype) for shape in shapes))
+
+
+@each_fused_type
 @pytest.mark.usefixtures("hopper", "large_tiles")
-def test_every_recipe_is_fused(recipes):
-    layer = recipes.llama(32, 4, 2, dtype="bfloat16", decode=False, rngs=nnx.Rngs(0))
-    flags, rng = np.ones((2, 20), bool), np.uint32([1, 2])
+def test_the_recipes_are_fused(recipes, dtype, size, kernel):
+    flags, rng = np.ones((2, 256), bool), np.uint32([1, 2])
 
     def run_all(q, k, v):
         return [
             recipes.bert(q, k, v, flags, rng),
-            recipes.t5(q, k, v, jax.numpy.ones((32, 4))),
-            layer(q.reshape(2, 20, 32)),
+            recipes.t5(q, k, v, jax.numpy.ones((32, 4)), flags),
             recipes.bloom(q, k, v),
             recipes.gpt_neo(q, k, v, True),
             recipes.gemma2(q, k, v, 0),
@@ -164,5 +183,25 @@ def test_every_recipe_is_fused(recipes):
             recipes.documents_end_to_end(q[0], k[0], v[0], np.int32([7, 13])),
         ]
 
-    launched = handlers(run_all, *heads(20, dtype="bfloat16"))
-    assert sorted(launched) == ["attention"] * 9 + ["tile_map"]
+    launched = handlers_by_default(run_all, *[(2, 256, 4, size)] * 3, dtype=dtype)
+    assert sorted(launched) == [kernel] * 8 + ["tile_map"] * 2
+
+
+@needs_nnx
+@each_fused_type
+@pytest.mark.usefixtures("hopper", "large_tiles")
+def test_llama_is_fused(recipes, dtype, size, kernel):
+    layer = recipes.llama(32, 4, 2, qkv_features=4 * size, dtype=dtype, rngs=nnx.Rngs(0))
+    launched = handlers_by_default(lambda x: layer(x, decode=False), (2, 256, 32), dtype=dtype)
+    assert launched == [kernel]
+
+
+@pytest.mark.usefixtures("hopper")
+def test_gemma2_in_float32_is_fused_only_where_it_has_a_window(recipes):
+    def launched(layer):
+        shape = (1, 1024, 8, 256)
+        return handlers_by_default(lambda x: recipes.gemma2(x, x, x, layer), shape, dtype="float32")
+
+    assert launched(0) == ["portable_attention"]
+    with pytest.warns(UserWarning, match="float32 heads above 128"):
+        assert launched(1) == ["softmax"]
