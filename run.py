@@ -25,20 +25,17 @@ import fcntl
 import hashlib
 import importlib.util
 import os
+import re
 import shutil
 import subprocess
 import sysconfig
 import tomllib
-import venv
-from collections.abc import Callable
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
-WORK = ROOT / "build" / sys.implementation.cache_tag
-# Two environments, because we build against the oldest jaxlib and run on the newest.
-TOOLS = WORK / "tools"
-RUNTIME = WORK / "runtime"
-WHEELS = WORK / "wheel"
+BUILD = ROOT / "build"
+WORK = BUILD / sys.implementation.cache_tag
+PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
 
 COMMANDS = {
     "train": [str(ROOT / "examples" / "train_lm.py")],
@@ -51,72 +48,55 @@ COMMANDS = {
 PURE_PYTHON_HINT = "To go without the kernels, set JAX_FUSED_PURE_PYTHON=1."
 
 
-class SetupError(Exception):
-    """Something that the user has to mend before the environment can be built."""
-
-
 def say(message: str) -> None:
     print(f"run.py: {message}", file=sys.stderr, flush=True)
 
 
-def call(purpose: str, *command: str | Path) -> None:
+def call(purpose: str, *command: str | Path, **variables: str) -> None:
     """Runs a step of the setup. Its output goes to stderr: stdout belongs to the user's command."""
-    path = f"{TOOLS / 'bin'}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
-    step = subprocess.run(command, cwd=ROOT, env={**os.environ, "PATH": path}, stdout=sys.stderr)
+    with subprocess.Popen(command, cwd=ROOT, env=os.environ | variables, stdout=sys.stderr) as step:
+        try:
+            step.wait(timeout=1)  # Most steps find nothing to do, and aren't worth a line.
+        except subprocess.TimeoutExpired:
+            say(f"{purpose} ...")
     if step.returncode:
-        raise SetupError(f"could not {purpose}; the reason is above.")
+        sys.exit(f"run.py: {purpose} failed; the reason is above.")
 
 
-def pip_install(environment: Path, *arguments: str | Path) -> None:
-    python = str(environment / "bin" / "python")
-    if (environment / "bin" / "pip").exists():
-        pip = [python, "-m", "pip"]
-    else:
-        pip = [sys.executable, "-m", "pip", "--python", python]
-    options = ["--quiet", "--disable-pip-version-check"]
-    call("install packages", *pip, "install", *options, *arguments)
-
-
-def create_environment(environment: Path) -> None:
-    # Debian and Ubuntu ship ensurepip apart from Python; a pip outside the environment will do.
-    has_ensurepip = importlib.util.find_spec("ensurepip") is not None
-    if not has_ensurepip and importlib.util.find_spec("pip") is None:
-        raise SetupError(
-            "this Python has neither ensurepip nor pip. On Debian and Ubuntu: "
-            f"apt install python{sysconfig.get_python_version()}-venv"
-        )
-    venv.create(environment, clear=True, symlinks=True, with_pip=has_ensurepip)
-
-
-def when_changed(stamp: Path, inputs: object, action: Callable[[], object]) -> None:
-    """Runs `action` unless it last ran to its end with the same `inputs`."""
-    digest = hashlib.sha256(repr(inputs).encode()).hexdigest()
-    if stamp.exists() and stamp.read_text() == digest:
-        return
-    stamp.unlink(missing_ok=True)
-    action()
-    stamp.parent.mkdir(parents=True, exist_ok=True)
-    stamp.write_text(digest)
+def find_uv() -> str:
+    """The uv on PATH, or else a private one from PyPI."""
+    private = BUILD / "uv"
+    if found := shutil.which("uv") or shutil.which(private / "bin" / "uv"):
+        return found
+    python = Path(sys.executable)
+    if not importlib.util.find_spec("pip"):
+        # If ensurepip is missing too, Debian's venv names the package to install.
+        call("installing pip", python, "-m", "venv", "--clear", BUILD / "pip")
+        python = BUILD / "pip" / "bin" / "python"
+    options = ["--quiet", "--disable-pip-version-check", "--no-user", f"--target={private}"]
+    call("installing uv", python, "-m", "pip", "install", *options, "--upgrade", "uv")
+    return str(private / "bin" / "uv")
 
 
 def builds_kernels() -> bool:
     """The condition of the override in pyproject.toml."""
     switch = os.environ.get("JAX_FUSED_PURE_PYTHON", "")
     if switch not in ("", "0", "1"):
-        raise SetupError(f"JAX_FUSED_PURE_PYTHON must be 0 or 1, not {switch!r}.")
+        sys.exit(f"run.py: JAX_FUSED_PURE_PYTHON must be 0 or 1, not {switch!r}.")
     return sys.platform == "linux" and switch != "1"
 
 
 def require_compiler_and_headers() -> None:
     if not (os.environ.get("CXX") or shutil.which("c++") or shutil.which("g++")):
-        raise SetupError(
-            f"found no C++ compiler. On Debian and Ubuntu: apt install g++. {PURE_PYTHON_HINT}"
+        sys.exit(
+            "run.py: found no C++ compiler. On Debian and Ubuntu: apt install g++. "
+            f"{PURE_PYTHON_HINT}"
         )
     header = Path(sysconfig.get_path("include")) / "Python.h"
     if not header.exists():
-        raise SetupError(
-            f"this Python has no C headers ({header} is missing). On Debian and Ubuntu: apt "
-            f"install python{sysconfig.get_python_version()}-dev; on Fedora: dnf install "
+        sys.exit(
+            f"run.py: this Python has no C headers ({header} is missing). On Debian and Ubuntu: "
+            f"apt install python{sysconfig.get_python_version()}-dev; on Fedora: dnf install "
             f"python3-devel. {PURE_PYTHON_HINT}"
         )
 
@@ -151,81 +131,68 @@ def choose_jax_cuda_extra() -> str | None:
     return None
 
 
-def call_build_backend(purpose: str, statement: str) -> None:
-    imports = "import pathlib; import scikit_build_core.build as backend"
-    call(purpose, TOOLS / "bin" / "python", "-c", f"{imports}; {statement}")
+def list_build_requirements() -> list[str]:
+    always = PYPROJECT["build-system"]["requires"]
+    if not builds_kernels():
+        return always
+    (kernels,) = PYPROJECT["tool"]["scikit-build"]["overrides"]
+    return [*always, *kernels["build"]["requires"], f"cmake{kernels['cmake']['version']}", "ninja"]
 
 
-def install_build_tools() -> None:
-    """Does what pip's build isolation does, in a folder that stays, so that objects stay fresh."""
-    say("installing the build tools")
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
-    pip_install(TOOLS, *project["build-system"]["requires"])
-    requirements = TOOLS / "requirements.txt"
-    call_build_backend(
-        "list the build requirements",
-        f"pathlib.Path({str(requirements)!r})"
-        ".write_text('\\n'.join(backend.get_requires_for_build_editable()))",
-    )
-    if requirements.read_text():
-        pip_install(TOOLS, "--requirement", requirements)
+def list_requirements(extra: str) -> list[str]:
+    """Given these by name, uv needs no network once they are installed. Given the file, it does."""
+    found = []
+    for requirement in PYPROJECT["project"]["optional-dependencies"][extra]:
+        if ours := re.fullmatch(r"jax-fused\[(.*)\]", requirement):
+            found += [x for name in ours[1].split(",") for x in list_requirements(name.strip())]
+        else:
+            found.append(requirement)
+    return found
 
 
-def build_wheel() -> None:
-    """An editable wheel: it joins the checkout's Python files to the built kernels."""
-    say("building the kernels" if builds_kernels() else "building without the kernels")
-    shutil.rmtree(WHEELS, ignore_errors=True)
-    settings = {"build-dir": str(WORK / "cmake")}
-    call_build_backend("build jax_fused", f"backend.build_editable({str(WHEELS)!r}, {settings!r})")
+def hash_file_names() -> str:
+    """uv goes by the time of the last edit, so it would miss a file that was deleted or moved."""
+    files = sorted([*ROOT.glob("ffi/**/*"), *ROOT.glob("jax_fused/**/*.py")])
+    return hashlib.sha256(repr(files).encode()).hexdigest()
 
 
-def describe_build_inputs() -> object:
-    compiled = [ROOT / "pyproject.toml", ROOT / "CMakeLists.txt"]
-    compiled += sorted([*ROOT.glob("cmake/*"), *ROOT.glob("ffi/**/*")])
-    return (
-        [(file, file.read_bytes()) for file in compiled if file.is_file()],
-        sorted(ROOT.glob("jax_fused/**/*.py")),  # The wheel lists their names, not their contents.
-        builds_kernels(),
-        os.environ.get("JAX_FUSED_ARCHITECTURES"),
-    )
-
-
-def start_afresh() -> None:
-    shutil.rmtree(WORK, ignore_errors=True)
-    create_environment(TOOLS)
-
-
-def prepare_runtime(project: bytes, wheel: Path) -> None:
-    extra = choose_jax_cuda_extra()
-    # JAX's builds for CUDA 12 and 13 overwrite each other's files, so a change starts anew.
-    other = {"cuda12": "cuda13", "cuda13": "cuda12"}.get(extra or "")
-    if other and any(RUNTIME.glob(f"lib/*/site-packages/jax_{other}_plugin")):
-        shutil.rmtree(RUNTIME)
-    when_changed(RUNTIME / "created.stamp", None, lambda: create_environment(RUNTIME))
-
-    def install_dependencies() -> None:
-        jax = f"jax[{extra}]" if extra else "jax"
-        say(f"installing {jax}, Flax and the test tools")
-        pip_install(RUNTIME, f"{wheel}[test]", jax)
-
-    when_changed(
-        RUNTIME / "package.stamp",
-        hashlib.sha256(wheel.read_bytes()).digest(),
-        lambda: pip_install(RUNTIME, "--force-reinstall", "--no-deps", wheel),
-    )
-    when_changed(RUNTIME / "dependencies.stamp", (project, extra), install_dependencies)
-
-
-def prepare() -> None:
+def prepare() -> Path:
+    """Brings the environment up to date, and returns its Python."""
     if builds_kernels():
         require_compiler_and_headers()
-    project = (ROOT / "pyproject.toml").read_bytes()
-    # Environments and CMake's cache hold absolute paths, so neither survives a move.
-    when_changed(WORK / "place.stamp", (ROOT, sys.base_prefix), start_afresh)
-    when_changed(TOOLS / "tools.stamp", (project, builds_kernels()), install_build_tools)
-    when_changed(WHEELS / "sources.stamp", describe_build_inputs(), build_wheel)
-    (wheel,) = WHEELS.glob("*.whl")
-    prepare_runtime(project, wheel)
+    uv = [find_uv(), "--quiet"]
+    extra = choose_jax_cuda_extra()
+    # The tools stand apart because they hold the oldest jaxlib. They stay between builds, unlike
+    # uv's own, so that the compiled objects stay fresh.
+    tools = WORK / "tools"
+    # JAX's builds for CUDA 12 and 13 overwrite each other's files, so each has its own folder.
+    runtime = WORK / (extra or "cpu")
+    for folder in (tools, runtime):
+        if not (folder / "bin" / "python").exists():
+            options = ["--clear", "--relocatable", f"--python={sys.executable}"]
+            call("making an environment", *uv, "venv", *options, folder)
+
+    def install(purpose: str, folder: Path, *arguments: str, **variables: str) -> None:
+        call(purpose, *uv, "pip", "install", f"--python={folder}", *arguments, **variables)
+
+    jax = f"jax[{extra}]" if extra else "jax"
+    dependencies = [*PYPROJECT["project"]["dependencies"], *list_requirements("test"), jax, "pip"]
+    install(f"installing {jax}, Flax and the test tools", runtime, *dependencies)
+    install("installing the build tools", tools, *list_build_requirements())
+    # uv always builds a folder that its command line names, but only a stale one that a file names.
+    project = WORK / "project.txt"
+    project.write_text("--editable .")
+    # Without --no-cache, the built kernels would outlive the deletion of build/.
+    options = ["--no-build-isolation", "--no-cache", "--no-deps", f"--prefix={runtime}"]
+    install(
+        "building the kernels" if builds_kernels() else "building without the kernels",
+        tools,
+        *options,
+        f"--requirement={project}",
+        SKBUILD_BUILD_DIR=str(WORK / "cmake"),
+        JAX_FUSED_FILE_NAMES=hash_file_names(),
+    )
+    return runtime / "bin" / "python"
 
 
 def main(arguments: list[str]) -> None:
@@ -236,17 +203,13 @@ def main(arguments: list[str]) -> None:
         came = f"there is no command {arguments[0]!r}" if arguments else "give a command"
         sys.exit(f"run.py: {came}.\n\n{__doc__}")
 
-    WORK.parent.mkdir(exist_ok=True)
-    with open(f"{WORK}.lock", "w") as lock:
+    BUILD.mkdir(exist_ok=True)
+    with open(BUILD / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # A second run waits for the first one's build.
-        try:
-            prepare()
-        except SetupError as error:
-            sys.exit(f"run.py: {error}")
+        python = str(prepare())
 
     if arguments[0] == "test":
         os.chdir(ROOT)  # pytest looks for the tests in the current folder.
-    python = str(RUNTIME / "bin" / "python")
     os.execv(python, [python, *COMMANDS[arguments[0]], *arguments[1:]])
 
 

@@ -1,0 +1,91 @@
+"""What run.py decides before it hands the work to uv."""
+
+import importlib.util
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import pytest
+
+SCRIPT = Path(__file__).parents[1] / "run.py"
+pytestmark = pytest.mark.skipif(not SCRIPT.exists(), reason="run.py is not beside tests/")
+
+
+@pytest.fixture
+def run() -> ModuleType:
+    spec = importlib.util.spec_from_file_location("run", SCRIPT)
+    assert spec and spec.loader
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def driver(version: int, major: int, minor: int, status: int = 0) -> SimpleNamespace:
+    def answer(reference: Any, value: int) -> int:
+        reference._obj.value = value
+        return 0
+
+    return SimpleNamespace(
+        cuInit=lambda flags: status,
+        cuDriverGetVersion=lambda out: answer(out, version),
+        cuDeviceGet=answer,
+        cuDeviceGetAttribute=lambda out, which, device: answer(out, {75: major, 76: minor}[which]),
+    )
+
+
+@pytest.mark.parametrize(
+    ("library", "extra"),
+    [
+        (driver(13000, 9, 0), "cuda13"),
+        (driver(13000, 7, 5), "cuda13"),
+        (driver(13000, 7, 0), "cuda12"),
+        (driver(12080, 9, 0), "cuda12"),
+        (driver(11080, 8, 0), None),
+        (driver(13000, 9, 0, status=100), None),
+    ],
+)
+def test_the_driver_chooses_jax(
+    run: ModuleType, monkeypatch: pytest.MonkeyPatch, library: SimpleNamespace, extra: str | None
+) -> None:
+    monkeypatch.setattr(run.ctypes, "CDLL", lambda name: library)
+    assert run.choose_jax_cuda_extra() == extra
+
+
+def test_a_missing_compiler_is_named(
+    run: ModuleType, monkeypatch: pytest.MonkeyPatch, tmp_path: Path
+) -> None:
+    monkeypatch.delenv("CXX", raising=False)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(SystemExit, match=r"no C\+\+ compiler.*JAX_FUSED_PURE_PYTHON=1"):
+        run.require_compiler_and_headers()
+
+
+def test_missing_headers_are_named(
+    run: ModuleType, monkeypatch: pytest.MonkeyPatch, tmp_path: Path
+) -> None:
+    monkeypatch.setenv("CXX", "c++")
+    monkeypatch.setattr(run.sysconfig, "get_path", lambda name: str(tmp_path))
+    with pytest.raises(SystemExit, match=r"Python\.h is missing.*JAX_FUSED_PURE_PYTHON=1"):
+        run.require_compiler_and_headers()
+
+
+def test_the_package_itself_is_never_asked_of_pypi(run: ModuleType) -> None:
+    requirements = " ".join(run.list_requirements("test"))
+    assert "fused" not in requirements
+    assert all(name in requirements for name in ("flax", "matplotlib", "optax", "pytest"))
+
+
+@pytest.mark.parametrize(
+    "name", ["ffi/kernels/a.cu", "jax_fused/a.py", "jax_fused/inner/__init__.py"]
+)
+def test_new_and_deleted_files_count_but_edits_are_left_to_uv(
+    run: ModuleType, monkeypatch: pytest.MonkeyPatch, tmp_path: Path, name: str
+) -> None:
+    monkeypatch.setattr(run, "ROOT", tmp_path)
+    file = tmp_path / name
+    file.parent.mkdir(parents=True)
+    without = run.hash_file_names()
+    file.touch()
+    with_file = run.hash_file_names()
+    file.write_text("\n")
+    assert run.hash_file_names() == with_file != without
