@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 # How each kind's mangled names start.
-HOPPER = "_ZN9jax_fused10persistentI"
+HOPPER = "_ZN9jax_fused6hopper10persistentI"
 PORTABLE = {
-    "forward": "_ZN9jax_fused8portable7forwardI",
-    "backward": "_ZN9jax_fused8portable8backwardI",
-    "decode": "_ZN9jax_fused8portable6decodeI",
+    "forward": "_ZN9jax_fused14block_per_tileINS_8portable7ForwardI",
+    "backward": "_ZN9jax_fused14block_per_tileINS_8portable8BackwardI",
+    "decode": "_ZN9jax_fused14block_per_tileINS_8decoding6DecodeI",
 }
 
 

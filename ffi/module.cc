@@ -2,6 +2,7 @@
 #include <cuda_runtime_api.h>
 #include <nanobind/nanobind.h>
 
+#include "attention_facts.h"
 #include "handlers/handlers.h"
 #include "kernels/common/modules.h"
 
@@ -21,6 +22,8 @@ NB_MODULE(_ffi, module) {
 
   module.def("count_loaded_kernels", jax_fused::count_loaded_kernels);
 
+  jax_fused::bind_attention_facts(module);
+
   module.def("handlers", [] {
     nb::dict handlers;
     const auto add = [&](const char* name, jax_fused::Handler handler) {
@@ -36,10 +39,15 @@ NB_MODULE(_ffi, module) {
     add("jax_fused_resize_rows", jax_fused::resize_rows_handler());
     add("jax_fused_tile_map", jax_fused::tile_map_handler());
     add("jax_fused_merge_attention", jax_fused::merge_attention_handler());
+    add("jax_fused_decode_forward", jax_fused::decode_forward_handler());
+    add("jax_fused_portable_forward", jax_fused::portable_forward_handler());
+    add("jax_fused_portable_backward", jax_fused::portable_backward_handler());
     add("jax_fused_decode", jax_fused::decode_handler());
     add("jax_fused_portable_attention", jax_fused::portable_attention_handler());
     add("jax_fused_portable_attention_backward", jax_fused::portable_attention_backward_handler());
 #ifdef JAX_FUSED_HOPPER
+    add("jax_fused_hopper_forward", jax_fused::hopper_forward_handler());
+    add("jax_fused_hopper_backward", jax_fused::hopper_backward_handler());
     add("jax_fused_attention", jax_fused::attention_handler());
     add("jax_fused_attention_backward", jax_fused::attention_backward_handler());
 #endif

@@ -5,6 +5,7 @@
 
 #include <initializer_list>
 #include <string>
+#include <string_view>
 
 #include "handlers/handlers.h"
 #include "kernels/common/modules.h"
@@ -73,8 +74,9 @@ class Call {
  public:
   explicit Call(const char* name) : name_(name) {}
 
-  bool require(bool holds, const char* fault) {
-    if (!holds && fault_ == nullptr) fault_ = fault;
+  // `subject` goes at the end of the message.
+  bool require(bool holds, const char* fault, std::string_view subject = "") {
+    if (!holds && fault_.empty()) fault_.append(fault).append(subject);
     return holds;
   }
 
@@ -92,7 +94,7 @@ class Call {
   // An operand that broadcasts to [*batch, heads, queries, keys].
   RowsOperand table(const Buffer& buffer, Dims batch, const RowsShape& shape, DTypes allowed);
 
-  bool has_fault() const { return fault_ != nullptr; }
+  bool has_fault() const { return !fault_.empty(); }
   ffi::Error fault() const;
 
   template <typename Params>
@@ -105,7 +107,7 @@ class Call {
   ffi::Error outcome(cudaError_t status) const;
 
   const char* name_;
-  const char* fault_ = nullptr;
+  std::string fault_;
 };
 
 }  // namespace jax_fused

@@ -18,6 +18,13 @@ Handler reduce_dkv_chunks_handler();
 Handler resize_rows_handler();
 Handler tile_map_handler();
 Handler merge_attention_handler();
+Handler decode_forward_handler();
+Handler portable_forward_handler();
+Handler portable_backward_handler();
+Handler hopper_forward_handler();
+Handler hopper_backward_handler();
+
+// Only programs that were exported with the first release call these.
 Handler decode_handler();
 Handler portable_attention_handler();
 Handler portable_attention_backward_handler();

@@ -1,6 +1,5 @@
-#include "kernels/attention/tile_map.h"
-
 #include "handlers/buffers.h"
+#include "kernels/attention/launchers.h"
 
 namespace jax_fused {
 namespace {
@@ -19,7 +18,7 @@ ffi::Error tile_map(cudaStream_t stream, Buffer mask, Result classes, Result bit
       planes,
       static_cast<int>(plane[0]),
       static_cast<int>(plane[1]),
-      static_cast<TileClass*>(classes->untyped_data()),
+      static_cast<MapClass*>(classes->untyped_data()),
       static_cast<TileBits*>(bits->untyped_data())};
   return call.launch(launch_tile_map, params, stream);
 }

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "check.h"
-#include "kernels/attention/attention.h"
+#include "kernels/attention/params.h"
 
 using namespace jax_fused;
 

@@ -1,4 +1,8 @@
-// The memory-bound kernels before and after the main one. A block takes one tile of queries.
+// The memory-bound kernels before and after the main backward kernel. A block takes one tile of
+// queries.
+//
+//   before:  delta = rowsum(O * dO) - dLSE;  workspace dQ = 0
+//   after:   dQ = scale * workspace dQ
 #pragma once
 
 #include "kernels/attention/backward_workspace.cuh"
@@ -12,7 +16,7 @@ namespace jax_fused {
 
 // Heads vary fastest, as they are neighbours in memory. The order is the reverse of the main
 // kernels', so that each kernel starts on what the one before it left in the L2 cache.
-template <typename Tiles>
+template <typename Traits>
 struct BlockRows {
   int batch;
   int head;
@@ -22,17 +26,17 @@ struct BlockRows {
   int64_t index;
   DqPlace dq;
 
-  JF_DEVICE BlockRows(const AttentionInputs& inputs, const BackwardWorkspace<Tiles>& workspace) {
+  JF_DEVICE BlockRows(const AttentionInputs& inputs, const BackwardWorkspace<Traits>& workspace) {
     const unsigned block = gridDim.x - 1 - blockIdx.x, rest = block / inputs.shape.heads;
     int tile = rest % workspace.query_tiles;
     head = block % inputs.shape.heads;
     batch = rest / workspace.query_tiles;
-    const Sequence sequence = locate(inputs, inputs.queries, Tiles::kQueries, batch, tile);
-    first = sequence.queries.start + tile * Tiles::kQueries;
-    existing = sequence.queries.size - tile * Tiles::kQueries;
-    live = sequence.band.rows - tile * Tiles::kQueries;
+    const Sequence sequence = locate(inputs, inputs.queries, Traits::kQueries, batch, tile);
+    first = sequence.queries.start + tile * Traits::kQueries;
+    existing = sequence.queries.size - tile * Traits::kQueries;
+    live = sequence.band.rows - tile * Traits::kQueries;
     index = workspace.index(inputs.shape, sequence, head, tile);
-    dq = workspace.place(inputs.shape, sequence, head, tile * Tiles::kQueries);
+    dq = workspace.place(inputs.shape, sequence, head, tile * Traits::kQueries);
   }
 
   JF_DEVICE int64_t row_index(const AttentionShape& shape, int own_batch, int row) const {
@@ -41,18 +45,18 @@ struct BlockRows {
 };
 
 // Computes each row's terms, and zeroes what the main kernel adds to.
-template <typename T, typename Tiles>
-__global__ void __launch_bounds__(Tiles::kWarps* kWarpSize)
+template <typename T, typename Traits>
+__global__ void __launch_bounds__(Traits::kWarps* kWarpSize)
     prepare_backward(const __grid_constant__ AttentionBackwardParams params,
-                     const BackwardWorkspace<Tiles> workspace) {
-  constexpr int kWidth = 8, kLanes = Tiles::kHeadSize / kWidth;
-  constexpr int kRowsAtOnce = Tiles::kWarps * kWarpSize / kLanes,
-                kPasses = Tiles::kQueries / kRowsAtOnce;
+                     const BackwardWorkspace<Traits> workspace) {
+  constexpr int kWidth = 8, kLanes = Traits::kValueSize / kWidth;
+  constexpr int kRowsAtOnce = Traits::kWarps * kWarpSize / kLanes,
+                kPasses = Traits::kQueries / kRowsAtOnce;
   const AttentionShape& shape = params.inputs.shape;
-  const BlockRows<Tiles> rows(params.inputs, workspace);
+  const BlockRows<Traits> rows(params.inputs, workspace);
   if (blockIdx.x == 0 && threadIdx.x == 0) *workspace.counter = 0;
   if (params.delta != nullptr && greater(rows.live, 0) <= threadIdx.x &&
-      static_cast<int>(threadIdx.x) < lesser(rows.existing, Tiles::kQueries)) {
+      static_cast<int>(threadIdx.x) < lesser(rows.existing, Traits::kQueries)) {
     params.delta[rows.row_index(shape, rows.batch, threadIdx.x)] = 0;
   }
   if (rows.live <= 0) return;
@@ -83,9 +87,9 @@ __global__ void __launch_bounds__(Tiles::kWarps* kWarpSize)
   }
 
   const int warp = threadIdx.x / kWarpSize;
-  if (const DqPart<Tiles> part = workspace.part(rows.dq, warp); !part.is_empty()) {
+  if (const DqPart<Traits> part = workspace.part(rows.dq, warp); !part.is_empty()) {
     part.clear();
-    if (lane_index() == 0) workspace.progress[workspace.progress_index(rows.dq, warp)] = {0};
+    if (lane_index() == 0) workspace.semaphores[workspace.semaphore_index(rows.dq, warp)] = {0};
   }
 
 #pragma unroll
@@ -109,7 +113,7 @@ __global__ void __launch_bounds__(Tiles::kWarps* kWarpSize)
       if (!is_empty)
         split =
             static_cast<const SplitLse*>(params.split_lse.data)[index_in(params.split_lse, row)];
-      workspace.tops[rows.index * Tiles::kQueries + row] = split.top;
+      workspace.tops[rows.index * Traits::kQueries + row] = split.top;
     }
     workspace.terms[rows.index].lse[row] = split.rest;
     workspace.terms[rows.index].delta[row] = delta;
@@ -119,23 +123,23 @@ __global__ void __launch_bounds__(Tiles::kWarps* kWarpSize)
 }
 
 // Scales the summed dQ, rounds it and puts it in rows.
-template <typename Out, typename Tiles>
-__global__ void __launch_bounds__(Tiles::kWarps* kWarpSize)
+template <typename Out, typename Traits>
+__global__ void __launch_bounds__(Traits::kWarps* kWarpSize)
     finish_d_query(const __grid_constant__ AttentionBackwardParams params,
-                   const BackwardWorkspace<Tiles> workspace) {
+                   const BackwardWorkspace<Traits> workspace) {
   const AttentionShape& shape = params.inputs.shape;
-  const BlockRows<Tiles> rows(params.inputs, workspace);
-  const DqPart<Tiles> part = workspace.part(rows.dq, threadIdx.x / kWarpSize);
-  typename Tiles::Dq dq = {};
+  const BlockRows<Traits> rows(params.inputs, workspace);
+  const DqPart<Traits> part = workspace.part(rows.dq, threadIdx.x / kWarpSize);
+  DqSums<Traits> dq = {};
   if (!part.is_empty()) part.read(dq);
   const float scale =
       params.unscaled_d_query ? 1 : entry_of<float>(params.inputs.scale, rows.batch);
-  const int group = threadIdx.x / kWarpSize / Tiles::Dq::kWarps;
-  const int row = Tiles::dq_row(group), column = Tiles::dq_column(group);
+  const int group = threadIdx.x / kWarpSize / Traits::kDqGroupWarps;
+  const int row = Traits::dq_row(group), column = Traits::dq_column(group);
   Out* first = static_cast<Out*>(params.d_query) +
                rows.row_index(shape, rows.batch, row) * shape.head_size + column;
   // Rows beyond the length are zero even if the scale is NaN.
-  const auto factor = [&](int r) { return row + Tiles::Dq::row(r) < rows.live ? scale : 0; };
+  const auto factor = [&](int r) { return row + dq.row(r) < rows.live ? scale : 0; };
   store_rows<Out>(dq, {factor(0), factor(1)},
                   {first, int64_t{shape.heads} * shape.head_size, rows.existing - row,
                    shape.head_size - column});
@@ -164,18 +168,18 @@ inline cudaError_t sum_chunks(const AttentionBackwardParams& params, cudaStream_
 }
 
 // A whole backward pass, around launch_main().
-template <typename T, Module kModule, typename Tiles, typename LaunchMain>
-cudaError_t launch_backward(const AttentionBackwardParams& params,
-                            const BackwardWorkspace<Tiles>& workspace, cudaStream_t stream,
-                            LaunchMain launch_main) {
+template <typename T, Module kModule, typename Traits, typename LaunchMain>
+cudaError_t around_main_kernel(const AttentionBackwardParams& params,
+                               const BackwardWorkspace<Traits>& workspace, cudaStream_t stream,
+                               LaunchMain launch_main) {
   const AttentionShape& shape = params.inputs.shape;
   const Grid rows = {int64_t{shape.batch} * shape.heads * workspace.query_tiles,
-                     Tiles::kWarps * kWarpSize};
-  const auto finish = params.unscaled_d_query ? registered<kModule, finish_d_query<float, Tiles>>()
-                                              : registered<kModule, finish_d_query<T, Tiles>>();
+                     Traits::kWarps * kWarpSize};
+  const auto finish = params.unscaled_d_query ? registered<kModule, finish_d_query<float, Traits>>()
+                                              : registered<kModule, finish_d_query<T, Traits>>();
   JF_RETURN_IF_ERROR(zero_term_gradients(params, stream));
   JF_RETURN_IF_ERROR(
-      launch(registered<kModule, prepare_backward<T, Tiles>>(), rows, stream, params, workspace));
+      launch(registered<kModule, prepare_backward<T, Traits>>(), rows, stream, params, workspace));
   JF_RETURN_IF_ERROR(launch_main());
   JF_RETURN_IF_ERROR(launch(finish, rows, stream, params, workspace));
   return params.chunks == nullptr ? cudaSuccess : sum_chunks(params, stream);

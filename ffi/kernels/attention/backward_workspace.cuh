@@ -1,16 +1,15 @@
 // The memory that the three kernels of a backward pass share.
-//
-// `Tiles` has kHeadSize, kKeys, kQueries and kWarps; and Dq, the sums of a group of warps, which
-// start at dq_row(group) and dq_column(group) of a tile of queries.
 #pragma once
 
+#include "kernels/attention/backward_layout.h"
 #include "kernels/attention/sequence.cuh"
 #include "kernels/common/fragment.cuh"
 
 namespace jax_fused {
 
-// dQ is summed in strips of this many rows, so that a short sequence takes little room.
-inline constexpr int kStripRows = kWarpRows / 2;
+// The part of a query tile's dQ that one group of warps makes.
+template <typename Traits>
+using DqSums = Sums<Traits::kDqColumns, Traits::kDqGroupWarps>;
 
 // Where a tile of queries has its dQ.
 struct DqPlace {
@@ -20,12 +19,11 @@ struct DqPlace {
 
 // One warp's 16 rows of dQ, in the order of its registers. Where at most 8 of them are within the
 // sequence's length, only the first row of each thread is stored, in half the room.
-template <typename Tiles>
+template <typename Traits>
 struct DqPart {
-  using Dq = typename Tiles::Dq;
+  using Dq = DqSums<Traits>;
   static constexpr int kVectors = Dq::kPerRow / 2;
-  static constexpr int kColumns = 4 * Dq::kPerRow;
-  static constexpr int kFullBytes = kWarpRows * kColumns * sizeof(float);
+  static constexpr int kFullBytes = kWarpRows * Traits::kDqColumns * sizeof(float);
 
   float* data;
   int rows;
@@ -108,7 +106,7 @@ struct DqPart {
 // tile waits until those before it have added to the same part. They were taken earlier, by blocks
 // that are running, so the wait ends. Relaxed accesses are not enough: an addition can then be
 // overtaken on its way to the L2 cache.
-struct Progress {
+struct Semaphore {
   int after;  // one more than the last key tile that has added its dQ
 
   // For a whole warp.
@@ -118,7 +116,7 @@ struct Progress {
     }
   }
 
-  JF_DEVICE void announce(int key_tile) {
+  JF_DEVICE void release(int key_tile) {
     asm volatile("st.release.gpu.global.b32 [%0], %1;" ::"l"(&after), "r"(key_tile + 1) : "memory");
   }
 };
@@ -130,32 +128,29 @@ struct alignas(16) RowTerms {
 };
 
 // Arrays over the query tiles, or the strips, of every head of every sequence.
-template <typename Tiles>
+template <typename Traits>
 struct BackwardWorkspace {
-  static constexpr int kQueries = Tiles::kQueries;
-  static constexpr int kStripFloats = kStripRows * Tiles::kHeadSize;
-  static constexpr int kPartsAcross = Tiles::kHeadSize / DqPart<Tiles>::kColumns;
+  static constexpr int kQueries = Traits::kQueries;
+  static constexpr int kStripFloats = kStripRows * Traits::kHeadSize;
+  static constexpr int kPartsAcross = Traits::kHeadSize / Traits::kDqColumns;
 
   float* dq;  // [strips, kStripFloats]
   RowTerms<kQueries>* terms;
-  float* tops;         // [tiles, queries]: with a split log-sum-exp, the part that isn't in `terms`
-  Progress* progress;  // [strips, kPartsAcross]
+  float* tops;  // [tiles, queries]: with a split log-sum-exp, the part that isn't in `terms`
+  Semaphore* semaphores;  // [strips, kPartsAcross]
   int* counter;
   int query_tiles;  // of one head, like the next
   int strips;
 
-  // Returns the bytes that it takes.
-  int64_t lay_out(void* memory, const AttentionInputs& inputs) {
-    const AttentionShape& shape = inputs.shape;
-    query_tiles = count_slots(shape.queries, inputs.sequences, kQueries);
-    strips = count_slots(shape.queries, inputs.sequences, kStripRows);
-    const int64_t heads = int64_t{shape.batch} * shape.heads;
-    dq = static_cast<float*>(memory);
-    terms = reinterpret_cast<RowTerms<kQueries>*>(dq + heads * strips * kStripFloats);
-    tops = reinterpret_cast<float*>(terms + heads * query_tiles);
-    progress = reinterpret_cast<Progress*>(tops + heads * query_tiles * kQueries);
-    counter = reinterpret_cast<int*>(progress + heads * strips * kPartsAcross);
-    return reinterpret_cast<char*>(counter + 1) - static_cast<char*>(memory);
+  static BackwardWorkspace in(void* memory, const BackwardLayout& layout) {
+    float* const words = static_cast<float*>(memory);
+    return {words,
+            reinterpret_cast<RowTerms<kQueries>*>(words + layout.terms),
+            words + layout.tops,
+            reinterpret_cast<Semaphore*>(words + layout.semaphores),
+            reinterpret_cast<int*>(words + layout.counter),
+            layout.query_tiles,
+            layout.strips};
   }
 
   JF_DEVICE int index(const AttentionShape& shape, const Sequence& sequence, int head,
@@ -172,23 +167,23 @@ struct BackwardWorkspace {
   }
 
   // `warp` counts among those that make dQ.
-  JF_DEVICE DqPart<Tiles> part(DqPlace place, int warp) const {
-    DqPart<Tiles> own = {dq + int64_t{strip_of(place, warp)} * kStripFloats,
-                         place.rows - row_of(warp)};
+  JF_DEVICE DqPart<Traits> part(DqPlace place, int warp) const {
+    DqPart<Traits> own = {dq + int64_t{strip_of(place, warp)} * kStripFloats,
+                          place.rows - row_of(warp)};
     own.data += column_of(warp) * (own.is_full() ? kWarpRows : kStripRows);
     return own;
   }
 
-  JF_DEVICE int progress_index(DqPlace place, int warp) const {
-    return strip_of(place, warp) * kPartsAcross + column_of(warp) / DqPart<Tiles>::kColumns;
+  JF_DEVICE int semaphore_index(DqPlace place, int warp) const {
+    return strip_of(place, warp) * kPartsAcross + column_of(warp) / Traits::kDqColumns;
   }
 
  private:
   static JF_DEVICE int row_of(uint32_t warp) {
-    return Tiles::dq_row(warp / Tiles::Dq::kWarps) + warp % Tiles::Dq::kWarps * kWarpRows;
+    return Traits::dq_row(warp / Traits::kDqGroupWarps) + warp % Traits::kDqGroupWarps * kWarpRows;
   }
   static JF_DEVICE int column_of(uint32_t warp) {
-    return Tiles::dq_column(warp / Tiles::Dq::kWarps);
+    return Traits::dq_column(warp / Traits::kDqGroupWarps);
   }
   static JF_DEVICE int strip_of(DqPlace place, int warp) {
     return place.strip + uint32_t(row_of(warp)) / kStripRows;

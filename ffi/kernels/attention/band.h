@@ -22,6 +22,16 @@ struct Span {
   }
 };
 
+// Packed sequences each start a new tile. Tiles are numbered by slots, with gaps between sequences,
+// so that a sequence's first slot follows from its start alone, with no sum over the earlier ones.
+JF_HOST_DEVICE int first_slot(int start, int sequence, int tile_size) {
+  return start / tile_size + sequence;
+}
+
+inline int count_slots(int rows, int sequences, int tile_size) {
+  return sequences == 0 ? ceil_div(rows, tile_size) : first_slot(rows, sequences, tile_size);
+}
+
 // The indices of a span that leave one remainder: last, last - step, and so on.
 struct Interleaved {
   int last;

@@ -2,25 +2,46 @@
 #pragma once
 
 #include "kernels/attention/backward_workspace.cuh"
-#include "kernels/attention/dropout.cuh"
-#include "kernels/attention/logit_terms.cuh"
-#include "kernels/attention/schedule.h"
+#include "kernels/attention/policy/policy.cuh"
 #include "kernels/attention/store_rows.cuh"
-#include "kernels/attention/visibility.cuh"
+#include "kernels/attention/tile_scheduler.h"
 
 namespace jax_fused {
 
-template <typename Tiles>
+template <typename Traits>
 struct BackwardWork {
   AttentionBackwardParams params;
-  BackwardWorkspace<Tiles> workspace;
-  Schedule schedule;  // a unit is a chunk of a key head of a batch entry
+  BackwardWorkspace<Traits> workspace;
+  TileScheduler scheduler;  // a unit is a chunk of a key head of a batch entry
   Divisor chunks;
   Divisor key_heads;
   Divisor query_chunks;
   Divisor heads_per_chunk;
   bool is_even;
   bool is_banded;
+
+  // `blocks` run at a time. Returns whether the workspace is large enough.
+  template <typename T>
+  bool plan(const AttentionBackwardParams& given, int blocks) {
+    const AttentionInputs& in = given.inputs;
+    const AttentionShape& shape = in.shape;
+    const BackwardLayout layout = BackwardLayout::of<Traits>(shape, in.sequences);
+    params = given;
+    workspace = BackwardWorkspace<Traits>::in(given.workspace, layout);
+    is_even = in.is_even() && given.query_chunks == 1;
+    is_banded = in.is_banded();
+    chunks = Divisor(given.head_chunks * given.query_chunks);
+    key_heads = Divisor(shape.key_heads);
+    query_chunks = Divisor(given.query_chunks);
+    heads_per_chunk = Divisor(shape.heads / shape.key_heads / given.head_chunks);
+    const int64_t row_bytes =
+        sizeof(T) * (shape.head_size + shape.value_size) + sizeof(float) * Traits::kHeadSize;
+    scheduler =
+        make_scheduler(shape.batch * shape.key_heads * chunks.value(),
+                       count_slots(shape.keys, in.sequences, Traits::kKeys), given.query_chunks,
+                       row_bytes * shape.queries * heads_per_chunk.value(), in.is_even(), blocks);
+    return layout.bytes() <= given.workspace_bytes;
+  }
 };
 
 struct KeyTile {
@@ -34,45 +55,21 @@ struct KeyTile {
   float scale;
 };
 
-// What comes with each stage of queries.
-struct alignas(16) QueryStep {
-  int query_and_sight;
-  int head;
-  int index;  // in the workspace
-  int after;  // what `last_visitor` gives, if dQ is added in order
-  DrawSource draws;
-  DqPlace dq;
-  float slope;
-};
-
-template <typename T, typename Tiles>
+// `Work` is a BackwardWork with the operands of `Policy`.
+template <typename T, typename Traits, typename Policy, typename Work>
 struct KeyTiles {
-  static constexpr int kKeys = Tiles::kKeys;
-  static constexpr int kQueries = Tiles::kQueries;
-  using Work = BackwardWork<Tiles>;
+  static constexpr int kKeys = Traits::kKeys;
+  static constexpr int kQueries = Traits::kQueries;
 
-  // `blocks` run at a time.
-  static cudaError_t plan(Work& job, const AttentionBackwardParams& params, int blocks) {
-    const AttentionInputs& in = params.inputs;
-    const AttentionShape& shape = in.shape;
-    if (job.workspace.lay_out(params.workspace, in) > params.workspace_bytes)
-      return cudaErrorInvalidValue;
-    const int chunks = params.head_chunks * params.query_chunks;
-    job.params = params;
-    job.is_even = in.is_even() && params.query_chunks == 1;
-    job.is_banded = in.is_banded();
-    job.chunks = Divisor(chunks);
-    job.key_heads = Divisor(shape.key_heads);
-    job.query_chunks = Divisor(params.query_chunks);
-    job.heads_per_chunk = Divisor(shape.heads / shape.key_heads / params.head_chunks);
-    const int64_t row_bytes =
-        sizeof(T) * (shape.head_size + shape.value_size) + sizeof(float) * Tiles::kHeadSize;
-    job.schedule = plan_schedule(shape.batch * shape.key_heads * chunks,
-                                 count_slots(shape.keys, in.sequences, kKeys), params.query_chunks,
-                                 row_bytes * shape.queries * job.heads_per_chunk.value(),
-                                 in.is_even(), blocks);
-    return cudaSuccess;
-  }
+  // What comes with each stage of queries.
+  struct alignas(16) QueryStep {
+    int query_and_class;
+    int head;
+    int index;  // of the tile in the workspace
+    int after;  // what `last_visitor` gives, if dQ is added in order
+    typename Policy::Head terms;
+    DqPlace dq;
+  };
 
   // Calls visit(target) with the place of a tile's dK or dV, from (row, column) on.
   template <typename Visit>
@@ -104,25 +101,26 @@ struct KeyTiles {
     return head;
   }
 
-  static JF_DEVICE auto sight_at(const Work& job, const KeyTile& tile) {
+  static JF_DEVICE auto class_at(const Work& job, const KeyTile& tile) {
     return [&](int step) {
       const int head = take_head(job, tile, step);
-      return sight_of(job.params.inputs, tile.sequence.batch, head, step, tile.index * kKeys);
+      return Policy(job).mask.classify(tile.sequence, head, step, tile.index * kKeys);
     };
   }
 
   // For a whole warp, like the next.
   template <bool kBanded = false>
-  static JF_DEVICE KeyTile describe(const Work& job, Ticket ticket) {
+  static JF_DEVICE KeyTile describe(const Work& job, WorkTile work_tile) {
     const AttentionInputs& inputs = job.params.inputs;
     const int heads = job.heads_per_chunk.template value<int>();
     KeyTile tile;
-    int batch = ticket.unit;
+    int batch = work_tile.unit;
     tile.chunk = job.chunks.take_remainder(batch);
     tile.key_head = job.key_heads.take_remainder(batch);
-    tile.index = ticket.rank;
+    tile.index = work_tile.rank;
     tile.scale = entry_of<float>(inputs.scale, batch);
-    tile.sequence = locate<kBanded>(inputs, inputs.keys, kKeys, batch, tile.index);
+    tile.sequence =
+        locate<kBanded, Policy::kReadsPositions>(inputs, inputs.keys, kKeys, batch, tile.index);
     int head_chunk = tile.chunk;
     const int query_chunk = job.query_chunks.take_remainder(head_chunk);
     tile.first_head = (tile.key_head * job.params.head_chunks + head_chunk) * heads;
@@ -130,7 +128,8 @@ struct KeyTiles {
         tile.sequence.band.transposed().seen_by_any(tile.index * kKeys, kKeys).tiles(kQueries);
     const Interleaved own = interleaved(seen, job.query_chunks, query_chunk);
     tile.last_query_tile = own.last;
-    tile.steps = Steps::survey<kBanded>(inputs, own.count * heads, sight_at(job, tile));
+    tile.steps = Steps::find(!kBanded && Policy(job).mask.skips_tiles(), own.count * heads,
+                             class_at(job, tile));
     return tile;
   }
 
@@ -142,27 +141,40 @@ struct KeyTiles {
     for (int end = tile.index; end > first; end -= kWarpSize) {
       const int own = end - 1 - lane_index();
       const uint32_t seen = __ballot_sync(
-          ~0u,
-          own >= first && sight_of(job.params.inputs, sequence.batch, head, query, own * kKeys));
+          ~0u, own >= first && Policy(job).mask.classify(sequence, head, query, own * kKeys));
       if (seen != 0) return end + 1 - __ffs(seen);
     }
     return 0;
   }
 
-  // For a whole warp. Only `kGeneral` allows for ALiBi and dropout.
-  template <bool kGeneral = true>
+  // For a whole warp.
   static JF_DEVICE QueryStep describe_step(const Work& job, const KeyTile& tile, int head,
-                                           int query, int sight) {
+                                           int query, int tile_class) {
     const AttentionInputs& inputs = job.params.inputs;
     const Sequence& sequence = tile.sequence;
-    return {query + sight,
+    return {query + tile_class,
             head,
             job.workspace.index(inputs.shape, sequence, head, query / kQueries),
             job.params.reproducible ? last_visitor(job, tile, head, query) : 0,
-            kGeneral && inputs.has_dropout() ? DrawSource::of(inputs.dropout, sequence, head)
-                                             : DrawSource{},
-            job.workspace.place(inputs.shape, sequence, head, query),
-            kGeneral ? slope_of(inputs, sequence.batch, head) : 0};
+            Policy(job).template describe<Pass::kBackward>(sequence, head, tile.scale),
+            job.workspace.place(inputs.shape, sequence, head, query)};
+  }
+
+  // What the policy is told about the fragment from `key` and `first` on. `first` counts within the
+  // step's queries, like the rows of `terms`.
+  static JF_DEVICE GradientTile gradient_tile(const Work& job, const KeyTile& tile,
+                                              const QueryStep& step,
+                                              const RowTerms<kQueries>& terms, int query_and_class,
+                                              int key, int first, bool is_edge,
+                                              bool adds_gradients) {
+    return {job.params,
+            {tile.sequence, step.head, key, (query_and_class & ~kClassBits) + first},
+            query_and_class,
+            is_edge,
+            adds_gradients,
+            terms.lse + first,
+            terms.delta + first,
+            job.workspace.tops + int64_t{step.index} * kQueries + first};
   }
 };
 

@@ -1,15 +1,25 @@
-// The softmax of a thread's two rows, as their scores arrive tile by tile. Logits are in base 2.
+// The softmax of a thread's two rows, as their logits arrive tile by tile (Milakov and Gimelshein,
+// 2018). In base 2, for each tile:
+//
+//   top' = max(top, max z);  P = exp2(z - top');  total' = total * exp2(top - top') + sum P
+//
+// and the output so far is multiplied by the same exp2(top - top').
 #pragma once
 
-#include "kernels/attention/logit_terms.cuh"
+#include "kernels/common/logits.cuh"
 
 namespace jax_fused {
 
-// A scale that is safe for hidden scores: -inf times 0 is NaN.
-JF_DEVICE float positive(float scale) { return fmaxf(fabsf(scale), 1e-30f); }
+// A logit that hides its key is treated like any other, as it has no weight beside a visible key.
+// This says whether a row's greatest logit is such a one. The factor allows for rounding.
+JF_DEVICE bool hides_row(float top) { return bias_hides(top * (1.000001f / kLog2E)); }
 
 class OnlineSoftmax {
  public:
+  // The top may lag this far behind the true maximum, so that most tiles correct nothing. Weights
+  // then reach 2^kSlack, which is far inside the range of float16.
+  static constexpr float kSlack = 6;
+
   // What the earlier tiles' output must be multiplied by.
   struct Correction {
     float factors[2];
@@ -21,7 +31,7 @@ class OnlineSoftmax {
     }
   };
 
-  // After this no tile need be called the first.
+  // Starts with no keys, for a kernel that doesn't treat its first tile apart.
   JF_DEVICE void clear() {
     top_[0] = top_[1] = -kInfinity<float>;
     total_[0] = total_[1] = 0;
@@ -39,28 +49,22 @@ class OnlineSoftmax {
     return {top_of(0), top_of(1)};
   }
 
-  // Turns scores into weights that aren't normalised. `scale` is positive.
-  template <bool kFirst, bool kBiased, typename Fragment>
-  JF_DEVICE Correction absorb(Fragment& scores, float scale) {
-    return absorb<kFirst, kBiased>(scores, tops_of(scores), [scale](float score, float base) {
-      return fmaf(score, scale, -base);
-    });
-  }
-
-  // The same for any rising logit_less(score, base).
-  template <bool kFirst, bool kBiased, typename Fragment, typename LogitLess>
-  JF_DEVICE Correction absorb(Fragment& scores, float2 tops, const LogitLess& logit_less) {
+  // Turns scores into weights that aren't normalised. logit_less(score, base) must rise with the
+  // score. The top follows the true maximum only when that is more than `slack` above it.
+  template <bool kFirst, bool kMayHide, typename Fragment, typename LogitLess>
+  JF_DEVICE Correction absorb(Fragment& scores, float2 tops, const LogitLess& logit_less,
+                              float slack) {
     Correction correction;
     bool grew = false;
     float bases[2];
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       float top = logit_less(r ? tops.y : tops.x, 0);
-      if (kBiased && hides_row(top)) top = -kInfinity<float>;
+      if (kMayHide && hides_row(top)) top = -kInfinity<float>;
       if constexpr (kFirst) {
         top_[r] = top;
       } else {
-        const bool grows = top > top_[r] + kSlack;
+        const bool grows = top > top_[r] + slack;
         correction.factors[r] = grows ? fast_exp2(top_[r] - top) : 1;
         top_[r] = grows ? top : top_[r];
         grew |= grows;
@@ -75,7 +79,8 @@ class OnlineSoftmax {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       total_[r] = kFirst ? sums[r] : fmaf(total_[r], correction.factors[r], sums[r]);
-      asm volatile("" : "+f"(total_[r]));  // summed here, so that no copy of the weights lives on
+      // Forcing the sum here keeps the compiler from saving the weights in order to sum them later.
+      asm volatile("" : "+f"(total_[r]));
     }
     correction.is_needed = !kFirst && __any_sync(~0u, grew);
     return correction;
@@ -92,10 +97,6 @@ class OnlineSoftmax {
   }
 
  private:
-  // The top may lag this far behind the true maximum, so that most tiles correct nothing. Weights
-  // then reach 2^kSlack, which is far inside the range of float16.
-  static constexpr float kSlack = 6;
-
   template <typename Combine>
   static JF_DEVICE float across_row(float value, Combine combine) {
     value = combine(value, __shfl_xor_sync(~0u, value, 1));

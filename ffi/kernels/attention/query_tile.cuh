@@ -1,75 +1,68 @@
 // A forward pass as tiles of queries: their order, what each sees, and where its results go.
 #pragma once
 
-#include "kernels/attention/dropout.cuh"
-#include "kernels/attention/online_softmax.cuh"
-#include "kernels/attention/schedule.h"
+#include "kernels/attention/policy/policy.cuh"
 #include "kernels/attention/store_rows.cuh"
-#include "kernels/attention/visibility.cuh"
+#include "kernels/attention/tile_scheduler.h"
 
 namespace jax_fused {
 
 struct ForwardWork {
   AttentionParams params;
-  Schedule schedule;  // a unit is a query head of a batch entry
+  TileScheduler scheduler;  // a unit is a query head of a batch entry
   Divisor heads;
   Divisor group;
   int query_tiles;
   bool is_even;
   bool is_banded;
-};
-
-struct QueryTile {
-  Sequence sequence;
-  int head;
-  int key_head;
-  int row;
-  int last_key;  // the first key of the last key tile in the band
-  Steps steps;
-  float scale_over_cap;
-  float unit;  // what makes base-2 logits of the scores, once they are capped
-  MildCap mild_cap;
-  float slope;
-  DrawSource draws;
-  float sink;  // in base 2
-};
-
-template <typename T, int kTileQueries, int kTileKeys, Extras kExtras>
-struct QueryTiles {
-  static constexpr int kQueries = kTileQueries;
-  static constexpr int kKeys = kTileKeys;
-  static constexpr bool kGeneral = kExtras == Extras::kAny;
 
   // `blocks` run at a time.
-  static void plan(ForwardWork& job, const AttentionParams& params, int blocks) {
-    const AttentionShape& shape = params.inputs.shape;
-    job.params = params;
-    job.is_even = params.inputs.is_even();
-    job.is_banded = params.inputs.is_banded();
-    job.heads = Divisor(shape.heads);
-    job.group = Divisor(shape.heads / shape.key_heads);
-    job.query_tiles = count_slots(shape.queries, params.inputs.sequences, kQueries);
+  template <typename T, typename Traits>
+  void plan(const AttentionParams& given, int blocks) {
+    const AttentionShape& shape = given.inputs.shape;
+    params = given;
+    is_even = given.inputs.is_even();
+    is_banded = given.inputs.is_banded();
+    heads = Divisor(shape.heads);
+    group = Divisor(shape.heads / shape.key_heads);
+    query_tiles = count_slots(shape.queries, given.inputs.sequences, Traits::kQueries);
     const int64_t key_head_bytes = sizeof(T) * shape.keys * (shape.head_size + shape.value_size);
-    job.schedule = plan_schedule(shape.batch * shape.heads, job.query_tiles, job.group.value(),
-                                 key_head_bytes, job.is_even, blocks);
+    scheduler = make_scheduler(shape.batch * shape.heads, query_tiles, group.value(),
+                               key_head_bytes, is_even, blocks);
   }
+};
 
-  static JF_DEVICE bool has_dropout(const ForwardWork& job) {
-    return kExtras == Extras::kDropout || (kGeneral && job.params.inputs.has_dropout());
-  }
+// In base 2, and -inf without sinks.
+JF_DEVICE float sink_of(const AttentionInputs& inputs, int batch, int head) {
+  return inputs.sinks.data ? entry_of<float>(inputs.sinks, batch, head) * kLog2E
+                           : -kInfinity<float>;
+}
 
-  static JF_DEVICE bool has_cap(const ForwardWork& job) {
-    return kExtras == Extras::kCap || (kGeneral && job.params.inputs.soft_cap != 0);
-  }
+// `Job` is a ForwardWork with the operands of `Policy`.
+template <typename T, typename Traits, typename Policy, typename Job>
+struct QueryTiles {
+  static constexpr int kQueries = Traits::kQueries;
+  static constexpr int kKeys = Traits::kKeys;
+
+  struct QueryTile {
+    typename Policy::Head terms;
+    Sequence sequence;
+    int head;
+    int key_head;
+    int row;
+    int last_key;  // the first key of the last key tile in the band
+    Steps steps;
+    float sink;  // in base 2
+  };
 
   // The index of a row of the output, and of the log-sum-exp.
-  static JF_DEVICE int row_index(const ForwardWork& job, const QueryTile& tile, int row) {
+  static JF_DEVICE int row_index(const Job& job, const QueryTile& tile, int row) {
     const AttentionShape& shape = job.params.inputs.shape;
     const int query = tile.sequence.queries.start + tile.row + row;
     return (tile.sequence.batch * shape.queries + query) * shape.heads + tile.head;
   }
 
-  static JF_DEVICE RowsTarget<T> output_of(const ForwardWork& job, const QueryTile& tile, int row) {
+  static JF_DEVICE RowsTarget<T> output_of(const Job& job, const QueryTile& tile, int row) {
     const AttentionShape& shape = job.params.inputs.shape;
     return {
         static_cast<T*>(job.params.output) + int64_t{row_index(job, tile, row)} * shape.value_size,
@@ -81,8 +74,7 @@ struct QueryTiles {
     return tile.row + row < tile.sequence.band.rows ? tile.sink : -kInfinity<float>;
   }
 
-  static JF_DEVICE void write_lse(const ForwardWork& job, const QueryTile& tile, int row,
-                                  SplitLse lse) {
+  static JF_DEVICE void write_lse(const Job& job, const QueryTile& tile, int row, SplitLse lse) {
     if (tile.row + row >= tile.sequence.queries.size) return;
     const int index = row_index(job, tile, row);
     if (job.params.lse != nullptr) job.params.lse[index] = (lse.top + lse.rest) * (1 / kLog2E);
@@ -91,7 +83,7 @@ struct QueryTiles {
 
   // The results of the rows from `first` on.
   template <typename Fragment>
-  static JF_DEVICE void write(const ForwardWork& job, const QueryTile& tile, int first,
+  static JF_DEVICE void write(const Job& job, const QueryTile& tile, int first,
                               const OnlineSoftmax& softmax, const Fragment& output) {
     float factors[2];
 #pragma unroll
@@ -99,41 +91,39 @@ struct QueryTiles {
       const int row = first + Fragment::row(r);
       SplitLse lse;
       factors[r] = softmax.finish(r, sink_of(tile, row), lse);
-      if (has_dropout(job)) factors[r] *= job.params.inputs.dropout.boost;
+      if (Policy(job).logits.has_dropout()) factors[r] *= job.params.inputs.dropout.boost;
       if (threadIdx.x % 4 == 0) write_lse(job, tile, row, lse);
     }
     store_rows(output, factors, output_of(job, tile, first));
   }
 
-  static JF_DEVICE auto sight_at(const ForwardWork& job, const QueryTile& tile) {
+  // Steps go from the last key tile to the first.
+  static JF_DEVICE auto class_at(const Job& job, const QueryTile& tile) {
     return [&](int step) {
-      return sight_of(job.params.inputs, tile.sequence.batch, tile.head, tile.row,
-                      tile.last_key - step * kKeys);
+      return Policy(job).mask.classify(tile.sequence, tile.head, tile.row,
+                                       tile.last_key - step * kKeys);
     };
   }
 
   // For a whole warp.
   template <bool kBanded = false>
-  static JF_DEVICE QueryTile describe(const ForwardWork& job, Ticket ticket) {
+  static JF_DEVICE QueryTile describe(const Job& job, WorkTile work_tile) {
     const AttentionInputs& inputs = job.params.inputs;
     QueryTile tile;
-    int batch = ticket.unit, index = job.query_tiles - 1 - ticket.rank;
+    int batch = work_tile.unit, index = job.query_tiles - 1 - work_tile.rank;
     tile.head = job.heads.take_remainder(batch);
     tile.key_head = job.group.quotient(tile.head);
     const float scale = entry_of<float>(inputs.scale, batch);
-    tile.unit = (has_cap(job) ? inputs.soft_cap : scale) * kLog2E;
-    tile.scale_over_cap = has_cap(job) ? scale * reciprocal(inputs.soft_cap) : 0;
-    if (kExtras == Extras::kCap) tile.mild_cap = {tile.scale_over_cap, tile.unit};
-    tile.slope = kGeneral ? slope_of(inputs, batch, tile.head) : 0;
     tile.sink = jax_fused::sink_of(inputs, batch, tile.head);
-    tile.sequence = locate<kBanded>(inputs, inputs.queries, kQueries, batch, index);
-    tile.draws =
-        has_dropout(job) ? DrawSource::of(inputs.dropout, tile.sequence, tile.head) : DrawSource{};
+    tile.sequence =
+        locate<kBanded, Policy::kReadsPositions>(inputs, inputs.queries, kQueries, batch, index);
+    const Policy policy(job);
+    tile.terms = policy.template describe<Pass::kForward>(tile.sequence, tile.head, scale);
     tile.row = index * kQueries;
     const Span key_tiles = tile.sequence.band.seen_by_any(tile.row, kQueries).tiles(kKeys);
     tile.last_key = (key_tiles.end - 1) * kKeys;
-    tile.steps =
-        Steps::survey<kBanded>(inputs, key_tiles.end - key_tiles.begin, sight_at(job, tile));
+    tile.steps = Steps::find(!kBanded && policy.mask.skips_tiles(), key_tiles.end - key_tiles.begin,
+                             class_at(job, tile));
     return tile;
   }
 };

@@ -1,8 +1,8 @@
 // Finds the sequence that a tile belongs to: a batch entry, or one of those packed in it.
 #pragma once
 
-#include "kernels/attention/attention.h"
 #include "kernels/attention/band.h"
+#include "kernels/attention/params.h"
 #include "kernels/common/in_runs.cuh"
 #include "kernels/common/logits.cuh"
 
@@ -38,19 +38,10 @@ struct Sequence {
   Band band;  // with queries for rows
 };
 
-// Tiles start with their sequence, and so have slots with gaps between sequences. The first slot of
-// each follows from its start alone, with no sum over the earlier ones.
-JF_HOST_DEVICE int first_slot(int start, int sequence, int tile_size) {
-  return start / tile_size + sequence;
-}
-
-inline int count_slots(int rows, int sequences, int tile_size) {
-  return sequences == 0 ? ceil_div(rows, tile_size) : first_slot(rows, sequences, tile_size);
-}
-
 // For a whole warp. Turns a slot of `side` into a tile of the sequence that it returns.
 // `kBanded`, here and elsewhere, promises that `inputs.is_banded()`.
-template <bool kBanded = false>
+// `kNeedsOffset` is for a policy that reads positions even where there is no window.
+template <bool kBanded = false, bool kNeedsOffset = false>
 JF_DEVICE Sequence locate(const AttentionInputs& inputs, const AttentionSide& side, int tile_size,
                           int batch, int& slot) {
   Sequence sequence = {batch, 0, 0, {0, inputs.shape.queries}, {0, inputs.shape.keys}};
@@ -60,8 +51,8 @@ JF_DEVICE Sequence locate(const AttentionInputs& inputs, const AttentionSide& si
       if (kBanded || lengths.data == nullptr) return limit;
       return clamped(entry_of<int>(lengths, batch), 0, limit);
     };
-    // A short kernel would notice the wait for an offset that nothing uses.
-    if (!inputs.window.is_open() || inputs.slopes.data != nullptr)
+    // The offset is loaded only if it is used, since a short kernel would notice the wait.
+    if (kNeedsOffset || !inputs.window.is_open() || inputs.slopes.data != nullptr)
       sequence.offset = entry_of<int>(inputs.offset, batch);
     queries = length(inputs.queries.lengths, inputs.shape.queries);
     keys = length(inputs.keys.lengths, inputs.shape.keys);
@@ -86,15 +77,18 @@ JF_DEVICE Sequence locate(const AttentionInputs& inputs, const AttentionSide& si
     const bool is_unused = index == inputs.sequences - 1;
     queries = is_unused ? 0 : sequence.queries.size;
     keys = is_unused ? 0 : sequence.keys.size;
-    sequence.offset = keys - queries;
+    sequence.offset = inputs.offset.data == nullptr
+                          ? keys - queries
+                          : __ldg(entries_of<int>(inputs.offset, batch, inputs.sequences) + index);
   }
   sequence.band = Band::of(inputs.window, sequence.offset, queries, keys);
   return sequence;
 }
 
-// Where a fragment of scores lies. Its rows are queries, or keys if it is transposed.
+// The first row and column of a fragment of scores, within its sequence.
+// Its rows are queries, or keys if it is transposed.
 template <bool kTransposed>
-struct Corner {
+struct TileOrigin {
   const Sequence& sequence;
   int head;
   int row;
@@ -102,22 +96,6 @@ struct Corner {
 
   JF_DEVICE int query() const { return kTransposed ? column : row; }
   JF_DEVICE int key() const { return kTransposed ? row : column; }
-};
-
-// A set of a thread's entries in a fragment: bit c of each of its two rows.
-struct alignas(8) EntrySet {
-  uint32_t rows[2];
-
-  // Costs one instruction an entry.
-  template <typename Fragment>
-  JF_DEVICE void fill_others(Fragment& fragment, float fill) const {
-    static_assert(Fragment::kPerRow <= 32);
-#pragma unroll
-    for (int i = 0; i < Fragment::kRows * Fragment::kPerRow; ++i) {
-      const int r = i / Fragment::kPerRow, c = i % Fragment::kPerRow;
-      if (!(rows[r] >> c & 1)) fragment.at(r, c) = fill;
-    }
-  }
 };
 
 }  // namespace jax_fused

@@ -1,4 +1,4 @@
-#include "kernels/attention/tile_map.h"
+#include "kernels/attention/launchers.h"
 #include "kernels/common/launch.cuh"
 #include "kernels/common/logits.h"
 #include "kernels/common/pack.cuh"
@@ -8,8 +8,8 @@ namespace {
 
 constexpr int kThreads = 256;
 
-JF_DEVICE TileClass class_of(bool any, bool all) {
-  return all ? TileClass::kFull : any ? TileClass::kMixed : TileClass::kEmpty;
+JF_DEVICE MapClass class_of(bool any, bool all) {
+  return all ? MapClass::kFull : any ? MapClass::kMixed : MapClass::kEmpty;
 }
 
 // A block reads one tile, and keeps what is visible as bytes in shared memory if it is mixed.

@@ -1,15 +1,13 @@
 // A mask as the attention kernels read it: a class for each square tile, and bits for mixed ones.
 #pragma once
 
-#include <cuda_runtime_api.h>
-
 #include "kernels/common/operand.h"
 
 namespace jax_fused {
 
 inline constexpr int kMapTile = 128;
 
-enum class TileClass : uint8_t { kEmpty, kFull, kMixed };
+enum class MapClass : uint8_t { kEmpty, kFull, kMixed };
 
 // The bits of a tile, in the order of a tensor-core fragment: word q of a row has, in bit c,
 // column c / 2 * 8 + 2 * q + c % 2. One copy has queries for rows, and the other keys.
@@ -24,10 +22,8 @@ struct TileMapParams {
   int64_t planes;
   int queries;
   int keys;
-  TileClass* classes;  // [planes, query tiles, key tiles]
-  TileBits* bits;      // likewise; written only for mixed tiles
+  MapClass* classes;  // [planes, query tiles, key tiles]
+  TileBits* bits;     // likewise; written only for mixed tiles
 };
-
-cudaError_t launch_tile_map(const TileMapParams& params, cudaStream_t stream);
 
 }  // namespace jax_fused

@@ -8,7 +8,7 @@
 #include <type_traits>
 
 #include "kernels/common/dtype.h"
-#include "kernels/common/portable.h"
+#include "kernels/common/host_device.h"
 
 namespace jax_fused {
 

@@ -3,16 +3,15 @@
 
 #include <cstdint>
 
-#include "kernels/common/portable.h"
+#include "kernels/common/host_device.h"
 
 namespace jax_fused {
-
-inline constexpr int kWarpRows = 16;
 
 // Tells the compiler that all lanes agree on a value, so that it can use the uniform registers.
 JF_DEVICE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
 
-// Read anew each time. What depends on it would otherwise be kept in registers through main loops.
+// Reads the thread's index anew each time. Given threadIdx.x, the compiler would compute all that
+// depends on it before a main loop, and keep it in registers that the loop needs.
 JF_DEVICE uint32_t thread_index() {
   uint32_t index;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
@@ -20,6 +19,13 @@ JF_DEVICE uint32_t thread_index() {
 }
 
 JF_DEVICE int lane_index() { return thread_index() % kWarpSize; }
+
+// The block's dynamic shared memory.
+template <typename Shared>
+JF_DEVICE Shared& shared_storage() {
+  extern __shared__ __align__(1024) uint8_t shared_bytes[];
+  return *reinterpret_cast<Shared*>(shared_bytes);
+}
 
 // The sums of kGroupWarps warps, with 16 rows each. A thread has two rows, and two of every eight
 // columns.

@@ -1,7 +1,7 @@
 // An unrolled loop that holds few loads in flight.
 #pragma once
 
-#include "kernels/common/portable.h"
+#include "kernels/common/host_device.h"
 
 namespace jax_fused {
 

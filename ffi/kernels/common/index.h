@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "kernels/common/portable.h"
+#include "kernels/common/host_device.h"
 
 namespace jax_fused {
 

@@ -6,9 +6,9 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "kernels/common/host_device.h"
 #include "kernels/common/modules.h"
 #include "kernels/common/per_device.h"
-#include "kernels/common/portable.h"
 
 namespace jax_fused {
 
@@ -18,12 +18,15 @@ struct Registered {
   Function* function;
 };
 
-template <Module kModule, auto kKernel>
-inline const bool kIsRegistered = register_kernel(kModule, reinterpret_cast<const void*>(kKernel));
+template <Module kModule, auto kKernel, int kSharedBytes>
+inline const bool kIsRegistered =
+    register_kernel(kModule, reinterpret_cast<const void*>(kKernel), kSharedBytes);
 
-template <Module kModule, auto kKernel>
+// `kSharedBytes` is the dynamic shared memory that the kernel will be launched with.
+template <Module kModule, auto kKernel, int kSharedBytes = 0>
 auto registered() {
-  static_cast<void>(&kIsRegistered<kModule, kKernel>);  // Naming it makes its initialiser run.
+  // Naming the variable makes its initialiser run.
+  static_cast<void>(&kIsRegistered<kModule, kKernel, kSharedBytes>);
   return Registered<std::remove_pointer_t<decltype(kKernel)>>{kKernel};
 }
 
@@ -35,9 +38,8 @@ struct Grid {
 };
 
 // Returns this launch's own error, where cudaGetLastError could return someone else's.
-template <typename... Parameters>
-cudaError_t launch(Registered<void(Parameters...)> kernel, const Grid& grid, cudaStream_t stream,
-                   const Parameters&... arguments) {
+inline cudaError_t launch_untyped(const void* kernel, const Grid& grid, cudaStream_t stream,
+                                  const void** arguments) {
   if (grid.blocks == 0) return cudaSuccess;
   if (grid.blocks > INT32_MAX) return cudaErrorInvalidConfiguration;
   cudaLaunchAttribute cluster = {};
@@ -50,26 +52,14 @@ cudaError_t launch(Registered<void(Parameters...)> kernel, const Grid& grid, cud
   config.stream = stream;
   config.attrs = &cluster;
   config.numAttrs = grid.cluster > 1;
-  return cudaLaunchKernelEx(&config, kernel.function, arguments...);
+  return cudaLaunchKernelExC(&config, kernel, const_cast<void**>(arguments));
 }
 
-// The block's shared memory, in a kernel that `launch_with` started.
-template <typename Shared>
-JF_DEVICE Shared& shared_storage() {
-  extern __shared__ __align__(1024) uint8_t shared_bytes[];
-  return *reinterpret_cast<Shared*>(shared_bytes);
-}
-
-template <typename Shared, Module kModule, auto kKernel, typename Job>
-cudaError_t launch_with(int64_t blocks, int threads, cudaStream_t stream, const Job& job) {
-  static PerDevice allowed;
-  int shared_bytes;
-  JF_RETURN_IF_ERROR(allowed.get(&shared_bytes, [](int, int* bytes) {
-    *bytes = sizeof(Shared);
-    return cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, *bytes);
-  }));
-  return launch(registered<kModule, kKernel>(), {blocks, dim3(threads), 1, shared_bytes}, stream,
-                job);
+template <typename... Parameters>
+cudaError_t launch(Registered<void(Parameters...)> kernel, const Grid& grid, cudaStream_t stream,
+                   const Parameters&... arguments) {
+  const void* addresses[] = {&arguments...};
+  return launch_untyped(reinterpret_cast<const void*>(kernel.function), grid, stream, addresses);
 }
 
 }  // namespace jax_fused

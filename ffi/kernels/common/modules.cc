@@ -1,6 +1,7 @@
 #include "kernels/common/modules.h"
 
 #include <atomic>
+#include <utility>
 #include <vector>
 
 #include "kernels/common/per_device.h"
@@ -9,7 +10,7 @@ namespace jax_fused {
 namespace {
 
 struct ModuleState {
-  std::vector<const void*> kernels;
+  std::vector<std::pair<const void*, int>> kernels;
   PerDevice is_loaded;
 };
 
@@ -23,8 +24,8 @@ std::atomic<int> loaded_kernels = 0;
 
 }  // namespace
 
-bool register_kernel(Module module, const void* kernel) {
-  state_of(module).kernels.push_back(kernel);
+bool register_kernel(Module module, const void* kernel, int shared_bytes) {
+  state_of(module).kernels.emplace_back(kernel, shared_bytes);
   return true;
 }
 
@@ -32,10 +33,14 @@ cudaError_t load_module(Module module) {
   ModuleState& state = state_of(module);
   int is_loaded;
   return state.is_loaded.get(&is_loaded, [&](int, int* done) {
-    for (const void* kernel : state.kernels) {
+    for (const auto& [kernel, shared_bytes] : state.kernels) {
       // Asking about a kernel is the runtime's documented way to load it.
       cudaFuncAttributes attributes;
       JF_RETURN_IF_ERROR(cudaFuncGetAttributes(&attributes, kernel));
+      if (shared_bytes > 0) {
+        JF_RETURN_IF_ERROR(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                                shared_bytes));
+      }
       ++loaded_kernels;
     }
     *done = 1;

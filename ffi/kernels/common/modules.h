@@ -26,9 +26,10 @@ enum class Module {
 };
 
 // Called for each kernel while the library is loaded, and never later.
-bool register_kernel(Module module, const void* kernel);
+bool register_kernel(Module module, const void* kernel, int shared_bytes);
 
-// Loads a module onto the current device, unless it is there already.
+// Loads a module onto the current device, unless it is there already, and allows its kernels the
+// shared memory that they were registered with.
 cudaError_t load_module(Module module);
 
 // How many kernels `load_module` has loaded, on all devices together.

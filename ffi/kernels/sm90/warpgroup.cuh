@@ -6,7 +6,6 @@
 namespace jax_fused::sm90 {
 
 inline constexpr int kWarpgroupSize = 128;
-inline constexpr int kWarpgroupRows = 64;
 
 JF_DEVICE int warp_in_group() { return thread_index() / kWarpSize % 4; }
 
@@ -28,11 +27,11 @@ JF_DEVICE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-// Passes a turn round a ring of warpgroups, on the named barriers from 1 up.
+// Lets warpgroups take turns at the tensor cores, on the named barriers from 1 up.
 template <int kGroups>
-class Turns {
+class PingPong {
  public:
-  JF_DEVICE explicit Turns(int group) : group_(group) {
+  JF_DEVICE explicit PingPong(int group) : group_(group) {
     if (group == kGroups - 1) pass();
   }
 

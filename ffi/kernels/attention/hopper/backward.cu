@@ -1,22 +1,53 @@
+#include "kernels/attention/backward_rows.cuh"
 #include "kernels/attention/hopper/backward.cuh"
-#include "kernels/attention/variants.cuh"
+#include "kernels/attention/hopper/describe_rows.cuh"
+#include "kernels/attention/instances.cuh"
 
-namespace jax_fused {
+namespace jax_fused::hopper {
+namespace {
 
-cudaError_t launch_hopper_attention_backward(const AttentionBackwardParams& params,
-                                             cudaStream_t stream) {
-  return launch_variant<f16, bf16>(params.inputs, [&](auto type, auto size) {
-    using T = decltype(type);
-    constexpr int kSize = decltype(size)::value;
-    switch (params.inputs.extras()) {
-      case Extras::kNone:
-        return Backward<T, kSize, Extras::kNone>::launch(params, stream);
-      case Extras::kCap:
-        return Backward<T, kSize, Extras::kCap>::launch(params, stream);
-      default:
-        return Backward<T, kSize, Extras::kAny>::launch(params, stream);
-    }
+template <typename T, typename Traits>
+MainKernel choose_kernel(const AttentionInputs& inputs) {
+  return with_builtin_policy<Features::kNone, Features::kCap, Features::kAny>(
+      inputs, [](auto* policy) {
+        using Kernel = Backward<T, Traits, std::remove_pointer_t<decltype(policy)>>;
+        return MainKernel::built_in<Module::kHopperBackward, Kernel, persistent<Kernel>>();
+      });
+}
+
+template <typename T, typename Traits>
+cudaError_t launch_backward(const AttentionBackwardParams& params, cudaStream_t stream) {
+  const AttentionInputs& in = params.inputs;
+  const AttentionShape& shape = in.shape;
+  int blocks;
+  JF_RETURN_IF_ERROR(count_multiprocessors(&blocks));
+  BackwardJob<Traits> job;
+  JF_RETURN_IF_ERROR(describe_rows(job.query, in.query, shape.queries, shape.heads, shape.head_size,
+                                   Traits::kQueries));
+  JF_RETURN_IF_ERROR(
+      describe_rows(job.key, in.key, shape.keys, shape.key_heads, shape.head_size, Traits::kKeys));
+  JF_RETURN_IF_ERROR(describe_rows(job.value, in.value, shape.keys, shape.key_heads,
+                                   shape.value_size, Traits::kKeys));
+  JF_RETURN_IF_ERROR(describe_rows(job.d_output, params.d_output, shape.queries, shape.heads,
+                                   shape.value_size, Traits::kQueries));
+  if (!job.template plan<T>(params, blocks)) return cudaErrorInvalidValue;
+  // An ordered sum waits for earlier tiles, and only the counter proves that a block has taken
+  // them.
+  const bool counts = params.reproducible || job.scheduler.tiles() > blocks;
+  job.counter = counts ? job.workspace.counter : nullptr;
+  return around_main_kernel<T, Module::kHopperBackward>(params, job.workspace, stream, [&] {
+    return choose_kernel<T, Traits>(in).launch(lesser(blocks, job.scheduler.tiles()), kThreads,
+                                               stream, job);
   });
 }
 
-}  // namespace jax_fused
+}  // namespace
+}  // namespace jax_fused::hopper
+
+cudaError_t jax_fused::launch_hopper_backward(const AttentionBackwardParams& params,
+                                              cudaStream_t stream) {
+  return with_type_and_sizes<f16, bf16>(params.inputs, [&](auto type, auto sizes) {
+    return hopper::launch_backward<decltype(type), hopper::BackwardTraits<decltype(sizes)>>(params,
+                                                                                            stream);
+  });
+}

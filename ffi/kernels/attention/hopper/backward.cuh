@@ -1,35 +1,38 @@
-// The backward pass: its main loop, and its launch. Scores are formed transposed, with keys for
-// rows, so that P and dS feed dV and dK straight from registers.
+// The Hopper backward pass. A block keeps a tile of keys and values, with their dK and dV in
+// registers, and passes the query tiles that see it, last first, for each head of the group:
+//
+//   S^T = K Q^T;  dP^T = V dO^T;  P, dS = the policy's weights and gradients
+//   dV += P^T dO;  dK += dS^T Q;  dQ += dS K
+//
+// Scores are formed transposed, with keys for rows, so that P and dS feed dV and dK straight from
+// registers. dS also goes through shared memory for dQ, which is added to a float32 workspace.
 #pragma once
 
-#include "kernels/attention/backward_rows.cuh"
 #include "kernels/attention/hopper/backward_block.cuh"
 #include "kernels/attention/hopper/dq_adder.cuh"
-#include "kernels/attention/score_gradients.cuh"
 
-namespace jax_fused {
+namespace jax_fused::hopper {
 
-template <typename T, int kHeadSize, Extras kExtras>
-struct Backward : BackwardBlock<T, kHeadSize, kExtras == Extras::kAny> {
-  static_assert(kExtras != Extras::kDropout);
-  static constexpr bool kGeneral = kExtras == Extras::kAny;
-  using Block = BackwardBlock<T, kHeadSize, kGeneral>;
+template <typename T, typename Traits, typename Policy>
+struct Backward : BackwardBlock<T, Traits, Policy> {
+  using Block = BackwardBlock<T, Traits, Policy>;
   using Block::kExchanges;
   using Block::kKeys;
-  using Block::kLags;
   using Block::kOutputStages;
   using Block::kQueries;
   using Block::kQueryStages;
-  using Block::kSplitsKeys;
-  using Block::kStagesDq;
   using typename Block::Job;
-  using typename Block::Queries;
+  using typename Block::QueryStep;
   using typename Block::Shared;
   using typename Block::Tiles;
 
   class Consumer {
+    static constexpr bool kSplitsKeys = Traits::kSplitsKeys;
+    static constexpr bool kDelaysDq = Traits::kDelaysDq;
     static constexpr int kOwnQueries = kSplitsKeys ? kQueries : kQueries / 2;
-    static constexpr int kOwnColumns = kSplitsKeys ? kHeadSize : kHeadSize / 2;
+    using Dk = sm90::Accumulator<Traits::kHeadSize / (kSplitsKeys ? 1 : 2)>;
+    using Dv = sm90::Accumulator<Traits::kValueSize / (kSplitsKeys ? 1 : 2)>;
+    using Dq = DqSums<Traits>;
     using Fragment = sm90::Accumulator<kOwnQueries>;
 
     // Where a step's dQ goes, and the buffer of its dS.
@@ -44,7 +47,7 @@ struct Backward : BackwardBlock<T, kHeadSize, kExtras == Extras::kAny> {
         : job_(job),
           shared_(shared),
           group_(group),
-          adder_(job.workspace, shared.heralds[group], job.params.reproducible) {}
+          adder_(job.workspace, shared.release_warps[group], job.params.reproducible) {}
 
     JF_DEVICE void run() {
       for (;; key_at_.advance()) {
@@ -52,10 +55,11 @@ struct Backward : BackwardBlock<T, kHeadSize, kExtras == Extras::kAny> {
         steps_left_ = uniform(tile().steps.count);
         if (steps_left_ == 0) return adder_.finish();
         const Band band = tile().sequence.band.transposed();
-        const Span whole = band.seen_by_all(first_key(), sm90::kWarpgroupRows);
-        // Queries beyond the length have no weight by their terms, unless a bias there is NaN.
-        const bool is_open = !kGeneral && whole.end == band.columns;
-        plain_ = {uniform(whole.begin), uniform(is_open ? INT32_MAX : whole.end)};
+        const Span whole = band.seen_by_all(first_key(), kGroupRows);
+        // Queries beyond the length have a log-sum-exp of +inf, and so need no mask, unless their
+        // logits can be NaN.
+        const bool is_open = !Policy::Logits::kMayHide && whole.end == band.columns;
+        inner_ = {uniform(whole.begin), uniform(is_open ? INT32_MAX : whole.end)};
         shared_.values.wait_full(key_at_);
         take_step<true>();
         while (steps_left_ > 0) take_step<false>();
@@ -66,36 +70,39 @@ struct Backward : BackwardBlock<T, kHeadSize, kExtras == Extras::kAny> {
    private:
     JF_DEVICE const KeyTile& tile() const { return shared_.tile; }
     JF_DEVICE const AttentionInputs& inputs() const { return job_.params.inputs; }
-    JF_DEVICE int own_row() const { return kSplitsKeys ? group_ * sm90::kWarpgroupRows : 0; }
+    JF_DEVICE int own_row() const { return kSplitsKeys ? group_ * kGroupRows : 0; }
     JF_DEVICE int own_query() const { return kSplitsKeys ? 0 : group_ * kOwnQueries; }
-    JF_DEVICE int own_column() const { return kSplitsKeys ? 0 : group_ * kOwnColumns; }
+    template <typename Gradient>
+    JF_DEVICE int own_column(const Gradient&) const {
+      return kSplitsKeys ? 0 : group_ * 4 * Gradient::kPerRow;
+    }
     JF_DEVICE int first_key() const { return tile().index * kKeys + own_row(); }
 
-    // The next keys load while the results leave. The last dQ goes last, as the one before it may
-    // still hold the stage.
+    // The epilogue. The next keys load while dK and dV are stored. The last dQ is added after
+    // those, which gives the addition before it time to free the staging buffer.
     JF_DEVICE void finish_tile() {
-      typename Tiles::Dq dq;
-      if constexpr (kLags) {
+      Dq dq;
+      if constexpr (kDelaysDq) {
         start_dq(dq, previous_);
         sm90::finish_products<0>(dq);
       }
       const KeyTile finished = tile();
       shared_.keys.release(key_at_);
-      write(finished, dv_, true, kGeneral ? inputs().dropout.boost : 1);
+      write(finished, dv_, true, Policy::Logits::kLoadsOrDraws ? inputs().dropout.boost : 1);
       write(finished, dk_, false, finished.scale);
-      if constexpr (kLags) add_dq(dq, previous_, finished);
+      if constexpr (kDelaysDq) add_dq(dq, previous_, finished);
       adder_.end_tile(finished.index);
     }
 
     template <bool kFirst>
     JF_DEVICE void take_step() {
-      const Queries& query = shared_.query[query_at_.stage()];
-      const Queries& d_output = shared_.d_output[d_output_at_.stage()];
+      const auto& query = shared_.query[query_at_.stage()];
+      const auto& d_output = shared_.d_output[d_output_at_.stage()];
       const auto& terms = shared_.terms[query_at_.stage()];
       auto& exchanged = shared_.exchanged[step_.exchange.stage()];
       Fragment p, ds;
       sm90::Rounded<T, kOwnQueries> rounded_p, rounded_ds;
-      typename Tiles::Dq dq;
+      Dq dq;
       const auto send = [&] {
         rounded_ds.store(exchanged[0], own_row(), own_query());
         if constexpr (!kSplitsKeys) rounded_p.store(exchanged[1], own_row(), own_query());
@@ -109,11 +116,11 @@ struct Backward : BackwardBlock<T, kHeadSize, kExtras == Extras::kAny> {
       };
 
       shared_.queries.wait_full(query_at_);
-      sm90::start_product<kHeadSize>(p, shared_.key[0].rows_from(own_row()),
-                                     query.rows_from(own_query()));
+      sm90::start_product<Traits::kHeadSize>(p, shared_.key[0].rows_from(own_row()),
+                                             query.rows_from(own_query()));
       shared_.d_outputs.wait_full(d_output_at_);
-      sm90::start_product<kHeadSize>(ds, shared_.value[0].rows_from(own_row()),
-                                     d_output.rows_from(own_query()));
+      sm90::start_product<Traits::kValueSize>(ds, shared_.value[0].rows_from(own_row()),
+                                              d_output.rows_from(own_query()));
       make_gradients(p, rounded_p, ds, terms);
       rounded_ds.assign(ds);
 
@@ -122,7 +129,7 @@ struct Backward : BackwardBlock<T, kHeadSize, kExtras == Extras::kAny> {
         step_.dq = {uniform(place.strip), uniform(place.rows)};
         step_.after = uniform(shared_.steps[query_at_.stage()].after);
       };
-      if constexpr (kLags) {
+      if constexpr (kDelaysDq) {
         sm90::start_product(dv_, rounded_p, d_output.columns_from(0), !kFirst);
         if constexpr (!kFirst) start_dq(dq, previous_);
         sm90::start_product(dk_, rounded_ds, query.columns_from(0), !kFirst);
@@ -135,9 +142,9 @@ struct Backward : BackwardBlock<T, kHeadSize, kExtras == Extras::kAny> {
         send();
         start_dq(dq, step_);
         sm90::start_product<kQueries>(dv_, exchanged[1].rows_from(0),
-                                      d_output.columns_from(own_column()), !kFirst);
+                                      d_output.columns_from(own_column(dv_)), !kFirst);
         sm90::start_product<kQueries>(dk_, exchanged[0].rows_from(0),
-                                      query.columns_from(own_column()), !kFirst);
+                                      query.columns_from(own_column(dk_)), !kFirst);
         sm90::finish_products<2>(dq);
         note_step();
         add_dq(dq, step_, tile());
@@ -152,109 +159,69 @@ struct Backward : BackwardBlock<T, kHeadSize, kExtras == Extras::kAny> {
       step_.exchange.advance();
     }
 
+    // The two products that a step starts with, for the policy to wait for.
+    struct Products {
+      Consumer& consumer;
+      Fragment& scores;
+      Fragment& dp;
+
+      JF_DEVICE void wait_for_scores() const { sm90::finish_products<1>(scores); }
+      JF_DEVICE void wait_for_both() const {
+        sm90::finish_products<0>(scores, dp);
+        if (--consumer.steps_left_ == 0) consumer.shared_.values.release(consumer.key_at_);
+      }
+    };
+
     // Turns the scores and dP, which are on their way, into the weights for dV, and dS.
     JF_DEVICE void make_gradients(Fragment& p, sm90::Rounded<T, kOwnQueries>& rounded_p,
                                   Fragment& ds, const RowTerms<kQueries>& terms) {
       const QueryStep& step = shared_.steps[query_at_.stage()];
-      const int where = uniform(step.query_and_sight);
-      const int query = (where & ~kSightBits) + own_query();
-      const auto corner = [&] {
-        return Corner<true>{tile().sequence, step.head, first_key(), query};
+      const int where = uniform(step.query_and_class);
+      const bool is_edge =
+          where & kMixedArrays || !inner_.holds((where & ~kClassBits) + own_query(), kOwnQueries);
+      const auto describe = [&] {
+        return Tiles::gradient_tile(job_, tile(), step, terms, where, first_key(), own_query(),
+                                    is_edge, true);
       };
-      const bool is_edge = where & kMixed || !plain_.holds(query, kOwnQueries);
-      const auto finish_dp = [&] {
-        sm90::finish_products<0>(p, ds);
-        if (--steps_left_ == 0) shared_.values.release(key_at_);
-      };
-
-      if constexpr (kGeneral) {
-        const auto kept = draw_kept<Fragment>(inputs(), step, corner());
-        finish_dp();
-        make_score_gradients(p, ds, job_, step, corner(), is_edge, kept, tile().scale, terms,
-                             own_query());
+      Policy(job_).make_gradients(p, ds, step.terms, describe, Products{*this, p, ds}, [&] {
         rounded_p.assign(p);
-        rounded_p.pin();
-        if (job_.params.wants_terms()) add_term_gradients(ds, job_.params, corner());
-      } else if constexpr (kExtras == Extras::kCap) {
-        // The cap is taken while dP is still on its way.
-        const float scale_over_cap = tile().scale * reciprocal(inputs().soft_cap);
-        sm90::finish_products<1>(p);
-        squash(p, scale_over_cap);
-        if (is_edge)
-          visible_entries<Fragment>(inputs(), corner(), where).fill_others(p, -kInfinity<float>);
-        p.pin();
-        finish_dp();
-        make_capped_gradients(p, ds, inputs().soft_cap, terms, own_query());
-        rounded_p.assign(p);
-      } else {
-        // The weights are made while dP is still on its way.
-        const float scale = tile().scale;
-        sm90::finish_products<1>(p);
-        make_plain_weights(p, scale, terms.lse + own_query());
-        if (is_edge) visible_entries<Fragment>(inputs(), corner(), where).fill_others(p, 0);
-        p.pin();
-        finish_dp();
-        make_plain_gradients(p, ds, terms.delta + own_query());
-        rounded_p.assign(p);
-      }
+        if (Policy::Logits::kMayHide) rounded_p.pin();
+      });
     }
 
-    JF_DEVICE void start_dq(typename Tiles::Dq& dq, const Step& step) const {
+    JF_DEVICE void start_dq(Dq& dq, const Step& step) const {
       shared_.exchanges[step.exchange.stage()].wait(step.exchange.parity());
       sm90::start_product<kKeys>(
-          dq, shared_.exchanged[step.exchange.stage()][0].columns_from(Tiles::dq_row(group_)),
-          shared_.key[0].columns_from(Tiles::dq_column(group_)));
+          dq, shared_.exchanged[step.exchange.stage()][0].columns_from(Traits::dq_row(group_)),
+          shared_.key[0].columns_from(Traits::dq_column(group_)));
     }
 
-    JF_DEVICE void add_dq(const typename Tiles::Dq& dq, const Step& step, const KeyTile& tile) {
+    JF_DEVICE void add_dq(const Dq& dq, const Step& step, const KeyTile& tile) {
       const int warp = uniform(threadIdx.x / kWarpSize - 4);
       adder_.add(dq, shared_.dq[warp], step.dq, warp, tile.index, step.after);
     }
 
-    JF_DEVICE void write(const KeyTile& tile, const sm90::Accumulator<kOwnColumns>& sums,
-                         bool is_dv, float factor) const {
-      Block::with_target(job_, tile, is_dv, own_row(), own_column(),
+    template <typename Gradient>
+    JF_DEVICE void write(const KeyTile& tile, const Gradient& sums, bool is_dv,
+                         float factor) const {
+      Tiles::with_target(job_, tile, is_dv, own_row(), own_column(sums),
                          [&](const auto& target) { store_rows(sums, {factor, factor}, target); });
     }
 
     const Job& job_;
     Shared& shared_;
     const int group_;
-    DqAdder<Tiles, kStagesDq> adder_;
+    DqAdder<Traits> adder_;
     sm90::Cursor<1> key_at_;
     sm90::Cursor<kQueryStages> query_at_;
     sm90::Cursor<kOutputStages> d_output_at_;
     int steps_left_;
     Step step_;
     Step previous_;
-    Span plain_;  // the queries that need no mask, for all of the warpgroup's keys
-    sm90::Accumulator<kOwnColumns> dk_;
-    sm90::Accumulator<kOwnColumns> dv_;
+    Span inner_;  // the queries that need no mask, for all of the warpgroup's keys
+    Dk dk_;
+    Dv dv_;
   };
-
-  static cudaError_t launch(const AttentionBackwardParams& params, cudaStream_t stream) {
-    const AttentionInputs& in = params.inputs;
-    const AttentionShape& shape = in.shape;
-    int blocks;
-    JF_RETURN_IF_ERROR(count_multiprocessors(&blocks));
-    Job job;
-    JF_RETURN_IF_ERROR(
-        job.query.describe(in.query, shape.queries, shape.heads, shape.head_size, kQueries));
-    JF_RETURN_IF_ERROR(
-        job.key.describe(in.key, shape.keys, shape.key_heads, shape.head_size, kKeys));
-    JF_RETURN_IF_ERROR(
-        job.value.describe(in.value, shape.keys, shape.key_heads, shape.value_size, kKeys));
-    JF_RETURN_IF_ERROR(job.d_output.describe(params.d_output, shape.queries, shape.heads,
-                                             shape.value_size, kQueries));
-    JF_RETURN_IF_ERROR(Block::plan(job, params, blocks));
-    // Only the counter proves that an earlier tile's block is running, which ordered sums need.
-    const bool counts = params.reproducible || job.schedule.tiles() > blocks;
-    job.counter = counts ? job.workspace.counter : nullptr;
-    return launch_backward<T, Module::kHopperBackward>(params, job.workspace, stream, [&] {
-      return launch_persistent<Backward, Module::kHopperBackward>(
-          job, lesser(blocks, job.schedule.tiles()), stream);
-    });
-  }
 };
 
-}  // namespace jax_fused
+}  // namespace jax_fused::hopper

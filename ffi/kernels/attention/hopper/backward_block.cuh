@@ -1,56 +1,51 @@
-// The backward pass: what a block holds, and how it finds its work. It keeps a tile of keys and
-// values, and passes the query tiles that see it, last first, each for every head of the group.
+// The Hopper backward pass: its shared memory and its producer. backward.cuh has the consumers.
 #pragma once
 
-#include "kernels/attention/hopper/backward_tiles.cuh"
 #include "kernels/attention/hopper/head_rows.cuh"
-#include "kernels/attention/hopper/herald.cuh"
+#include "kernels/attention/hopper/persistent.cuh"
+#include "kernels/attention/hopper/release_warp.cuh"
+#include "kernels/attention/hopper/traits.h"
 #include "kernels/attention/key_tile.cuh"
 
-namespace jax_fused {
+namespace jax_fused::hopper {
 
-template <typename T, int kHeadSize, bool kGeneral>
-struct BackwardBlock : KeyTiles<T, BackwardTiles<kHeadSize>> {
-  using Tiles = BackwardTiles<kHeadSize>;
-  using Base = KeyTiles<T, Tiles>;
-  using Base::describe;
-  using Base::sight_at;
-  using Base::take_head;
-  using Base::with_target;
+template <typename Traits>
+struct BackwardJob : BackwardWork<Traits> {
+  HeadRows query;
+  HeadRows key;
+  HeadRows value;
+  HeadRows d_output;
+  int* counter;
+};
 
-  static constexpr int kKeys = Tiles::kKeys;
-  static constexpr int kQueries = Tiles::kQueries;
-  static constexpr bool kSplitsKeys = Tiles::kSplitsKeys;
-  // As many as fit in shared memory.
-  static constexpr int kQueryStages = kHeadSize == 128 ? 3 : 2;
-  static constexpr int kOutputStages = 2;
-  static constexpr bool kStagesDq = kHeadSize <= 128;
-  // dQ needs both warpgroups' dS. Where nothing else does, dQ is made one step late, so that
-  // neither waits for the other, and one's arithmetic overlaps the other's products.
-  static constexpr bool kLags = kSplitsKeys;
-  // A buffer of dS is written again only after the other warpgroup has sent a later one.
-  static constexpr int kExchanges = kLags ? 3 : 2;
-  static constexpr int kProducerRegisters = 40;
+template <typename T, typename Traits, typename Policy>
+struct BackwardBlock {
+  using Job = WithOperands<BackwardJob<Traits>, typename Policy::Operands>;
+  using Tiles = KeyTiles<T, Traits, Policy, Job>;
+  using QueryStep = typename Tiles::QueryStep;
 
-  struct Job : BackwardWork<Tiles> {
-    HeadRows query;
-    HeadRows key;
-    HeadRows value;
-    HeadRows d_output;
-    int* counter;
-  };
+  static constexpr int kKeys = Traits::kKeys;
+  static constexpr int kQueries = Traits::kQueries;
+  static constexpr int kQueryStages = Traits::kQueryStages;
+  static constexpr int kOutputStages = Traits::kOutputStages;
+  static constexpr int kExchanges = Traits::kExchanges;
+  static constexpr bool kStagesDq = Traits::kStagesDq;
+  static constexpr int kProducerRegisters = Traits::producer_registers(Policy::Logits::kPrefetches);
 
-  using Keys = sm90::SharedTile<T, kKeys, kHeadSize>;
-  using Queries = sm90::SharedTile<T, kQueries, kHeadSize>;
+  using Keys = sm90::SharedTile<T, kKeys, Traits::kHeadSize>;
+  using Values = sm90::SharedTile<T, kKeys, Traits::kValueSize>;
+  using Queries = sm90::SharedTile<T, kQueries, Traits::kHeadSize>;
+  using Outputs = sm90::SharedTile<T, kQueries, Traits::kValueSize>;
   using Scores = sm90::SharedTile<T, kKeys, kQueries>;
 
   struct Shared {
     Keys key[1];
-    Keys value[1];
+    Values value[1];
     Queries query[kQueryStages];
-    Queries d_output[kOutputStages];
-    Scores exchanged[kExchanges][kSplitsKeys ? 1 : 2];  // dS, and P if both warpgroups need it
-    float dq[kConsumerWarps][kStagesDq ? DqPart<Tiles>::kFullBytes / sizeof(float) : 4];
+    Outputs d_output[kOutputStages];
+    Scores exchanged[kExchanges]
+                    [Traits::kSplitsKeys ? 1 : 2];  // dS, and P if both warpgroups need it
+    float dq[kConsumerWarps][kStagesDq ? DqPart<Traits>::kFullBytes / sizeof(float) : 4];
     RowTerms<kQueries> terms[kQueryStages];
     QueryStep steps[kQueryStages];
     KeyTile tile;
@@ -60,7 +55,7 @@ struct BackwardBlock : KeyTiles<T, BackwardTiles<kHeadSize>> {
     sm90::Pipeline<kQueryStages, sm90::Readers::kLanes> queries;
     sm90::Pipeline<kOutputStages> d_outputs;
     sm90::Mbarrier exchanges[kExchanges];
-    Herald heralds[kConsumerGroups];
+    ReleaseWarp release_warps[kConsumerGroups];
   };
 
   static JF_DEVICE void clear_tiles(const Job& job, Shared& shared, int thread, int threads) {
@@ -81,22 +76,22 @@ struct BackwardBlock : KeyTiles<T, BackwardTiles<kHeadSize>> {
     shared.d_outputs.init(kConsumerWarps);
     for (sm90::Mbarrier& exchange : shared.exchanges) exchange.init(kConsumerWarps);
     if (kStagesDq && job.params.reproducible) {
-      for (Herald& herald : shared.heralds) herald.init();
+      for (ReleaseWarp& warp : shared.release_warps) warp.init();
     }
   }
 
   static JF_DEVICE void use_spare_warp(const Job& job, Shared& shared, int warp) {
     if (kStagesDq && job.params.reproducible && warp < kConsumerGroups)
-      shared.heralds[warp].serve(job.workspace.progress);
+      shared.release_warps[warp].serve(job.workspace.semaphores);
   }
 
   // For a whole warp.
-  static JF_DEVICE void write_if_empty(const Job& job, Ticket ticket) {
-    const KeyTile tile = describe(job, ticket);
+  static JF_DEVICE void write_if_empty(const Job& job, WorkTile work_tile) {
+    const KeyTile tile = Tiles::describe(job, work_tile);
     if (tile.steps.count > 0) return;
 #pragma unroll 1
     for (int is_dv = 0; is_dv < 2; ++is_dv) {
-      with_target(job, tile, is_dv, 0, 0, [](const auto& target) { target.clear(kKeys); });
+      Tiles::with_target(job, tile, is_dv, 0, 0, [](const auto& target) { target.clear(kKeys); });
     }
   }
 
@@ -106,32 +101,33 @@ struct BackwardBlock : KeyTiles<T, BackwardTiles<kHeadSize>> {
     JF_DEVICE Producer(const Job& job, Shared& shared) : job_(job), shared_(shared) {}
 
     JF_DEVICE void run() {
-      Opening opening;
-      TurnTaker turns(job_.counter);
-      for (int turn; (turn = turns.take()) < job_.schedule.tiles();) {
+      PrologueBarrier prologue;
+      TileFetcher fetcher(job_.counter);
+      for (int turn; (turn = fetcher.take()) < job_.scheduler.tiles();) {
         // The description waits in shared memory, as this warp has few registers.
-        const KeyTile described = Base::template describe<kBanded>(job_, job_.schedule.at(turn));
-        opening.pass();
+        const KeyTile described = Tiles::template describe<kBanded>(job_, job_.scheduler.at(turn));
+        prologue.pass();
         int left = described.steps.count;
         if (left == 0) {
-          turns.ask();
+          fetcher.ask();
           continue;
         }
         __syncwarp();
         if (sm90::elect_one()) shared_.next_tile = described;
         __syncwarp();
         job_.key.template prefetch<Keys>(keys_place());
-        job_.value.template prefetch<Keys>(keys_place());
+        job_.value.template prefetch<Values>(keys_place());
         bool is_first = true;
-        next().steps.template for_each<kBanded>(sight_at(job_, next()), [&](int step, int sight) {
-          if (--left == 0) turns.ask();
-          const int head = take_head(job_, next(), step);
-          load_queries(head, step, sight);
-          if (is_first) load_keys();
-          is_first = false;
-        });
+        next().steps.template for_each<kBanded>(
+            Tiles::class_at(job_, next()), [&](int step, int tile_class) {
+              if (--left == 0) fetcher.ask();
+              const int head = Tiles::take_head(job_, next(), step);
+              load_queries(head, step, tile_class);
+              if (is_first) load_keys();
+              is_first = false;
+            });
       }
-      opening.pass();
+      prologue.pass();
       shared_.keys.wait_empty(key_at_);
       if (sm90::elect_one()) {
         shared_.tile.steps.count = 0;  // tells the consumers to end
@@ -155,14 +151,12 @@ struct BackwardBlock : KeyTiles<T, BackwardTiles<kHeadSize>> {
                     [&](int) { shared_.tile = next(); });
     }
 
-    JF_DEVICE void load_queries(int head, int query, int sight) {
-      const AttentionInputs& inputs = job_.params.inputs;
+    JF_DEVICE void load_queries(int head, int query, int tile_class) {
       const Sequence& sequence = next().sequence;
-      const QueryStep step =
-          Base::template describe_step<kGeneral>(job_, next(), head, query, sight);
+      const QueryStep step = Tiles::describe_step(job_, next(), head, query, tile_class);
       const int key = next().index * kKeys;
-      if (kGeneral)
-        prefetch_bias(inputs, sequence.batch, head, {query, query + kQueries}, {key, key + kKeys});
+      Policy(job_).prefetch(step.terms, sequence, head, {query, query + kQueries},
+                            {key, key + kKeys}, tile_class);
       const RowsPlace place = {sequence.batch, head, query, sequence.queries.start,
                                sequence.band.rows};
       shared_.queries.wait_empty(query_at_);
@@ -180,7 +174,7 @@ struct BackwardBlock : KeyTiles<T, BackwardTiles<kHeadSize>> {
       job_.d_output.feed(shared_.d_outputs, d_output_at_, shared_.d_output, place);
       // The first addition to a part of dQ would wait for its zeros to come from memory.
       if (next().index == 0 && sm90::elect_one()) {
-        constexpr int kStripFloats = BackwardWorkspace<Tiles>::kStripFloats;
+        constexpr int kStripFloats = BackwardWorkspace<Traits>::kStripFloats;
         const int strips = ceil_div(lesser(step.dq.rows, kQueries), kStripRows);
         sm90::prefetch_bytes(job_.workspace.dq + int64_t{step.dq.strip} * kStripFloats,
                              strips * kStripFloats * sizeof(float));
@@ -195,4 +189,4 @@ struct BackwardBlock : KeyTiles<T, BackwardTiles<kHeadSize>> {
   };
 };
 
-}  // namespace jax_fused
+}  // namespace jax_fused::hopper

@@ -2,23 +2,25 @@
 #pragma once
 
 #include "kernels/attention/backward_workspace.cuh"
-#include "kernels/attention/hopper/backward_tiles.cuh"
-#include "kernels/attention/hopper/herald.cuh"
+#include "kernels/attention/hopper/release_warp.cuh"
+#include "kernels/attention/hopper/traits.h"
 #include "kernels/sm90/tma.cuh"
 
-namespace jax_fused {
+namespace jax_fused::hopper {
 
-template <typename Tiles, bool kStaged>
+template <typename Traits>
 class DqAdder {
-  using Part = DqPart<Tiles>;
+  static constexpr bool kStaged = Traits::kStagesDq;  // in shared memory, for a bulk addition
+  using Part = DqPart<Traits>;
 
  public:
-  JF_DEVICE DqAdder(const BackwardWorkspace<Tiles>& workspace, Herald& herald, bool is_ordered)
-      : workspace_(workspace), herald_(herald), is_ordered_(is_ordered) {}
+  JF_DEVICE DqAdder(const BackwardWorkspace<Traits>& workspace, ReleaseWarp& release_warp,
+                    bool is_ordered)
+      : workspace_(workspace), release_warp_(release_warp), is_ordered_(is_ordered) {}
 
   // `after` is one more than the last earlier key tile that adds to this part, or 0.
-  JF_DEVICE void add(const typename Tiles::Dq& dq, float* stage, DqPlace place, int warp,
-                     int key_tile, int after) {
+  JF_DEVICE void add(const DqSums<Traits>& dq, float* stage, DqPlace place, int warp, int key_tile,
+                     int after) {
     const Part part = workspace_.part(place, warp);
     settle(key_tile);
     if (part.is_empty()) return;
@@ -27,8 +29,8 @@ class DqAdder {
       sm90::publish_shared_stores();
     }
     if (is_ordered_) {
-      unsettled_ = workspace_.progress_index(place, warp);
-      workspace_.progress[unsettled_].wait_for(after);
+      unsettled_ = workspace_.semaphore_index(place, warp);
+      workspace_.semaphores[unsettled_].wait_for(after);
       if (kStaged) sm90::order_global_copies();
     }
     __syncwarp();
@@ -47,7 +49,7 @@ class DqAdder {
   // After the last tile. Shared memory must outlive the copies that read it.
   JF_DEVICE void finish() {
     if (kStaged) sm90::wait_until_sources_are_read();
-    if (kStaged && is_ordered_) herald_.tell(herald_at_, -1, 0);
+    if (kStaged && is_ordered_) release_warp_.request(message_at_, -1, 0);
   }
 
  private:
@@ -57,12 +59,12 @@ class DqAdder {
       if constexpr (kStaged) {
         sm90::wait_until_added();
         sm90::order_global_copies();
-        herald_.tell(herald_at_, unsettled_, key_tile);
+        release_warp_.request(message_at_, unsettled_, key_tile);
       } else {
-        // After additions from registers, a herald's fence comes later than the warp's own.
+        // After additions from registers, the warp's own fence is faster than the spare warp's.
         __threadfence();
         __syncwarp();
-        if (sm90::elect_one()) workspace_.progress[unsettled_].announce(key_tile);
+        if (sm90::elect_one()) workspace_.semaphores[unsettled_].release(key_tile);
       }
       unsettled_ = -1;
     } else if (kStaged) {
@@ -71,11 +73,11 @@ class DqAdder {
     __syncwarp();
   }
 
-  const BackwardWorkspace<Tiles>& workspace_;
-  Herald& herald_;
-  Herald::Place herald_at_;
+  const BackwardWorkspace<Traits>& workspace_;
+  ReleaseWarp& release_warp_;
+  ReleaseWarp::Place message_at_;
   const bool is_ordered_;
   int unsettled_ = -1;
 };
 
-}  // namespace jax_fused
+}  // namespace jax_fused::hopper

@@ -1,12 +1,11 @@
-// The forward pass: what a block holds, and how it finds its work. It takes a tile of queries past
-// the key tiles that it sees, last first.
+// The Hopper forward pass: its shared memory and its producer. forward.cuh has the consumers.
 #pragma once
 
 #include "kernels/attention/hopper/head_rows.cuh"
 #include "kernels/attention/hopper/persistent.cuh"
 #include "kernels/attention/query_tile.cuh"
 
-namespace jax_fused {
+namespace jax_fused::hopper {
 
 struct ForwardJob : ForwardWork {
   HeadRows query;
@@ -15,36 +14,28 @@ struct ForwardJob : ForwardWork {
   int* counter;
 };
 
-template <typename T, int kHeadSize, Extras kExtras>
-using HopperQueryTiles =
-    QueryTiles<T, kConsumerGroups * sm90::kWarpgroupRows, kHeadSize <= 128 ? 128 : 64, kExtras>;
+template <typename T, typename Traits, typename Policy>
+struct ForwardBlock {
+  using Job = WithOperands<ForwardJob, typename Policy::Operands>;
+  using Tiles = QueryTiles<T, Traits, Policy, Job>;
+  using QueryTile = typename Tiles::QueryTile;
 
-template <typename T, int kHeadSize, Extras kExtras>
-struct ForwardBlock : HopperQueryTiles<T, kHeadSize, kExtras> {
-  using Tiles = HopperQueryTiles<T, kHeadSize, kExtras>;
-  using Tiles::describe;
-  using Tiles::kGeneral;
-  using Tiles::kKeys;
-  using Tiles::kQueries;
-  using Tiles::sight_at;
+  static constexpr int kQueries = Traits::kQueries;
+  static constexpr int kKeys = Traits::kKeys;
+  static constexpr int kQueryStages = Traits::kQueryStages;
+  static constexpr int kStages = Traits::kStages;
+  static constexpr int kDescriptions = Traits::kDescriptions;
+  static constexpr int kProducerRegisters =
+      Traits::producer_registers(Policy::Logits::kPrefetches || Policy::Mask::kHasRule);
 
-  // As many as fit in shared memory.
-  static constexpr int kQueryStages = kHeadSize <= 128 ? 2 : 1;
-  static constexpr int kStages = kHeadSize == 64 ? 4 : 2;
-  // A tile's description is written before its queries' stage is free, and outlives them by two.
-  static constexpr int kDescriptions = 8;
-  static constexpr int kProducerRegisters = kGeneral ? 56 : 40;
-
-  using Job = ForwardJob;
-  using Queries = sm90::SharedTile<T, kQueries, kHeadSize>;
-  using Keys = sm90::SharedTile<T, kKeys, kHeadSize>;
+  using Queries = sm90::SharedTile<T, kQueries, Traits::kHeadSize>;
 
   struct Shared {
     Queries query[kQueryStages];
-    Keys key[kStages];
-    Keys value[kStages];
+    sm90::SharedTile<T, kKeys, Traits::kHeadSize> key[kStages];
+    sm90::SharedTile<T, kKeys, Traits::kValueSize> value[kStages];
     QueryTile tiles[kDescriptions];
-    int steps[kStages];  // the first key plus the Sight, with each stage of keys
+    int steps[kStages];  // with each stage of keys, its first key plus its TileClass
     sm90::Pipeline<kQueryStages, sm90::Readers::kLanes> queries;
     sm90::Pipeline<kStages, sm90::Readers::kLanes> keys;
     sm90::Pipeline<kStages> values;
@@ -68,8 +59,8 @@ struct ForwardBlock : HopperQueryTiles<T, kHeadSize, kExtras> {
   static JF_DEVICE void use_spare_warp(const Job&, Shared&, int) {}
 
   // For a whole warp.
-  static JF_DEVICE void write_if_empty(const Job& job, Ticket ticket) {
-    const QueryTile tile = describe(job, ticket);
+  static JF_DEVICE void write_if_empty(const Job& job, WorkTile work_tile) {
+    const QueryTile tile = Tiles::describe(job, work_tile);
     if (tile.steps.count > 0) return;
     Tiles::output_of(job, tile, 0).clear(kQueries);
 #pragma unroll 1
@@ -84,35 +75,36 @@ struct ForwardBlock : HopperQueryTiles<T, kHeadSize, kExtras> {
 
     // Values follow their keys by one step, in the order in which the consumers need them.
     JF_DEVICE void run() {
-      Opening opening;
-      TurnTaker turns(job_.counter);
-      for (int turn; (turn = turns.take()) < job_.schedule.tiles();) {
+      PrologueBarrier prologue;
+      TileFetcher fetcher(job_.counter);
+      for (int turn; (turn = fetcher.take()) < job_.scheduler.tiles();) {
         const QueryTile& tile =
-            keep(Tiles::template describe<kBanded>(job_, job_.schedule.at(turn)));
-        opening.pass();
+            keep(Tiles::template describe<kBanded>(job_, job_.scheduler.at(turn)));
+        prologue.pass();
         int left = tile.steps.count;
         if (left == 0) {
-          turns.ask();
+          fetcher.ask();
           continue;
         }
         if (kQueryStages > 1) load_queries(tile);
         if (kQueryStages == 1) job_.query.template prefetch<Queries>(queries_of(tile));
-        tile.steps.template for_each<kBanded>(sight_at(job_, tile), [&](int step, int sight) {
-          const bool is_first = left == tile.steps.count;
-          if (--left == 0) turns.ask();
-          load_keys(tile, tile.last_key - step * kKeys, sight);
-          if (kQueryStages == 1 && is_first) load_queries(tile);
-        });
+        tile.steps.template for_each<kBanded>(
+            Tiles::class_at(job_, tile), [&](int step, int tile_class) {
+              const bool is_first = left == tile.steps.count;
+              if (--left == 0) fetcher.ask();
+              load_keys(tile, tile.last_key - step * kKeys, tile_class);
+              if (kQueryStages == 1 && is_first) load_queries(tile);
+            });
       }
-      opening.pass();
-      load_owed_values();
+      prologue.pass();
+      load_pending_values();
       keep(QueryTile{});  // a tile of no steps tells the consumers to end
       shared_.queries.wait_empty(query_at_);
       if (sm90::elect_one()) shared_.queries.expect(query_at_, 0);
     }
 
    private:
-    // The next slot is free already, and this warp has few registers.
+    // Moves a description to shared memory at once, as this warp has few registers.
     JF_DEVICE const QueryTile& keep(const QueryTile& tile) {
       QueryTile& slot = shared_.tiles[published_ % kDescriptions];
       __syncwarp();
@@ -131,21 +123,20 @@ struct ForwardBlock : HopperQueryTiles<T, kHeadSize, kExtras> {
       ++published_;
     }
 
-    JF_DEVICE void load_keys(const QueryTile& tile, int key, int sight) {
+    JF_DEVICE void load_keys(const QueryTile& tile, int key, int tile_class) {
       const Sequence& sequence = tile.sequence;
       const RowsPlace place = {sequence.batch, tile.key_head, key, sequence.keys.start,
                                sequence.band.columns};
-      if (kGeneral)
-        prefetch_bias(job_.params.inputs, sequence.batch, tile.head,
-                      {tile.row, tile.row + kQueries}, {key, key + kKeys});
+      Policy(job_).prefetch(tile.terms, sequence, tile.head, {tile.row, tile.row + kQueries},
+                            {key, key + kKeys}, tile_class);
       job_.key.feed(shared_.keys, key_at_, shared_.key, place,
-                    [&](int stage) { shared_.steps[stage] = key + sight; });
-      load_owed_values();
-      owed_ = place;
+                    [&](int stage) { shared_.steps[stage] = key + tile_class; });
+      load_pending_values();
+      pending_ = place;
     }
 
-    JF_DEVICE void load_owed_values() {
-      if (owed_.length > 0) job_.value.feed(shared_.values, value_at_, shared_.value, owed_);
+    JF_DEVICE void load_pending_values() {
+      if (pending_.length > 0) job_.value.feed(shared_.values, value_at_, shared_.value, pending_);
     }
 
     const Job& job_;
@@ -154,8 +145,8 @@ struct ForwardBlock : HopperQueryTiles<T, kHeadSize, kExtras> {
     sm90::Cursor<kStages> key_at_;
     sm90::Cursor<kStages> value_at_;
     uint32_t published_ = 0;
-    RowsPlace owed_ = {};
+    RowsPlace pending_ = {};
   };
 };
 
-}  // namespace jax_fused
+}  // namespace jax_fused::hopper

@@ -6,7 +6,7 @@
 #include "kernels/sm90/tile.cuh"
 #include "kernels/sm90/tma.cuh"
 
-namespace jax_fused {
+namespace jax_fused::hopper {
 
 // Where a tile starts.
 struct RowsPlace {
@@ -27,8 +27,6 @@ struct HeadRows {
   // Only slabs that hold some of a head are loaded: a box that lies wholly outside the map can
   // fault, as the map's origin is outside the array. The other slabs keep their zeros from `clear`.
   int slabs;
-
-  cudaError_t describe(const BatchOperand& array, int length, int heads, int size, int tile_rows);
 
   template <typename Tile>
   JF_DEVICE int bytes() const {
@@ -93,4 +91,4 @@ struct HeadRows {
   }
 };
 
-}  // namespace jax_fused
+}  // namespace jax_fused::hopper

@@ -1,28 +1,25 @@
-// What the persistent, warp-specialised kernels share: one block on each multiprocessor, in which
-// warp 0 loads, the next three write the tiles that have nothing to compute and then do odd jobs,
-// and two more warpgroups compute.
+// What the Hopper kernels share. They are persistent, with one block on each multiprocessor, and
+// warp-specialised:
+//
+//   warp 0      the producer: takes tiles from the scheduler, and loads their data with the TMA
+//   warps 1-3   spare warps: write the results of tiles that have nothing to compute
+//   warps 4-11  two consumer warpgroups: compute with wgmma
 #pragma once
 
-#include "kernels/attention/schedule.h"
-#include "kernels/common/launch.cuh"
+#include "kernels/attention/hopper/traits.h"
+#include "kernels/attention/tile_scheduler.h"
 #include "kernels/sm90/mbarrier.cuh"
 #include "kernels/sm90/warpgroup.cuh"
 
-namespace jax_fused {
+namespace jax_fused::hopper {
 
-inline constexpr int kMaxSharedBytes = 227 * 1024;
-inline constexpr int kConsumerGroups = 2;
-inline constexpr int kConsumerWarps = 4 * kConsumerGroups;
-inline constexpr int kSpareWarps = 3;
-inline constexpr int kPersistentThreads = (1 + kConsumerGroups) * sm90::kWarpgroupSize;
-
-// Gives the loading warp its block's turns in a Schedule: from a counter that all blocks share, or
-// with none by going round.
-class TurnTaker {
+// Gives the producer its block's turns in the TileScheduler's order. They come from a counter that
+// all blocks share or, where there is none, the blocks take them in rotation.
+class TileFetcher {
  public:
-  JF_DEVICE explicit TurnTaker(int* counter) : counter_(counter) { ask(); }
+  JF_DEVICE explicit TileFetcher(int* counter) : counter_(counter) { ask(); }
 
-  // Apart from `take`, so that loads can be issued while the answer is on its way.
+  // This is apart from `take` so that loads can be issued while the answer is on its way.
   JF_DEVICE void ask() {
     if (counter_ == nullptr) {
       turn_ = round_++ * gridDim.x + blockIdx.x;
@@ -39,13 +36,13 @@ class TurnTaker {
   int turn_ = 0;
 };
 
-// The barrier before which the other warps set up shared memory. The loading warp describes its
-// first tile meanwhile, which a short kernel notices.
-class Opening {
+// The barrier before which the other warps set up shared memory. The producer describes its first
+// tile meanwhile, which saves a short kernel a noticeable part of its time.
+class PrologueBarrier {
  public:
   JF_DEVICE void pass() {
     __syncwarp();
-    if (!is_passed_) asm volatile("bar.sync 0, %0;" ::"n"(kPersistentThreads) : "memory");
+    if (!is_passed_) asm volatile("bar.sync 0, %0;" ::"n"(kThreads) : "memory");
     is_passed_ = true;
   }
 
@@ -54,24 +51,25 @@ class Opening {
 };
 
 template <typename Kernel>
-JF_DEVICE void do_odd_jobs(const typename Kernel::Job& job, typename Kernel::Shared& shared,
-                           int spare) {
+JF_DEVICE void run_spare_warp(const typename Kernel::Job& job, typename Kernel::Shared& shared,
+                              int spare) {
 #pragma unroll 1
-  for (int turn = spare * gridDim.x + blockIdx.x; !job.is_even && turn < job.schedule.tiles();
+  for (int turn = spare * gridDim.x + blockIdx.x; !job.is_even && turn < job.scheduler.tiles();
        turn += kSpareWarps * gridDim.x) {
-    Kernel::write_if_empty(job, job.schedule.at(turn));
+    Kernel::write_if_empty(job, job.scheduler.at(turn));
   }
   Kernel::use_spare_warp(job, shared, spare);
 }
 
 // `Kernel` has the types Job, Shared, Producer<kBanded> and Consumer, and the functions used here.
 //
-// A short kernel waits for instructions, above all for those beyond its first 64 KB. So banded
-// problems have a producer without the others' branches, and what they need comes first: ptxas
-// lays the roles out in the reverse of this order.
+// A short kernel spends much of its time waiting for its instructions, above all for those beyond
+// the first 64 KB. So banded problems have a second, shorter producer, which is written last
+// because ptxas lays the branches out in reverse.
 template <typename Kernel>
-__global__ void __launch_bounds__(kPersistentThreads, 1)
+__global__ void __launch_bounds__(kThreads, 1)
     persistent(const __grid_constant__ typename Kernel::Job job) {
+  static_assert(sizeof(typename Kernel::Shared) <= kMaxSharedBytes);
   auto& shared = shared_storage<typename Kernel::Shared>();
   const int warp = uniform(threadIdx.x / kWarpSize);
   if (warp < 4) sm90::shrink_registers<Kernel::kProducerRegisters>();
@@ -83,9 +81,9 @@ __global__ void __launch_bounds__(kPersistentThreads, 1)
       Kernel::set_up(job, shared);
       sm90::Mbarrier::publish_inits();
     }
-    Kernel::clear_tiles(job, shared, thread, kPersistentThreads - kWarpSize);
-    Opening().pass();
-    if (warp < 4) return do_odd_jobs<Kernel>(job, shared, warp - 1);
+    Kernel::clear_tiles(job, shared, thread, kThreads - kWarpSize);
+    PrologueBarrier().pass();
+    if (warp < 4) return run_spare_warp<Kernel>(job, shared, warp - 1);
     // A block starts with 168 registers for each thread.
     sm90::grow_registers<(3 * 168 - Kernel::kProducerRegisters) / kConsumerGroups>();
     return typename Kernel::Consumer(job, shared, warp / 4 - 1).run();
@@ -93,11 +91,4 @@ __global__ void __launch_bounds__(kPersistentThreads, 1)
   typename Kernel::template Producer<true>(job, shared).run();
 }
 
-template <typename Kernel, Module kModule>
-cudaError_t launch_persistent(const typename Kernel::Job& job, int blocks, cudaStream_t stream) {
-  static_assert(sizeof(typename Kernel::Shared) <= kMaxSharedBytes);
-  return launch_with<typename Kernel::Shared, kModule, persistent<Kernel>>(
-      blocks, kPersistentThreads, stream, job);
-}
-
-}  // namespace jax_fused
+}  // namespace jax_fused::hopper

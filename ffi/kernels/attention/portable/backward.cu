@@ -1,12 +1,24 @@
+#include "kernels/attention/backward_rows.cuh"
+#include "kernels/attention/block_kernel.cuh"
+#include "kernels/attention/instances.cuh"
 #include "kernels/attention/portable/backward.cuh"
-#include "kernels/attention/variants.cuh"
 
 namespace jax_fused {
 
-cudaError_t launch_portable_attention_backward(const AttentionBackwardParams& params,
-                                               cudaStream_t stream) {
-  return launch_variant<f16, bf16, float>(params.inputs, [&](auto type, auto size) {
-    return portable::Backward<decltype(type), decltype(size)::value>::launch(params, stream);
+cudaError_t launch_portable_backward(const AttentionBackwardParams& params, cudaStream_t stream) {
+  int multiprocessors;
+  JF_RETURN_IF_ERROR(count_multiprocessors(&multiprocessors));
+  return with_type_and_sizes<f16, bf16, float>(params.inputs, [&](auto type, auto sizes) {
+    using T = decltype(type);
+    using Traits = portable::BackwardTraits<decltype(sizes), sizeof(T)>;
+    using Kernel = portable::Backward<T, Traits, BuiltinPolicy<Features::kAny>>;
+    const auto kernel =
+        MainKernel::built_in<Module::kPortableBackward, Kernel, block_per_tile<Kernel>>();
+    BackwardWork<Traits> work;
+    if (!work.template plan<T>(params, multiprocessors)) return cudaErrorInvalidValue;
+    return around_main_kernel<T, Module::kPortableBackward>(params, work.workspace, stream, [&] {
+      return kernel.launch(work.scheduler.tiles(), Traits::kWarps * kWarpSize, stream, work);
+    });
   });
 }
 

@@ -1,48 +1,37 @@
-// The portable backward pass. A block keeps a tile of keys, and passes the query tiles that see it.
+// The portable backward pass. A block keeps a tile of keys and values, with their dK and dV in
+// registers, and passes the query tiles that see it:
+//
+//   S^T = K Q^T;  dP^T = V dO^T;  P, dS = the policy's weights and gradients
+//   dV += P^T dO;  dK += dS^T Q;  dQ += dS K
+//
 // Scores are formed transposed, so that P and dS feed dV and dK straight from registers. Only dS
 // goes through shared memory, for dQ.
 #pragma once
 
-#include "kernels/attention/backward_rows.cuh"
+#include "kernels/attention/key_tile.cuh"
 #include "kernels/attention/portable/rows.cuh"
-#include "kernels/attention/score_gradients.cuh"
+#include "kernels/attention/portable/traits.h"
 
 namespace jax_fused::portable {
 
-// A warp holds the values of 16 keys, and their dK and dV in some or all columns. Warps that share
-// keys each form the same scores.
-template <int kSize, int kEntryBytes>
-struct BackwardTiles {
-  static constexpr int kHeadSize = kSize;
-  static constexpr int kRowBytes = kHeadSize * kEntryBytes;
-  static constexpr int kKeys = lesser(128, 32768 / kRowBytes);
-  static constexpr int kQueries = greater(16, 8192 / kRowBytes);
-  static constexpr int kKeyWarps = kKeys / kWarpRows;
-  static constexpr int kWarps = kHeadSize <= 128 ? kKeyWarps : 8;
-  static constexpr int kOwnColumns = kHeadSize * kKeyWarps / kWarps;
-
-  static constexpr int kDqParts = kQueries / kWarpRows;
-  using Dq = Sums<kHeadSize * kDqParts / kWarps>;
-  static JF_DEVICE int dq_row(int warp) { return warp % kDqParts * kWarpRows; }
-  static JF_DEVICE int dq_column(int warp) { return warp / kDqParts * 4 * Dq::kPerRow; }
-};
-
-template <typename T, int kHeadSize>
+template <typename T, typename Traits, typename Policy>
 class Backward {
  public:
-  using Tiles = BackwardTiles<kHeadSize, sizeof(T)>;
-  using Work = BackwardWork<Tiles>;
-  static constexpr int kWarps = Tiles::kWarps;
-  static constexpr int kKeys = Tiles::kKeys;
-  static constexpr int kQueries = Tiles::kQueries;
-  // A second buffer of dS spares a barrier, where it fits.
-  static constexpr int kExchanges = Tiles::kRowBytes < 1024 ? 2 : 1;
-  // A step is described one ahead, and is needed until its dQ is added.
-  static constexpr int kDescriptions = 4;
+  static constexpr int kHeadSize = Traits::kHeadSize;
+  static constexpr int kValueSize = Traits::kValueSize;
+  static constexpr int kWarps = Traits::kWarps;
+  static constexpr int kKeys = Traits::kKeys;
+  static constexpr int kQueries = Traits::kQueries;
+  static constexpr int kExchanges = Traits::kExchanges;
+  static constexpr int kDescriptions = Traits::kDescriptions;
+
+  using Job = WithOperands<BackwardWork<Traits>, typename Policy::Operands>;
+  using Keys = KeyTiles<T, Traits, Policy, Job>;
+  using QueryStep = typename Keys::QueryStep;
 
   struct Stage {
     sm80::SharedTile<T, kQueries, kHeadSize> query;
-    sm80::SharedTile<T, kQueries, kHeadSize> d_output;
+    sm80::SharedTile<T, kQueries, kValueSize> d_output;
     RowTerms<kQueries> terms;
   };
 
@@ -51,7 +40,7 @@ class Backward {
     Stage stages[2];
     sm80::SharedTile<T, kKeys, kQueries> exchanged[kExchanges];
     QueryStep steps[kDescriptions];
-    bool is_plain[kDescriptions];  // with no extras, and nothing hidden
+    bool is_plain[kDescriptions];  // The logits are the scaled scores, and none is hidden.
     KeyTile tile;
     // The numbers of the rows with which the sequence starts.
     uint32_t first_query;
@@ -59,9 +48,7 @@ class Backward {
   };
   static_assert(sizeof(Shared) <= sm80::kMaxSharedBytes);
 
-  static cudaError_t launch(const AttentionBackwardParams& params, cudaStream_t stream);
-
-  JF_DEVICE explicit Backward(const Work& work)
+  JF_DEVICE explicit Backward(const Job& work)
       : work_(work), shared_(shared_storage<Shared>()), warp_(uniform(threadIdx.x / kWarpSize)) {}
 
   JF_DEVICE void run() {
@@ -69,7 +56,7 @@ class Backward {
       // A block may wait only for blocks that have started, and those hold the earlier turns.
       int turn = blockIdx.x;
       if (params().reproducible && threadIdx.x == 0) turn = atomicAdd(work_.workspace.counter, 1);
-      const KeyTile described = Keys::describe(work_, work_.schedule.at(uniform(turn)));
+      const KeyTile described = Keys::describe(work_, work_.scheduler.at(uniform(turn)));
       const auto first_of = [&](const BatchOperand& array) {
         return query_rows<T>(inputs().shape, array, 0, described.sequence, 0, 0).first;
       };
@@ -86,7 +73,6 @@ class Backward {
   }
 
  private:
-  using Keys = KeyTiles<T, Tiles>;
   using Scores = Sums<kQueries>;
   // The rows that each warp loads.
   static constexpr int kWarpKeys = kKeys / kWarps;
@@ -95,9 +81,15 @@ class Backward {
   JF_DEVICE const AttentionBackwardParams& params() const { return work_.params; }
   JF_DEVICE const AttentionInputs& inputs() const { return work_.params.inputs; }
   JF_DEVICE const KeyTile& tile() const { return shared_.tile; }
-  JF_DEVICE int own_row() const { return warp_ % Tiles::kKeyWarps * kWarpRows; }
-  JF_DEVICE int own_column() const {
-    return Tiles::kKeyWarps == kWarps ? 0 : warp_ / Tiles::kKeyWarps * Tiles::kOwnColumns;
+  JF_DEVICE int own_row() const { return warp_ % Traits::kKeyWarps * kWarpRows; }
+  JF_DEVICE Policy policy() const { return Policy(work_); }
+  JF_DEVICE int column_part() const {
+    return Traits::kColumnParts == 1 ? 0 : warp_ / Traits::kKeyWarps;
+  }
+
+  template <typename Gradient>
+  JF_DEVICE int own_column(const Gradient&) const {
+    return column_part() * 4 * Gradient::kPerRow;
   }
 
   JF_DEVICE void take_steps() {
@@ -131,8 +123,9 @@ class Backward {
   }
 
   JF_DEVICE void load_step(StepWalker& walker, uint32_t step) {
-    auto [query, sight] = walker.take(inputs(), Keys::sight_at(work_, tile()));
-    if (sight == 0) return;
+    auto [query, tile_class] =
+        walker.take(policy().mask.skips_tiles(), Keys::class_at(work_, tile()));
+    if (tile_class == 0) return;
     const AttentionShape& shape = inputs().shape;
     const Sequence& sequence = tile().sequence;
     const int head = Keys::take_head(work_, tile(), query);
@@ -148,12 +141,12 @@ class Backward {
     stage.d_output.template load<kWarpQueries>(
         row, rows(params().d_output, shape.value_size, shared_.first_d_output));
     if (warp_ == 0) {
-      const QueryStep described = Keys::describe_step(work_, tile(), head, query, sight);
+      const QueryStep described = Keys::describe_step(work_, tile(), head, query, tile_class);
       if (lane_index() == 0) {
         shared_.steps[step % kDescriptions] = described;
         shared_.is_plain[step % kDescriptions] =
-            inputs().extras() == Extras::kNone &&
-            !is_edge(query + sight, tile().index * kKeys, kKeys);
+            policy().logits.is_plain() && !(tile_class & kMixedRule) &&
+            !is_edge(query + tile_class, tile().index * kKeys, kKeys);
       }
       if (const int piece = lane_index(); piece < sizeof(stage.terms) / kVectorBytes) {
         sm80::start_copy(
@@ -164,9 +157,9 @@ class Backward {
     sm80::commit_copies();
   }
 
-  JF_DEVICE bool is_edge(int query_and_sight, int key, int keys) const {
+  JF_DEVICE bool is_edge(int query_and_class, int key, int keys) const {
     const Span plain = tile().sequence.band.transposed().seen_by_all(key, keys);
-    return query_and_sight & kMixed || !plain.holds(query_and_sight & ~kSightBits, kQueries);
+    return query_and_class & kMixedArrays || !plain.holds(query_and_class & ~kClassBits, kQueries);
   }
 
   JF_DEVICE void wait_for_step(uint32_t step) {
@@ -182,82 +175,67 @@ class Backward {
     const auto make_scores = [&] {
       sm80::add_product<T, kHeadSize>(&p, shared_.key.left_rows(own_row()),
                                       stage.query.right_rows(0));
-      sm80::add_product<T, kHeadSize>(&ds, value_.left(), stage.d_output.right_rows(0));
+      sm80::add_product<T, kValueSize>(&ds, value_.left(), stage.d_output.right_rows(0));
     };
     const auto use_gradients = [&] {
-      if (own_column() == 0)
+      if (column_part() == 0)
         shared_.exchanged[index % kExchanges].store(own_row(), sm80::rounded<T>(&ds));
       sm80::add_product<T, kQueries>(&dv_, sm80::rounded<T>(&p),
-                                     stage.d_output.right_columns(own_column()));
+                                     stage.d_output.right_columns(own_column(dv_)));
       sm80::add_product<T, kQueries>(&dk_, sm80::rounded<T>(&ds),
-                                     stage.query.right_columns(own_column()));
+                                     stage.query.right_columns(own_column(dk_)));
     };
+    const QueryStep& step = shared_.steps[index % kDescriptions];
     // With no branch between them, a plain step's arithmetic fills the gaps between its products.
-    if (shared_.is_plain[index % kDescriptions]) {
-      make_scores();
-      make_plain_weights(p, tile().scale, stage.terms.lse);
-      make_plain_gradients(p, ds, stage.terms.delta);
-      return use_gradients();
+    if constexpr (Policy::Logits::kMayBePlain) {
+      if (shared_.is_plain[index % kDescriptions]) {
+        make_scores();
+        Policy::Logits::plain_weights(p, step.terms.logits.unit, stage.terms.lse);
+        Policy::Logits::plain_gradients(p, ds, stage.terms.delta);
+        return use_gradients();
+      }
     }
     make_scores();
-    const QueryStep& step = shared_.steps[index % kDescriptions];
-    const int where = step.query_and_sight;
-    const Corner<true> at = {tile().sequence, step.head, tile().index * kKeys + own_row(),
-                             where & ~kSightBits};
-    make_score_gradients(p, ds, work_, step, at, is_edge(where, at.row, kWarpRows),
-                         draw_kept<Scores>(inputs(), step, at), tile().scale, stage.terms, 0);
-    if (params().wants_terms() && own_column() == 0) add_term_gradients(ds, params(), at);
+    const auto describe = [&] {
+      const int where = step.query_and_class, key = tile().index * kKeys + own_row();
+      return Keys::gradient_tile(work_, tile(), step, stage.terms, where, key, 0,
+                                 is_edge(where, key, kWarpRows), column_part() == 0);
+    };
+    policy().make_gradients(p, ds, step.terms, describe, FinishedProducts(), [] {});
     use_gradients();
   }
 
   JF_DEVICE void add_dq(uint32_t index) {
     const QueryStep& step = shared_.steps[index % kDescriptions];
-    const DqPart<Tiles> part = work_.workspace.part(step.dq, warp_);
+    const DqPart<Traits> part = work_.workspace.part(step.dq, warp_);
     if (uniform(part.is_empty())) return;
-    typename Tiles::Dq dq = {};
+    DqSums<Traits> dq = {};
     sm80::add_product<T, kKeys>(
-        &dq, shared_.exchanged[index % kExchanges].left_columns(Tiles::dq_row(warp_)),
-        shared_.key.right_columns(Tiles::dq_column(warp_)));
-    Progress& progress = work_.workspace.progress[work_.workspace.progress_index(step.dq, warp_)];
-    if (params().reproducible) progress.wait_for(step.after);
+        &dq, shared_.exchanged[index % kExchanges].left_columns(Traits::dq_row(warp_)),
+        shared_.key.right_columns(Traits::dq_column(warp_)));
+    Semaphore& semaphore =
+        work_.workspace.semaphores[work_.workspace.semaphore_index(step.dq, warp_)];
+    if (params().reproducible) semaphore.wait_for(step.after);
     part.add(dq);
     if (params().reproducible) {
       __threadfence();
       __syncwarp();
-      if (lane_index() == 0) progress.announce(tile().index);
+      if (lane_index() == 0) semaphore.release(tile().index);
     }
   }
 
-  JF_DEVICE void write(const Sums<Tiles::kOwnColumns>& sums, bool is_dv, float factor) const {
-    Keys::with_target(work_, tile(), is_dv, own_row(), own_column(),
+  template <typename Gradient>
+  JF_DEVICE void write(const Gradient& sums, bool is_dv, float factor) const {
+    Keys::with_target(work_, tile(), is_dv, own_row(), own_column(sums),
                       [&](const auto& target) { store_rows(sums, {factor, factor}, target); });
   }
 
-  const Work& work_;
+  const Job& work_;
   Shared& shared_;
   const uint32_t warp_;
-  sm80::HeldRows<T, kHeadSize> value_;
-  Sums<Tiles::kOwnColumns> dk_ = {};
-  Sums<Tiles::kOwnColumns> dv_ = {};
+  sm80::HeldRows<T, kValueSize> value_;
+  Sums<kHeadSize / Traits::kColumnParts> dk_ = {};
+  Sums<kValueSize / Traits::kColumnParts> dv_ = {};
 };
-
-template <typename Kernel>
-__global__ void __launch_bounds__(Kernel::kWarps* kWarpSize, 1)
-    backward(const __grid_constant__ typename Kernel::Work work) {
-  Kernel(work).run();
-}
-
-template <typename T, int kHeadSize>
-cudaError_t Backward<T, kHeadSize>::launch(const AttentionBackwardParams& params,
-                                           cudaStream_t stream) {
-  int multiprocessors;
-  JF_RETURN_IF_ERROR(count_multiprocessors(&multiprocessors));
-  Work work;
-  JF_RETURN_IF_ERROR(Keys::plan(work, params, multiprocessors));
-  return launch_backward<T, Module::kPortableBackward>(params, work.workspace, stream, [&] {
-    return launch_with<Shared, Module::kPortableBackward, backward<Backward>>(
-        work.schedule.tiles(), kWarps * kWarpSize, stream, work);
-  });
-}
 
 }  // namespace jax_fused::portable

@@ -11,6 +11,7 @@
 namespace jax_fused {
 
 inline constexpr int kWarpSize = 32;
+inline constexpr int kWarpRows = 16;  // of one warp's part of a tensor-core product
 
 template <typename T>
 JF_HOST_DEVICE constexpr T lesser(T a, T b) {

@@ -1,7 +1,5 @@
-// Fused attention and its gradient.
+// What the attention kernels are given.
 #pragma once
-
-#include <cuda_runtime_api.h>
 
 #include "kernels/attention/tile_map.h"
 #include "kernels/common/logits.h"
@@ -11,7 +9,8 @@ namespace jax_fused {
 
 // Head sizes are multiples of 8, up to 256.
 struct AttentionShape {
-  // Keep indices within int32. jax_fused/_attention/fused.py sends larger problems elsewhere.
+  // These keep indices within int32. Python sends larger problems to another back end.
+  static constexpr int kMaxHeadSize = 256;
   static constexpr int64_t kMaxLength = 1 << 28;
   static constexpr int64_t kMaxRows =
       1 << 30;  // batch x heads x length, of the queries and of the keys
@@ -49,6 +48,7 @@ struct Dropout {
   BatchOperand seed;      // [batch, 2] of uint32; null without dropout
   BatchOperand examples;  // [batch] of int32, counted over all devices; null for a shared pattern
   RowsOperand heads;      // likewise
+  BatchOperand first_query;  // [batch] of int32: where a device's queries start; null for 0
   // A weight is kept if its random byte is at most a limit. Each word repeats one bit of that.
   uint32_t limit_planes[8];
   float boost;  // what kept weights are multiplied by; 1 without dropout
@@ -61,18 +61,20 @@ struct Pages {
   int count;
 };
 
-// What makes the weights more than the softmax of scaled scores. An instance of a kernel for kAny
-// has branches, and registers, for the cap, ALiBi, a bias and dropout.
-enum class Extras { kNone, kCap, kDropout, kAny };
+// The built-in options that a kernel is compiled for. One for kAny decides about the cap, ALiBi, a
+// bias and dropout at run time, and pays for that in branches and registers.
+enum class Features { kNone, kCap, kDropout, kAny };
 
 struct AttentionInputs {
   AttentionShape shape;
   Window window;
-  BatchOperand query;   // [batch, queries, heads, head_size]
-  BatchOperand key;     // [batch, keys, key_heads, head_size]
-  BatchOperand value;   // [batch, keys, key_heads, value_size]
-  BatchOperand scale;   // [batch] of float32
-  BatchOperand offset;  // [batch] of int32
+  BatchOperand query;  // [batch, queries, heads, head_size]
+  BatchOperand key;    // [batch, keys, key_heads, head_size]
+  BatchOperand value;  // [batch, keys, key_heads, value_size]
+  BatchOperand scale;  // [batch] of float32
+  // [batch] of int32. With packed sequences it is [batch, sequences], or null to make each
+  // sequence's queries its last positions.
+  BatchOperand offset;
   AttentionSide queries;
   AttentionSide keys;
   int sequences;  // packed in each batch entry, the last being the unused rows; 0 if not packed
@@ -91,9 +93,9 @@ struct AttentionInputs {
   JF_HOST_DEVICE bool has_map() const { return mask_classes.data || queries.segments.data; }
   JF_HOST_DEVICE bool has_terms() const { return bias.rows.data || slopes.data; }
 
-  JF_HOST_DEVICE Extras extras() const {
-    if (has_terms() || (soft_cap != 0 && has_dropout())) return Extras::kAny;
-    return soft_cap != 0 ? Extras::kCap : has_dropout() ? Extras::kDropout : Extras::kNone;
+  JF_HOST_DEVICE Features features() const {
+    if (has_terms() || (soft_cap != 0 && has_dropout())) return Features::kAny;
+    return soft_cap != 0 ? Features::kCap : has_dropout() ? Features::kDropout : Features::kNone;
   }
 
   // Whether the window alone decides what is visible.
@@ -142,18 +144,5 @@ struct AttentionBackwardParams {
   // it. So with a cap, a launch that gives theirs gives no true dQ and dK.
   JF_HOST_DEVICE bool wants_terms() const { return d_bias.rows.data || d_slopes.data; }
 };
-
-// Half precision on sm_90, without pages.
-cudaError_t launch_hopper_attention(const AttentionParams& params, cudaStream_t stream);
-cudaError_t launch_hopper_attention_backward(const AttentionBackwardParams& params,
-                                             cudaStream_t stream);
-
-// Also float32, on sm_80 and newer. The forward pass takes pages.
-cudaError_t launch_portable_attention(const AttentionParams& params, cudaStream_t stream);
-cudaError_t launch_portable_attention_backward(const AttentionBackwardParams& params,
-                                               cudaStream_t stream);
-
-// A portable forward pass for up to kMapTile queries, without dropout or packed sequences.
-cudaError_t launch_decode(const AttentionParams& params, cudaStream_t stream);
 
 }  // namespace jax_fused

@@ -1,13 +1,13 @@
-// Announces a warpgroup's ordered additions to dQ from a spare warp. The fence that goes before an
-// announcement takes hundreds of cycles, for which a consumer has no time.
+// Releases the semaphores of a warpgroup's ordered additions to dQ, from a spare warp. The fence
+// that goes before a release takes hundreds of cycles, which a consumer can't spare.
 #pragma once
 
 #include "kernels/attention/backward_workspace.cuh"
 #include "kernels/sm90/pipeline.cuh"
 
-namespace jax_fused {
+namespace jax_fused::hopper {
 
-class Herald {
+class ReleaseWarp {
   static constexpr int kStages = 2;
   static constexpr int kWarps = sm90::kWarpgroupSize / kWarpSize;
 
@@ -21,30 +21,30 @@ class Herald {
     }
   }
 
-  // For each warp of the group, once its addition has ended. A negative part dismisses the herald.
-  JF_DEVICE void tell(Place& at, int part, int key_tile) {
+  // For each warp of the group, once its addition has ended. A negative part ends the spare warp.
+  JF_DEVICE void request(Place& at, int part, int key_tile) {
     empty_[at.stage()].wait(at.parity() ^ 1);
-    if (sm90::elect_one()) news_[at.stage()][sm90::warp_in_group()] = {part, key_tile};
+    if (sm90::elect_one()) message_[at.stage()][sm90::warp_in_group()] = {part, key_tile};
     full_[at.stage()].arrive();
     at.advance();
   }
 
   // For the spare warp.
-  JF_DEVICE void serve(Progress* progress) {
+  JF_DEVICE void serve(Semaphore* semaphores) {
     for (Place at;; at.advance()) {
       full_[at.stage()].wait(at.parity());
-      const int2 news = news_[at.stage()][lane_index() % kWarps];
+      const int2 message = message_[at.stage()][lane_index() % kWarps];
       empty_[at.stage()].arrive();
-      if (news.x < 0) return;
-      if (lane_index() < kWarps) progress[news.x].announce(news.y);
+      if (message.x < 0) return;
+      if (lane_index() < kWarps) semaphores[message.x].release(message.y);
       __syncwarp();
     }
   }
 
  private:
-  int2 news_[kStages][kWarps];
+  int2 message_[kStages][kWarps];
   sm90::Mbarrier full_[kStages];
   sm90::Mbarrier empty_[kStages];
 };
 
-}  // namespace jax_fused
+}  // namespace jax_fused::hopper

@@ -1,4 +1,4 @@
-// The order in which a persistent grid takes tiles.
+// The order in which a grid's blocks take tiles. A tile's number in that order is its turn.
 #pragma once
 
 #include "kernels/common/index.h"
@@ -7,7 +7,7 @@ namespace jax_fused {
 
 // A unit is a run of tiles that read the same data: those of one head of one sequence. A unit's
 // tiles are ranked from the longest to the shortest, and are always taken in that order.
-struct Ticket {
+struct WorkTile {
   int unit;
   int rank;
 };
@@ -15,10 +15,10 @@ struct Ticket {
 // Units form sections whose data fit in the L2 cache together. Within a section, all tiles of one
 // rank come before the next rank. The last section may be larger: it takes many short tiles to
 // even out the time at which the blocks finish.
-class Schedule {
+class TileScheduler {
  public:
-  Schedule() = default;
-  Schedule(int units, int ranks, int section_units, int last_section_units)
+  TileScheduler() = default;
+  TileScheduler(int units, int ranks, int section_units, int last_section_units)
       : tiles_(units * ranks),
         units_(units),
         ranks_(ranks),
@@ -32,7 +32,7 @@ class Schedule {
 
   JF_HOST_DEVICE int tiles() const { return tiles_; }
 
-  JF_HOST_DEVICE Ticket at(int turn) const {
+  JF_HOST_DEVICE WorkTile at(int turn) const {
     const int last_unit = units_ - last_.value<int>();
     if (turn >= last_unit * ranks_) {
       const int place = turn - last_unit * ranks_;
@@ -46,14 +46,14 @@ class Schedule {
   }
 
  private:
-  static JF_HOST_DEVICE Ticket within(const Divisor& units, int first_unit, int place) {
+  static JF_HOST_DEVICE WorkTile within(const Divisor& units, int first_unit, int place) {
     const int unit = units.take_remainder(place);
     return {first_unit + unit, place};
   }
 
   // For a section too large for the cache: a unit's tiles start a band of ranks at a time, and so
   // read their data together. Bands narrow towards the end.
-  JF_HOST_DEVICE Ticket in_bands(int first_unit, int place) const {
+  JF_HOST_DEVICE WorkTile in_bands(int first_unit, int place) const {
     for (int rank = 0;;) {
       const int band = greater((ranks_ - rank) / 4, 1);
       if (place < band * last_.value<int>())
@@ -74,13 +74,13 @@ class Schedule {
 };
 
 // `sharers` neighbouring units read the same `shared_bytes`.
-inline Schedule plan_schedule(int units, int ranks, int sharers, int64_t shared_bytes, bool is_even,
-                              int blocks) {
-  if (is_even) return Schedule(units, ranks, sharers, sharers);
+inline TileScheduler make_scheduler(int units, int ranks, int sharers, int64_t shared_bytes,
+                                    bool is_even, int blocks) {
+  if (is_even) return TileScheduler(units, ranks, sharers, sharers);
   constexpr int64_t kCachedBytes = 16 << 20;
   const int section =
       lesser<int64_t>(greater<int64_t>(kCachedBytes / shared_bytes, 1) * sharers, units);
-  return Schedule(units, ranks, section, greater(section, ceil_div(2 * blocks, ranks)));
+  return TileScheduler(units, ranks, section, greater(section, ceil_div(2 * blocks, ranks)));
 }
 
 }  // namespace jax_fused

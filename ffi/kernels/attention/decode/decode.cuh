@@ -1,18 +1,22 @@
 // Attention for a few queries, where reading the keys and values takes all the time.
 //
 // A tile's 16 rows are the queries of all heads in a group, so that they share one read. The warps
-// of `splits` blocks take the key tiles that it sees in turn, which shares out whatever part of a
-// cache is live. Each warp loads for itself, and meets the others only at the end.
+// of `splits` blocks take its key tiles in turn, which shares out whatever part of a cache is live.
+// Each warp runs the forward pass's online softmax over its own keys, and the parts are then merged
+// by their log-sum-exps, first within the block and then by another kernel:
+//
+//   lse = log sum exp(lse_part);  O = sum exp(lse_part - lse) * O_part
 #pragma once
 
-#include "kernels/attention/online_softmax.cuh"
+#include "kernels/attention/decode/traits.h"
 #include "kernels/attention/portable/rows.cuh"
-#include "kernels/attention/visibility.cuh"
-#include "kernels/common/launch.cuh"
-#include "kernels/reduce/merge.h"
+#include "kernels/attention/query_tile.cuh"
 #include "kernels/reduce/merged.cuh"
 
-namespace jax_fused::portable {
+namespace jax_fused::decoding {
+
+using portable::KeyPlace;
+using portable::query_rows;
 
 struct DecodeWork {
   AttentionParams params;
@@ -44,23 +48,25 @@ struct RowOf {
   }
 };
 
-template <typename T, int kHeadSize>
+template <typename T, typename Traits, typename Policy>
 class Decode {
  public:
-  static constexpr int kRowBytes = kHeadSize * sizeof(T);
-  static constexpr int kKeys = greater(16, 4096 / kRowBytes);
-  // The widest queries don't fit in registers beside their output. They take a stage's room.
-  static constexpr bool kHoldsQueries = kHeadSize < 256;
-  static constexpr int kStages = kHoldsQueries ? 3 : 2;
-  static constexpr int kWarps = 16384 / (kKeys * kRowBytes);
+  static constexpr int kHeadSize = Traits::kHeadSize;
+  static constexpr int kValueSize = Traits::kValueSize;
+  static constexpr int kKeys = Traits::kKeys;
+  static constexpr bool kHoldsQueries = Traits::kHoldsQueries;
+  static constexpr int kStages = Traits::kStages;
+  static constexpr int kWarps = Traits::kWarps;
+
+  using Job = WithOperands<DecodeWork, typename Policy::Operands>;
 
   struct Stage {
     sm80::SharedTile<T, kKeys, kHeadSize> key;
-    sm80::SharedTile<T, kKeys, kHeadSize> value;
+    sm80::SharedTile<T, kKeys, kValueSize> value;
   };
 
   struct Part {
-    float output[kWarpRows][kHeadSize + 8];  // padded against bank conflicts
+    float output[kWarpRows][kValueSize + 8];  // padded against bank conflicts
     SplitLse lse[kWarpRows];
   };
 
@@ -73,16 +79,15 @@ class Decode {
   };
   static_assert(sizeof(Shared) <= sm80::kMaxSharedBytes);
 
-  static cudaError_t launch(const AttentionParams& params, cudaStream_t stream);
-
   // Key heads vary fastest, as they are neighbours in memory.
-  JF_DEVICE explicit Decode(const DecodeWork& work)
+  JF_DEVICE explicit Decode(const Job& work)
       : work_(work), shared_(shared_storage<Shared>()), warp_(uniform(threadIdx.x / kWarpSize)) {
     int batch = blockIdx.x, tile = 0;
     key_head_ = work.key_heads.take_remainder(batch);
     first_row_ = work.row_tiles.take_remainder(batch) * kWarpRows;
     split_ = work.splits.take_remainder(batch);
-    sequence_ = locate(inputs(), inputs().queries, kMapTile, batch, tile);
+    sequence_ =
+        locate<false, Policy::kReadsPositions>(inputs(), inputs().queries, kMapTile, batch, tile);
   }
 
   JF_DEVICE void run() {
@@ -100,7 +105,11 @@ class Decode {
   };
 
   JF_DEVICE const AttentionInputs& inputs() const { return work_.params.inputs; }
-  JF_DEVICE int group() const { return work_.group.value<int>(); }
+  JF_DEVICE Policy policy() const { return Policy(work_); }
+  JF_DEVICE typename Policy::Head terms_of(int head, float scale) const {
+    return policy().template describe<Pass::kForward>(sequence_, head, scale);
+  }
+  JF_DEVICE int group() const { return work_.group.template value<int>(); }
   JF_DEVICE int rows() const {
     return lesser(inputs().shape.queries * group() - first_row_, kWarpRows);
   }
@@ -112,38 +121,39 @@ class Decode {
     return {query, head};
   }
 
-  JF_DEVICE int sight_at(int key) const {
-    if (inputs().mask_classes.head_stride == 0)
-      return sight_of(inputs(), sequence_.batch, 0, 0, key);
-    int sight = 0;
+  JF_DEVICE int class_at(int key) const {
+    if (inputs().mask_classes.head_stride == 0) return policy().mask.classify(sequence_, 0, 0, key);
+    int tile_class = 0;
 #pragma unroll 1
     for (int row = 0; row < lesser(rows(), group()); ++row) {
-      sight |= sight_of(inputs(), sequence_.batch, row_at(row).head, 0, key);
+      tile_class |= policy().mask.classify(sequence_, row_at(row).head, 0, key);
     }
-    return sight == 0 ? 0 : sight | kMixedMask;
+    return tile_class == 0 ? 0 : tile_class | kMixedMask;
   }
 
   JF_DEVICE void take_steps() {
     const int first_query = row_at(0).query, queries = row_at(kWarpRows).query + 1 - first_query;
     const Span tiles = sequence_.band.seen_by_any(first_query, queries).tiles(kKeys);
-    const Span plain = sequence_.band.seen_by_all(first_query, queries);
-    const int stride = work_.splits.value<int>() * kWarps;
+    const int stride = work_.splits.template value<int>() * kWarps;
     const int first = tiles.begin + split_ * kWarps + warp_;
     const auto key_of = [&](int step) { return (first + step * stride) * kKeys; };
     StepWalker walker({0, ceil_div(greater(tiles.end - first, 0), stride)});
 
-    // A step is its first key plus the Sight, or 0 after the last one.
+    // A step is its first key plus its TileClass, or 0 after the last one.
     int ahead, loading[kStages] = {};
     KeyPlace place;
     const auto look_ahead = [&] {
-      const auto [index, sight] = walker.take(inputs(), [&](int i) { return sight_at(key_of(i)); });
-      ahead = sight == 0 ? 0 : key_of(index) + sight;
-      if (sight != 0) place = {inputs(), sequence_, key_of(index) + lane_index() % kKeys};
+      const auto [index, tile_class] =
+          walker.take(policy().mask.skips_tiles(), [&](int i) { return class_at(key_of(i)); });
+      ahead = tile_class == 0 ? 0 : key_of(index) + tile_class;
+      if (tile_class != 0) place = {inputs(), sequence_, key_of(index) + lane_index() % kKeys};
     };
     const auto load = [&](Stage& stage) {
       if (ahead != 0) {
-        stage.key.template load<kKeys>(0, place.keys<T>(inputs(), sequence_.batch, key_head_));
-        stage.value.template load<kKeys>(0, place.values<T>(inputs(), sequence_.batch, key_head_));
+        stage.key.template load<kKeys>(
+            0, place.template keys<T>(inputs(), sequence_.batch, key_head_));
+        stage.value.template load<kKeys>(
+            0, place.template values<T>(inputs(), sequence_.batch, key_head_));
       }
       sm80::commit_copies();
 #pragma unroll
@@ -170,8 +180,12 @@ class Decode {
     }
     const float scale = entry_of<float>(inputs().scale, sequence_.batch);
     look_ahead();
-    // The first turns only load. One copy of the code is fetched sooner, which a short kernel
-    // shows.
+    // The factor and the sign are the same for all heads.
+    const typename Policy::Head terms = terms_of(own.head, scale);
+    const Span inner = policy().inner_keys(terms, sequence_, first_query, queries);
+    factor_ = policy().logits.factor(terms.logits);
+    // The first turns only load. A separate prologue would be a second copy of the loading code,
+    // and a short kernel would wait for it to be fetched.
 #pragma unroll 1
     for (int stage = 0; (ahead | loading[0] | loading[1] | loading[kStages - 1]) != 0;
          stage = stage + 1 == kStages ? 0 : stage + 1) {
@@ -180,8 +194,8 @@ class Decode {
         stages[stage].key.template settle<kKeys>(0);
         stages[stage].value.template settle<kKeys>(0);
         __syncwarp();
-        const int key = loading[0] & ~kSightBits;
-        take_step(stages[stage], key, scale, loading[0] & kMixed || !plain.holds(key, kKeys));
+        const int key = loading[0] & ~kClassBits;
+        take_step(stages[stage], key, scale, loading[0] & kMixedArrays || !inner.holds(key, kKeys));
         __syncwarp();
       }
       load(stages[stage]);
@@ -195,25 +209,20 @@ class Decode {
     } else {
       sm80::add_product<T, kHeadSize>(&scores, shared_.query.left_rows(0), stage.key.right_rows(0));
     }
-    const float cap = inputs().soft_cap;
-    float unit = (cap != 0 ? cap : scale) * kLog2E;
-    if (is_edge || inputs().extras() != Extras::kNone || !(unit >= 0)) {
+    if (is_edge || !policy().logits.is_plain()) {
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
         RowOf<kKeys> logits = {scores, r};
         const Row row = row_at(scores.row(r));
-        const Corner<false> at = {sequence_, row.head, row.query, key};
-        make_logits(logits, inputs(), scale * reciprocal(cap), unit,
-                    slope_of(inputs(), sequence_.batch, row.head), at);
-        if (!is_edge) continue;
-        const int sight = sight_of(inputs(), sequence_.batch, row.head, row.query, key);
-        const EntrySet visible =
-            sight == 0 ? EntrySet{} : visible_entries<RowOf<kKeys>>(inputs(), at, sight);
-        visible.fill_others(logits, -kInfinity<float>);
+        const int tile_class =
+            is_edge ? policy().mask.classify(sequence_, row.head, row.query, key) : kVisible;
+        policy().make_logits(logits, terms_of(row.head, scale),
+                             {sequence_, row.head, row.query, key}, tile_class, is_edge, [] {});
+        if (tile_class == 0)
+          logits.for_each([](float& logit, int, int) { logit = -kInfinity<float>; });
       }
-      unit = 1;
     }
-    const auto correction = softmax_.absorb<false, true>(scores, positive(unit));
+    const auto correction = policy().template absorb<false>(softmax_, scores, factor_);
     if (correction.is_needed) correction.apply(output_);
     sm80::add_product<T, kKeys>(&output_, sm80::rounded<T>(&scores), stage.value.right_columns(0));
   }
@@ -238,7 +247,7 @@ class Decode {
   }
 
   JF_DEVICE void merge_parts() const {
-    constexpr int kWidth = 4, kPieces = kHeadSize / kWidth;
+    constexpr int kWidth = 4, kPieces = kValueSize / kWidth;
     const AttentionParams& params = work_.params;
     const AttentionShape& shape = inputs().shape;
 #pragma unroll 1
@@ -255,7 +264,7 @@ class Decode {
       float output[kWidth];
       merged.finish(output);
       const Row row = row_at(own);
-      const int64_t plane = int64_t{sequence_.batch} * work_.splits.value<int>() + split_;
+      const int64_t plane = int64_t{sequence_.batch} * work_.splits.template value<int>() + split_;
       const int64_t index = (plane * shape.queries + row.query) * shape.heads + row.head;
       const int64_t entry = index * shape.value_size + column;
       if (work_.outputs != nullptr) {
@@ -270,7 +279,7 @@ class Decode {
     }
   }
 
-  const DecodeWork& work_;
+  const Job& work_;
   Shared& shared_;
   const int warp_;
   int key_head_;
@@ -279,49 +288,8 @@ class Decode {
   Sequence sequence_;
   sm80::HeldRows<T, kHeadSize> query_;
   OnlineSoftmax softmax_;
-  Sums<kHeadSize> output_ = {};
+  float factor_;
+  Sums<kValueSize> output_ = {};
 };
 
-template <typename Kernel>
-__global__ void __launch_bounds__(Kernel::kWarps* kWarpSize, 1)
-    decode(const __grid_constant__ DecodeWork work) {
-  Kernel(work).run();
-}
-
-template <typename T, int kHeadSize>
-cudaError_t Decode<T, kHeadSize>::launch(const AttentionParams& params, cudaStream_t stream) {
-  const AttentionInputs& in = params.inputs;
-  const AttentionShape& shape = in.shape;
-  if (shape.queries > kMapTile || in.has_dropout() || in.sequences != 0)
-    return cudaErrorInvalidValue;
-  const int group = shape.heads / shape.key_heads;
-  const int row_tiles = ceil_div(shape.queries * group, kWarpRows);
-  DecodeWork work = {params, Divisor(shape.key_heads), Divisor(group), Divisor(row_tiles),
-                     Divisor(params.splits)};
-  const int64_t rows = int64_t{shape.queries} * shape.heads;
-  const int64_t planes = int64_t{shape.batch} * params.splits;
-  if (params.splits > 1) {
-    const int64_t bytes = planes * rows * (shape.value_size * sizeof(float) + sizeof(SplitLse));
-    if (bytes > params.workspace_bytes) return cudaErrorInvalidValue;
-    work.outputs = static_cast<float*>(params.workspace);
-    work.residuals = reinterpret_cast<SplitLse*>(work.outputs + planes * rows * shape.value_size);
-  }
-  const cudaError_t status = launch_with<Shared, Module::kDecode, decode<Decode>>(
-      planes * shape.key_heads * row_tiles, kWarps * kWarpSize, stream, work);
-  if (status != cudaSuccess || params.splits == 1) return status;
-  const BroadcastIndex each = {Divisor(1), Divisor(shape.batch)};
-  return launch_merge({shape.batch,
-                       params.splits,
-                       rows,
-                       shape.value_size,
-                       {work.outputs, each, DType::kF32},
-                       {work.residuals, each, DType::kF32},
-                       true,
-                       params.output,
-                       dtype_of<T>(),
-                       params.lse,
-                       params.split_lse},
-                      stream);
-}
-
-}  // namespace jax_fused::portable
+}  // namespace jax_fused::decoding

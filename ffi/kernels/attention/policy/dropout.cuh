@@ -33,14 +33,17 @@ JF_DEVICE uint32_t kept_bits(const uint4& low, const uint4& high, const Dropout&
 }
 
 // What one head of one sequence adds to the draws.
-struct alignas(16) DrawSource {
+struct DrawSource {
   uint2 key;
   uint32_t head;
   uint32_t example;
+  uint32_t first_query;  // a multiple of 16, where the queries are split between devices
 
   static JF_DEVICE DrawSource of(const Dropout& dropout, const Sequence& sequence, int head) {
     const uint32_t* seed = entries_of<uint32_t>(dropout.seed, sequence.batch, 2);
-    DrawSource source = {{__ldg(seed), __ldg(seed + 1)}, 0, 0};
+    DrawSource source = {{__ldg(seed), __ldg(seed + 1)}, 0, 0, 0};
+    if (dropout.first_query.data != nullptr)
+      source.first_query = entry_of<int>(dropout.first_query, sequence.batch);
     if (dropout.heads.data != nullptr) {
       source.head = entry_of<int>(dropout.heads, sequence.batch, head);
       source.example = entry_of<int>(dropout.examples, sequence.batch) + sequence.index;
@@ -60,6 +63,7 @@ struct KeptEntries {
   // draws, a different half of each. So each makes half of the draws, and they swap bits.
   static JF_DEVICE KeptEntries draw(const Dropout& dropout, const DrawSource& source, uint32_t row,
                                     uint32_t column) {
+    (kTransposed ? column : row) += source.first_query;
     const uint32_t lane = lane_index(), parity = lane / 4 % 2;
     const auto block = [&](int tile) {
       const uint32_t down = row / 4 + lane / 8;
@@ -82,7 +86,7 @@ struct KeptEntries {
     return kept;
   }
 
-  // Keeps the compiler from putting the draws off.
+  // Keeps the compiler from moving the draws to where they are first used.
   JF_DEVICE void pin() {
 #pragma unroll
     for (int word = 0; word < kWords; ++word) asm volatile("" : "+r"(words[word]));
@@ -106,5 +110,13 @@ struct KeptEntries {
            (kTransposed ? 8 * r + 4 * half + 2 * (c % 2) : 8 * half + 4 * r + c % 2);
   }
 };
+
+// What dropout keeps of a fragment. It can be drawn before the scores arrive.
+template <typename Fragment, bool kTransposed>
+JF_DEVICE auto draw_kept(const Dropout& dropout, const DrawSource& source,
+                         const TileOrigin<kTransposed>& at) {
+  return KeptEntries<4 * Fragment::kPerRow, kTransposed>::draw(
+      dropout, source, at.row + Fragment::first_row_of_warp(), at.column);
+}
 
 }  // namespace jax_fused

@@ -1,0 +1,83 @@
+#include "attention_facts.h"
+
+#include <nanobind/stl/string_view.h>
+
+#include "handlers/attention_names.h"
+#include "kernels/attention/backward_layout.h"
+#include "kernels/attention/decode/traits.h"
+#include "kernels/attention/hopper/traits.h"
+#include "kernels/attention/portable/traits.h"
+
+namespace nb = nanobind;
+
+namespace jax_fused {
+namespace {
+
+template <typename Traits>
+nb::dict tile_of() {
+  nb::dict tile;
+  tile["queries"] = Traits::kQueries;
+  tile["keys"] = Traits::kKeys;
+  tile["head_size"] = Traits::kHeadSize;
+  tile["value_size"] = Traits::kValueSize;
+  return tile;
+}
+
+template <typename Sizes, int kEntryBytes>
+nb::dict tile_of(std::string_view handler) {
+  if (handler == "hopper_forward") return tile_of<hopper::ForwardTraits<Sizes>>();
+  if (handler == "hopper_backward") return tile_of<hopper::BackwardTraits<Sizes>>();
+  if (handler == "portable_forward") return tile_of<portable::ForwardTraits<Sizes, kEntryBytes>>();
+  if (handler == "portable_backward")
+    return tile_of<portable::BackwardTraits<Sizes, kEntryBytes>>();
+  if (handler == "decode_forward") return tile_of<decoding::Traits<Sizes, kEntryBytes>>();
+  throw nb::value_error("there is no such handler");
+}
+
+nb::dict tile(std::string_view handler, int entry_bytes, int head_size, int value_size) {
+  return with_head_sizes(head_size, value_size, [&](auto sizes) {
+    using Sizes = decltype(sizes);
+    return entry_bytes == 2 ? tile_of<Sizes, 2>(handler) : tile_of<Sizes, 4>(handler);
+  });
+}
+
+int64_t workspace_bytes(std::string_view handler, int entry_bytes, int batch, int queries,
+                        int heads, int head_size, int value_size, int sequences, int splits) {
+  const AttentionShape shape = {batch, queries, 0, heads, 0, head_size, value_size};
+  if (handler == "decode_forward") return decoding::workspace_bytes(shape, splits);
+  if (handler == "hopper_forward") return sizeof(int);  // the tile scheduler's counter
+  if (handler == "portable_forward") return 0;
+  return with_head_sizes(head_size, value_size, [&](auto sizes) {
+    using Sizes = decltype(sizes);
+    const auto lay_out =
+        handler == "hopper_backward" ? BackwardLayout::of<hopper::BackwardTraits<Sizes>>
+        : entry_bytes == 2           ? BackwardLayout::of<portable::BackwardTraits<Sizes, 2>>
+                                     : BackwardLayout::of<portable::BackwardTraits<Sizes, 4>>;
+    return lay_out(shape, sequences).bytes();
+  });
+}
+
+}  // namespace
+
+void bind_attention_facts(nb::module_& module) {
+  nb::list operands, results, attributes;
+#define JF_OPERAND(name) operands.append(#name);
+#define JF_RESULT(name) results.append(#name);
+#define JF_ATTRIBUTE(name, type, otherwise) attributes.append(#name);
+  JF_ATTENTION_OPERANDS(JF_OPERAND)
+  JF_ATTENTION_RESULTS(JF_RESULT)
+  JF_ATTENTION_ATTRIBUTES(JF_ATTRIBUTE)
+  module.attr("attention_operands") = operands;
+  module.attr("attention_results") = results;
+  module.attr("attention_attributes") = attributes;
+
+  module.attr("map_tile") = kMapTile;
+  module.attr("bias_group") = BiasTable::kGroup;
+  module.attr("max_head_size") = AttentionShape::kMaxHeadSize;
+  module.attr("max_length") = AttentionShape::kMaxLength;
+  module.attr("max_rows") = AttentionShape::kMaxRows;
+  module.def("tile", tile);
+  module.def("workspace_bytes", workspace_bytes);
+}
+
+}  // namespace jax_fused

@@ -1,0 +1,169 @@
+// Checks the buffers that all attention handlers take, and turns them into the kernels' inputs.
+#pragma once
+
+#include "handlers/named_call.h"
+#include "kernels/attention/params.h"
+
+namespace jax_fused {
+
+using Shape = std::initializer_list<int64_t>;
+
+class AttentionCall : public NamedCall {
+ public:
+  using NamedCall::NamedCall;
+
+  // Call this first. The call's batch is that of `like_query`, a result [*B, T, N, any size].
+  void read_shape(Output like_query) {
+    batch_ = leading((*this)[like_query], 3);
+    const int64_t page_size = attributes().page_size;
+    dtype_ = Call::dtype((*this)[Operand::query], {DType::kF16, DType::kBF16, DType::kF32});
+    const Dims q = trailing((*this)[Operand::query], 3), v = trailing((*this)[Operand::value], 3);
+    const int64_t batch = product(batch_);
+    int64_t keys = v[0];
+    if (require(has(Operand::block_tables) == (page_size > 0),
+                "tables and a page size go together") &&
+        page_size > 0) {
+      require(keys % page_size == 0, "the keys are not whole pages");
+      keys = trailing((*this)[Operand::block_tables], 1)[0] * lesser(page_size, keys);
+      page_size_ = page_size;
+    }
+    require(has(like_query) && product(q) > 0 && product(v) > 0, "a buffer is empty");
+    require(v[1] > 0 && q[1] % v[1] == 0, "key heads don't divide the query heads");
+    require(q[2] % 8 == 0 && v[2] % 8 == 0 && greater(q[2], v[2]) <= AttentionShape::kMaxHeadSize,
+            "bad head size");
+    const int64_t key_rows =
+        page_size == 0 ? batch * keys * v[1] : product(leading((*this)[Operand::value], 1));
+    const int64_t rows = greater(batch * q[0] * q[1], key_rows);
+    require(greater(q[0], keys) <= AttentionShape::kMaxLength && rows <= AttentionShape::kMaxRows,
+            "the problem is too large");
+    const auto narrow = [](int64_t size) { return static_cast<int>(size); };
+    shape_ = {narrow(batch), narrow(q[0]), narrow(keys), narrow(q[1]),
+              narrow(v[1]),  narrow(q[2]), narrow(v[2])};
+  }
+
+  DType dtype() const { return dtype_; }
+
+  AttentionInputs inputs() {
+    const int64_t dropout_threshold = attributes().dropout_threshold;
+    const auto [batch, queries, keys, heads, key_heads, head_size, value_size] = shape_;
+    AttentionInputs in = {};
+    in.shape = shape_;
+    in.window = {attributes().window_left, attributes().window_right};
+    in.soft_cap = attributes().soft_cap;
+    require(in.window.is_valid() && in.soft_cap >= 0, "bad window or cap");
+    in.query = input(Operand::query, {queries, heads, head_size}, dtype_);
+    const int64_t stored = trailing((*this)[Operand::value], 3)[0];
+    if (page_size_ > 0) {
+      in.pages = {input(Operand::block_tables, {keys / page_size_}, DType::kS32),
+                  Divisor(page_size_), static_cast<int>(stored / page_size_)};
+    }
+    in.key = input(Operand::key, {stored, key_heads, head_size}, dtype_);
+    in.value = input(Operand::value, {stored, key_heads, value_size}, dtype_);
+    in.scale = input(Operand::scale, {}, DType::kF32);
+    in.sequences =
+        has(Operand::query_starts) ? trailing((*this)[Operand::query_starts], 1)[0] - 1 : 0;
+    require(int64_t{batch} * heads * in.sequences <= AttentionShape::kMaxRows / kMapTile,
+            "too many sequences");
+    if (in.sequences == 0) {
+      in.offset = input(Operand::offset, {}, DType::kS32);
+    } else if ((*this)[Operand::offset].dimensions().size() > batch_.size()) {
+      // Packed sequences ignore an offset of the whole batch entry.
+      in.offset = input_if(has(Operand::offset), Operand::offset, {in.sequences}, DType::kS32);
+    }
+    in.queries = side({Operand::query_lengths, Operand::query_starts, Operand::query_segments,
+                       Operand::query_ranges},
+                      queries, in.sequences);
+    in.keys = side(
+        {Operand::key_lengths, Operand::key_starts, Operand::key_segments, Operand::key_ranges},
+        keys, in.sequences);
+    if (has(Operand::mask_classes)) {
+      const RowsShape tiles = {batch, heads, ceil_div(queries, kMapTile), ceil_div(keys, kMapTile)};
+      in.mask_classes = table((*this)[Operand::mask_classes], batch_, tiles, {DType::kU8});
+      in.mask_bits = static_cast<const TileBits*>((*this)[Operand::mask_bits].untyped_data());
+      require((*this)[Operand::mask_bits].size_bytes() ==
+                  (*this)[Operand::mask_classes].size_bytes() * sizeof(TileBits),
+              "the mask's bits don't match its classes");
+    }
+    in.bias = bias_table((*this)[Operand::bias], {DType::kF16, DType::kBF16, DType::kF32});
+    in.slopes = per_head((*this)[Operand::slopes], DType::kF32);
+    in.sinks = per_head((*this)[Operand::sinks], DType::kF32);
+    require(dropout_threshold >= 1 && dropout_threshold <= 256, "bad dropout threshold");
+    in.dropout = {input_if(has(Operand::seed), Operand::seed, {2}, DType::kU32),
+                  input_if(has(Operand::head_ids), Operand::examples, {}, DType::kS32),
+                  per_head((*this)[Operand::head_ids], DType::kS32),
+                  input_if(has(Operand::first_query), Operand::first_query, {}, DType::kS32),
+                  {},
+                  256.f / dropout_threshold};
+    for (int bit = 0; bit < 8; ++bit) {
+      in.dropout.limit_planes[bit] = (dropout_threshold - 1) >> bit & 1 ? ~0u : 0;
+    }
+    return in;
+  }
+
+  BatchOperand input(Operand operand, Shape own, DType dtype) {
+    return checked((*this)[operand], own, dtype);
+  }
+
+  BatchOperand input_if(bool is_there, Operand operand, Shape own, DType dtype) {
+    return is_there ? input(operand, own, dtype) : BatchOperand{};
+  }
+
+  template <typename Element = void>
+  Element* result(Output name, Shape own, DType dtype) {
+    const Buffer buffer = (*this)[name];
+    require(leading(buffer, own.size()) == batch_, "results differ in their batch");
+    checked(buffer, own, dtype);
+    return static_cast<Element*>(buffer.untyped_data());
+  }
+
+  template <typename Element>
+  Element* result_if_given(Output name, Shape own) {
+    return has(name) ? result<Element>(name, own, DType::kF32) : nullptr;
+  }
+
+  RowsOperand per_head(const Buffer& buffer, DType dtype) {
+    return table(buffer, batch_, {shape_.batch, shape_.heads, 1, 1}, {dtype});
+  }
+
+  BiasTable bias_table(const Buffer& buffer, DTypes allowed) {
+    if (!is_given(buffer)) return {};
+    const int64_t height = trailing(buffer, 2)[0], width = trailing(buffer, 1)[0];
+    require(width % BiasTable::kGroup == 0, "a bias isn't in whole groups of keys");
+    require(greater(height, width) <= AttentionShape::kMaxLength &&
+                int64_t(buffer.element_count()) / width <= INT32_MAX,
+            "a bias is too large");
+    require(is_aligned(buffer.untyped_data(), 8), "a bias is not aligned to 8 bytes");
+    return {table(buffer, batch_, {shape_.batch, shape_.heads, height, width}, allowed),
+            static_cast<int>(height), static_cast<int>(width)};
+  }
+
+ private:
+  BatchOperand checked(const Buffer& buffer, Shape own, DType dtype) {
+    require(is_given(buffer) && trailing(buffer, own.size()) == Dims(own.begin(), own.size()),
+            "a buffer has the wrong shape");
+    // Only the arrays of heads are read in vectors.
+    require(own.size() < 3 || is_aligned(buffer.untyped_data(), 16),
+            "a buffer is not aligned to 16 bytes");
+    return operand(buffer, batch_, own.size(), {dtype});
+  }
+
+  struct SideNames {
+    Operand lengths, starts, segments, ranges;
+  };
+
+  AttentionSide side(SideNames names, int rows, int sequences) {
+    const int tiles = ceil_div(rows, kMapTile);
+    const bool has_segments = has(Operand::query_segments);
+    return {input_if(has(names.lengths), names.lengths, {}, DType::kS32),
+            input_if(sequences > 0, names.starts, {sequences + 1}, DType::kS32),
+            input_if(has_segments, names.segments, {tiles, kMapTile}, DType::kS32),
+            input_if(has_segments, names.ranges, {tiles, 2}, DType::kS32)};
+  }
+
+  Dims batch_{nullptr, 0};
+  DType dtype_ = DType::kF16;
+  AttentionShape shape_ = {};
+  int64_t page_size_ = 0;
+};
+
+}  // namespace jax_fused

@@ -1,0 +1,74 @@
+// Sorts the buffers and attributes of an attention call by their names.
+#pragma once
+
+#include <optional>
+#include <string_view>
+
+#include "handlers/attention_names.h"
+#include "handlers/buffers.h"
+#include "kernels/common/logits.h"
+
+namespace jax_fused {
+
+#define JF_ENUMERATOR(name) name,
+enum class Operand { JF_ATTENTION_OPERANDS(JF_ENUMERATOR) kCount };
+enum class Output { JF_ATTENTION_RESULTS(JF_ENUMERATOR) kCount };
+#undef JF_ENUMERATOR
+
+struct Attributes {
+#define JF_FIELD(name, type, otherwise) type name = otherwise;
+  JF_ATTENTION_ATTRIBUTES(JF_FIELD)
+#undef JF_FIELD
+};
+
+// The names of a call's buffers, with commas between them.
+struct BufferNames {
+  std::string_view operands;
+  std::string_view results;
+};
+
+class NamedCall : public Call {
+ public:
+  // `fixed` is for a handler whose calls don't name their buffers.
+  NamedCall(const char* name, ffi::RemainingArgs operands, ffi::RemainingRets results,
+            ffi::Dictionary attributes, std::optional<BufferNames> fixed);
+
+  const Attributes& attributes() const { return attributes_; }
+
+  // One that the call doesn't have is empty.
+  template <typename Name>
+  Buffer operator[](Name name) {
+    Slot& own = slot(name);
+    own.is_read = true;
+    return own.buffer.value_or(empty());
+  }
+
+  template <typename Name>
+  bool has(Name name) {
+    return slot(name).buffer.has_value();
+  }
+
+  // A buffer that nothing has read would be an option that is silently ignored.
+  void require_all_read();
+
+ private:
+  struct Slot {
+    std::optional<Buffer> buffer;
+    bool is_read = false;
+  };
+
+  static Buffer empty();
+  Slot& slot(Operand name) { return operands_[static_cast<int>(name)]; }
+  Slot& slot(Output name) { return results_[static_cast<int>(name)]; }
+  void read_attributes(ffi::Dictionary given);
+
+  template <size_t kCount, typename Get>
+  void sort(std::string_view names, const std::string_view (&known)[kCount], size_t count, Get get,
+            Slot* slots);
+
+  Slot operands_[static_cast<int>(Operand::kCount)];
+  Slot results_[static_cast<int>(Output::kCount)];
+  Attributes attributes_;
+};
+
+}  // namespace jax_fused

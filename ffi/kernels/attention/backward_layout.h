@@ -1,0 +1,41 @@
+// Where each array lies in the backward pass's workspace. Python asks for the total.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/attention/band.h"
+#include "kernels/attention/params.h"
+
+namespace jax_fused {
+
+// dQ is summed in strips of this many rows, so that a short sequence takes little room.
+inline constexpr int kStripRows = kWarpRows / 2;
+
+// Offsets count 32-bit words. dQ comes first. BackwardWorkspace says what the arrays hold.
+struct BackwardLayout {
+  int query_tiles;  // of one head, like the next
+  int strips;
+  int64_t terms;
+  int64_t tops;
+  int64_t semaphores;
+  int64_t counter;
+
+  int64_t bytes() const { return 4 * (counter + 1); }
+
+  template <typename Traits>
+  static BackwardLayout of(const AttentionShape& shape, int sequences) {
+    const int64_t heads = int64_t{shape.batch} * shape.heads;
+    BackwardLayout layout;
+    layout.query_tiles = count_slots(shape.queries, sequences, Traits::kQueries);
+    layout.strips = count_slots(shape.queries, sequences, kStripRows);
+    const int64_t strips = heads * layout.strips,
+                  rows = heads * layout.query_tiles * Traits::kQueries;
+    layout.terms = strips * kStripRows * Traits::kHeadSize;
+    layout.tops = layout.terms + 2 * rows;
+    layout.semaphores = layout.tops + rows;
+    layout.counter = layout.semaphores + strips * (Traits::kHeadSize / Traits::kDqColumns);
+    return layout;
+  }
+};
+
+}  // namespace jax_fused

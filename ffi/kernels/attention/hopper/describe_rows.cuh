@@ -1,0 +1,13 @@
+// Makes the tensor map of a HeadRows, on the host.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "kernels/attention/hopper/head_rows.cuh"
+
+namespace jax_fused::hopper {
+
+cudaError_t describe_rows(HeadRows& rows, const BatchOperand& array, int length, int heads,
+                          int size, int tile_rows);
+
+}  // namespace jax_fused::hopper

@@ -1,0 +1,61 @@
+// The tiles, stages and registers of the Hopper kernels. `Sizes` is a HeadSizes.
+#pragma once
+
+#include "kernels/attention/head_sizes.h"
+
+namespace jax_fused::hopper {
+
+inline constexpr int kMaxSharedBytes = 227 * 1024;
+inline constexpr int kGroupRows = 64;  // of one warpgroup's product
+inline constexpr int kConsumerGroups = 2;
+inline constexpr int kConsumerWarps = 4 * kConsumerGroups;
+inline constexpr int kSpareWarps = 3;
+inline constexpr int kThreads = (1 + kSpareWarps + kConsumerWarps) * kWarpSize;
+
+template <typename Sizes>
+struct ForwardTraits : Sizes {
+  static constexpr int kQueries = kConsumerGroups * kGroupRows;
+  static constexpr int kKeys = Sizes::kLargerSize <= 128 ? 128 : 64;
+  // There are as many stages as fit in shared memory.
+  static constexpr int kQueryStages = Sizes::kLargerSize <= 128 ? 2 : 1;
+  static constexpr int kStages = Sizes::kLargerSize == 64 ? 4 : 2;
+  // A tile's description is written before its queries' stage is free, and is still read during
+  // the next two tiles.
+  static constexpr int kDescriptions = 8;
+
+  // The consumers get the registers that the producer's warpgroup leaves.
+  static JF_HOST_DEVICE constexpr int producer_registers(bool prefetches) {
+    return prefetches ? 56 : 40;
+  }
+};
+
+// Two warpgroups hold a tile of keys' dK and dV in registers. They take half of the keys each, or
+// for the largest heads half of the columns.
+template <typename Sizes>
+struct BackwardTraits : Sizes {
+  static constexpr bool kSplitsKeys = Sizes::kLargerSize <= 128;
+  static constexpr int kKeys = kSplitsKeys ? 128 : 64;
+  static constexpr int kQueries = Sizes::kHeadSize == 64 ? 128 : 64;
+  static constexpr int kWarps = kConsumerWarps;
+
+  // There are as many stages as fit in shared memory.
+  static constexpr int kQueryStages = Sizes::kLargerSize == 128 ? 3 : 2;
+  static constexpr int kOutputStages = 2;
+  static constexpr bool kStagesDq = Sizes::kLargerSize <= 128;
+  // dQ needs both warpgroups' dS. Where nothing else does, dQ is made one step late, so that
+  // neither waits for the other, and one's arithmetic overlaps the other's products.
+  static constexpr bool kDelaysDq = kSplitsKeys;
+  // A buffer of dS is written again only after the other warpgroup has sent a later one.
+  static constexpr int kExchanges = kDelaysDq ? 3 : 2;
+
+  static JF_HOST_DEVICE constexpr int producer_registers(bool) { return 40; }
+
+  // Each warpgroup makes half of a query tile's dQ: half of the rows, or of the columns.
+  static constexpr bool kSplitsDqRows = kQueries > kGroupRows;
+  static constexpr int kDqGroupWarps = 4;
+  static constexpr int kDqColumns = kSplitsDqRows ? Sizes::kHeadSize : Sizes::kHeadSize / 2;
+  static JF_HOST_DEVICE int dq_row(int group) { return kSplitsDqRows ? group * kGroupRows : 0; }
+  static JF_HOST_DEVICE int dq_column(int group) { return kSplitsDqRows ? 0 : group * kDqColumns; }
+};
+
+}  // namespace jax_fused::hopper

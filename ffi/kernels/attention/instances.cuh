@@ -1,0 +1,54 @@
+// Chooses an instance of an attention kernel for a problem, and launches it.
+#pragma once
+
+#include "kernels/attention/head_sizes.h"
+#include "kernels/attention/launchers.h"
+#include "kernels/attention/policy/policy.cuh"
+#include "kernels/common/dtype.cuh"
+#include "kernels/common/launch.cuh"
+
+namespace jax_fused {
+
+// Returns launch(T{}, sizes), for the problem's type among `Types` and for its HeadSizes.
+template <typename... Types, typename Launch>
+cudaError_t with_type_and_sizes(const AttentionInputs& inputs, Launch launch) {
+  cudaError_t status = cudaErrorInvalidValue;
+  dispatch<Types...>(inputs.query.dtype, [&](auto type) {
+    status = with_head_sizes(inputs.shape.head_size, inputs.shape.value_size,
+                             [&](auto sizes) { return launch(type, sizes); });
+  });
+  return status;
+}
+
+// One instance of a pass's main kernel. All instances with the same traits take the same job.
+struct MainKernel {
+  const void* function;
+  int shared_bytes;
+
+  template <Module kModule, typename Kernel, auto kFunction>
+  static MainKernel built_in() {
+    constexpr int kBytes = sizeof(typename Kernel::Shared);
+    return {reinterpret_cast<const void*>(registered<kModule, kFunction, kBytes>().function),
+            kBytes};
+  }
+
+  template <typename Job>
+  cudaError_t launch(int64_t blocks, int threads, cudaStream_t stream, const Job& job) const {
+    const WithOperands<Job, NoOperands> argument = {job};
+    const void* arguments[] = {&argument};
+    return launch_untyped(function, {blocks, dim3(threads), 1, shared_bytes}, stream, arguments);
+  }
+};
+
+// Returns choose(policy) for the first of the built-in policies that has the problem's features.
+template <Features kFirst, Features... kRest, typename Choose>
+MainKernel with_builtin_policy(const AttentionInputs& inputs, Choose choose) {
+  if constexpr (sizeof...(kRest) > 0) {
+    if (inputs.features() != kFirst) return with_builtin_policy<kRest...>(inputs, choose);
+  } else {
+    static_assert(kFirst == Features::kAny);
+  }
+  return choose(static_cast<BuiltinPolicy<kFirst>*>(nullptr));
+}
+
+}  // namespace jax_fused

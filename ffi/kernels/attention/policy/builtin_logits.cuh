@@ -1,0 +1,215 @@
+// The logit of the built-in options, and its derivative:
+//
+//   z = scale * score;  z = cap * tanh(z / cap);  z += bias - slope * |position - key|
+//
+// Kernels hold logits in base 2, that is times log2(e), as the GPU's exponential is a power of two.
+#pragma once
+
+#include "kernels/attention/policy/alibi.cuh"
+#include "kernels/attention/policy/bias.cuh"
+#include "kernels/attention/policy/dropout.cuh"
+#include "kernels/attention/policy/soft_cap.cuh"
+
+namespace jax_fused {
+
+template <Features kFeatures>
+class BuiltinLogits {
+  static constexpr bool kGeneral = kFeatures == Features::kAny;
+
+ public:
+  static constexpr bool kHasRule = false;
+  static constexpr bool kMayHide = kGeneral;  // whether a logit can be so low that it hides its key
+  static constexpr bool kHasPolynomial = kFeatures == Features::kCap;
+  static constexpr bool kLoadsOrDraws = kGeneral || kFeatures == Features::kDropout;
+  static constexpr bool kPrefetches = kGeneral;
+  static constexpr bool kMayBePlain = kGeneral || kFeatures == Features::kNone;
+
+  struct Head {
+    SoftCapPolynomial polynomial;
+    float scale_over_cap;
+    float unit;   // what makes base-2 logits of the scores, once they are capped
+    float slope;  // in base 2, and 0 without ALiBi
+  };
+
+  template <typename Job>
+  JF_DEVICE explicit BuiltinLogits(const Job& job) : inputs_(job.params.inputs) {}
+
+  JF_DEVICE bool has_dropout() const {
+    return kFeatures == Features::kDropout || (kGeneral && inputs_.has_dropout());
+  }
+
+  // Whether the logits are just the scaled scores, with no dropout.
+  JF_DEVICE bool is_plain() const {
+    return kMayBePlain && (!kGeneral || inputs_.features() == Features::kNone);
+  }
+
+  template <Pass kPass>
+  JF_DEVICE Head describe(const Sequence& sequence, int head, float scale) const {
+    Head terms;
+    terms.unit = (has_cap() ? inputs_.soft_cap : scale) * kLog2E;
+    terms.scale_over_cap = has_cap() ? scale * reciprocal(inputs_.soft_cap) : 0;
+    if (kHasPolynomial && kPass == Pass::kForward)
+      terms.polynomial = {terms.scale_over_cap, terms.unit};
+    const bool has_slopes = kGeneral && inputs_.slopes.data != nullptr;
+    terms.slope = has_slopes ? entry_of<float>(inputs_.slopes, sequence.batch, head) * kLog2E : 0;
+    return terms;
+  }
+
+  // What the softmax multiplies by after `apply`. Leaving the scale to it saves an instruction an
+  // entry. It takes the maximum first, so the factor must be positive: 0 would make NaN of -inf.
+  JF_DEVICE float factor(const Head& head) const {
+    return has_terms() ? 1 : fmaxf(fabsf(head.unit), 1e-30f);
+  }
+
+  // Whether `factor` lacks something of the scale: its sign, or its being NaN.
+  JF_DEVICE bool needs_sign(const Head& head) const { return !has_terms() && !(head.unit >= 0); }
+
+  template <typename Fragment>
+  JF_DEVICE void apply_sign(Fragment& scores, const Head& head) const {
+    const float sign = head.unit < 0 ? -1 : head.unit;
+    scores.for_each([sign](float& score, int, int) { score *= sign; });
+  }
+
+  JF_DEVICE void prefetch(const Head&, const Sequence& sequence, int head, Span queries,
+                          Span keys) const {
+    if (kGeneral) prefetch_bias(inputs_, sequence.batch, head, queries, keys);
+  }
+
+  // For a consumer that waits for its scores.
+  template <typename Fragment>
+  JF_DEVICE void touch(const TileOrigin<false>& at) const {
+    if (has_bias()) touch_bias<Fragment>(inputs_.bias, at);
+  }
+
+  template <typename Fragment, typename FreeRegisters>
+  JF_DEVICE void apply(Fragment& scores, const Head& head, const TileOrigin<false>& at,
+                       FreeRegisters free_registers) const {
+    if (has_cap()) apply_tanh(scores, head);
+    if (has_terms()) add_terms(scores, head, at, free_registers);
+  }
+
+  // With P = exp2(z - lse), dS = P * (dP - delta) * dz/dscore. See Policy::make_gradients.
+  template <typename Fragment, typename Describe, typename Hide, typename Products,
+            typename RoundWeights>
+  JF_DEVICE void gradients(Fragment& p, Fragment& ds, const Head& head, const DrawSource& draws,
+                           Describe tile, Hide hide, Products products,
+                           RoundWeights round_weights) const {
+    static_assert(kFeatures != Features::kDropout);
+    if constexpr (kGeneral) {
+      general_gradients(p, ds, head, draws, tile, hide, products, round_weights);
+    } else if constexpr (kFeatures == Features::kCap) {
+      // The cap is taken while dP is still on its way.
+      products.wait_for_scores();
+      apply_tanh(p, head);
+      hide(-kInfinity<float>);
+      p.pin();
+      products.wait_for_both();
+      by_query<Fragment, Fragment::kPerRow>(tile().delta, [&](int r, int c, float delta) {
+        // Saturating makes the derivative 0 where the key is hidden, and not -inf.
+        ds.at(r, c) = __saturatef(tanh_derivative(p.at(r, c))) * (ds.at(r, c) - delta);
+      });
+      const float unit = inputs_.soft_cap * kLog2E;
+      by_query<Fragment, Fragment::kPerRow>(tile().lse, [&](int r, int c, float lse) {
+        p.at(r, c) = fast_exp2(fmaf(p.at(r, c), unit, -lse));
+        ds.at(r, c) *= p.at(r, c);
+      });
+      round_weights();
+    } else {
+      // The weights are made while dP is still on its way.
+      const float unit = head.unit;
+      products.wait_for_scores();
+      plain_weights(p, unit, tile().lse);
+      hide(0);
+      p.pin();
+      products.wait_for_both();
+      plain_gradients(p, ds, tile().delta);
+      round_weights();
+    }
+  }
+
+  // The two halves of `gradients` where `is_plain`.
+  template <typename Fragment>
+  static JF_DEVICE void plain_weights(Fragment& p, float unit, const float* lses) {
+    by_query<Fragment, Fragment::kPerRow>(lses, [&](int r, int c, float lse) {
+      p.at(r, c) = fast_exp2(fmaf(p.at(r, c), unit, -lse));
+    });
+  }
+
+  template <typename Fragment>
+  static JF_DEVICE void plain_gradients(const Fragment& p, Fragment& ds, const float* deltas) {
+    by_query<Fragment, Fragment::kPerRow>(deltas, [&](int r, int c, float delta) {
+      ds.at(r, c) = p.at(r, c) * (ds.at(r, c) - delta);
+    });
+  }
+
+ private:
+  JF_DEVICE bool has_cap() const {
+    return kFeatures == Features::kCap || (kGeneral && inputs_.soft_cap != 0);
+  }
+  JF_DEVICE bool has_terms() const { return kGeneral && inputs_.has_terms(); }
+  JF_DEVICE bool has_bias() const { return kGeneral && inputs_.bias.rows.data != nullptr; }
+
+  static JF_DEVICE float tanh_derivative(float tanh) { return fmaf(-tanh, tanh, 1); }
+
+  template <typename Fragment>
+  static JF_DEVICE void apply_tanh(Fragment& scores, const Head& head) {
+    const float scale_over_cap = head.scale_over_cap;
+    scores.for_each([&](float& score, int, int) { score = fast_tanh(score * scale_over_cap); });
+  }
+
+  // Both passes must round these logits alike: beside a large bias, one unit in the last place is a
+  // large factor in a weight. So the product is kept out of any fused multiply-add.
+  template <typename Fragment, bool kTransposed, typename FreeRegisters>
+  JF_DEVICE void add_terms(Fragment& scores, const Head& head, const TileOrigin<kTransposed>& at,
+                           FreeRegisters free_registers) const {
+    const float unit = head.unit, slope = head.slope;
+    scores.for_each([&](float& score, int, int) { score = __fmul_rn(score, unit); });
+    if (slope != 0) add_alibi(scores, slope, at);
+    if (has_bias()) {
+      free_registers();
+      add_bias(scores, inputs_.bias, at);
+    }
+  }
+
+  template <typename Fragment, typename Describe, typename Hide, typename Products,
+            typename RoundWeights>
+  JF_DEVICE void general_gradients(Fragment& p, Fragment& ds, const Head& head,
+                                   const DrawSource& draws, Describe tile, Hide hide,
+                                   Products products, RoundWeights round_weights) const {
+    const AttentionBackwardParams& params = tile().params;
+    KeptEntries<4 * Fragment::kPerRow, true> kept;
+    if (has_dropout()) kept = draw_kept<Fragment>(inputs_.dropout, draws, tile().at);
+    products.wait_for_both();
+    if (has_dropout()) kept.zero_others(ds);
+    by_query<Fragment>(tile().delta, [&](int r, int c, float delta) {
+      ds.at(r, c) = inputs_.dropout.boost * ds.at(r, c) - delta;
+    });
+    if (has_cap()) {
+      apply_tanh(p, head);
+      // The cap's derivative goes straight into dS, as there are no registers to keep it in.
+      if (!params.wants_terms()) {
+        ds.for_each([&](float& d, int r, int c) { d *= tanh_derivative(p.at(r, c)); });
+      }
+    }
+    if (has_terms()) {
+      add_terms(p, head, tile().at, [] {});
+      by_query<Fragment, 8>(tile().top, [&](int r, int c, float top) { p.at(r, c) -= top; });
+    }
+    const float unit = has_terms() ? 1 : head.unit;
+    by_query<Fragment>(tile().lse, [&](int r, int c, float lse) {
+      p.at(r, c) = fast_exp2(fmaf(p.at(r, c), unit, -lse));
+    });
+    hide(0);
+    p.pin();
+    ds.for_each([&](float& d, int r, int c) { d *= p.at(r, c); });
+    if (has_dropout()) kept.zero_others(p);
+    round_weights();
+    if (!params.wants_terms() || !tile().adds_gradients) return;
+    if (params.d_slopes.data != nullptr) add_slope_gradient(ds, params.d_slopes, tile().at);
+    if (params.d_bias.rows.data != nullptr) add_bias_gradient(ds, params.d_bias, tile().at);
+  }
+
+  const AttentionInputs& inputs_;
+};
+
+}  // namespace jax_fused

@@ -1,0 +1,114 @@
+// A policy is all that a kernel knows of the options. It answers these questions:
+//
+//   What is the logit of a score?                        Logits::apply
+//   What is the gradient of the score?                   Logits::gradients
+//   Is a tile of scores hidden, whole or mixed?          Mask::classify
+//   Which entries of a tile that isn't whole are hidden? Mask::hide
+//
+// The forward, backward and decode kernels take one as a template argument. A policy is only a view
+// of the kernel's parameters, so making one costs nothing.
+#pragma once
+
+#include "kernels/attention/online_softmax.cuh"
+#include "kernels/attention/policy/array_mask.cuh"
+#include "kernels/attention/policy/builtin_logits.cuh"
+#include "kernels/attention/policy/dropout.cuh"
+
+namespace jax_fused {
+
+// A kernel's one parameter: its job, and what its policy reads beyond the job's inputs.
+template <typename Job, typename Operands>
+struct WithOperands : Job {
+  Operands operands;
+};
+
+struct NoOperands {};
+
+template <typename LogitsPart, typename MaskPart, typename OperandsType>
+struct Policy {
+  using Logits = LogitsPart;
+  using Mask = MaskPart;
+  using Operands = OperandsType;
+
+  static constexpr bool kReadsPositions = Logits::kHasRule || Mask::kHasRule;
+
+  // What stays the same for one head of one sequence. It is worked out once, by the producer.
+  struct Head {
+    typename Logits::Head logits;
+    DrawSource draws;
+    typename Mask::Head mask;
+  };
+
+  const AttentionInputs& inputs;
+  Logits logits;
+  Mask mask;
+
+  template <typename Job>
+  JF_DEVICE explicit Policy(const Job& job) : inputs(job.params.inputs), logits(job), mask(job) {}
+
+  template <Pass kPass>
+  JF_DEVICE Head describe(const Sequence& sequence, int head, float scale) const {
+    return {logits.template describe<kPass>(sequence, head, scale),
+            logits.has_dropout() ? DrawSource::of(inputs.dropout, sequence, head) : DrawSource{},
+            mask.describe(sequence, head)};
+  }
+
+  // For a whole warp of a producer: fetches what the consumers will read for a tile into a cache.
+  JF_DEVICE void prefetch(const Head& terms, const Sequence& sequence, int head, Span queries,
+                          Span keys, int tile_class) const {
+    logits.prefetch(terms.logits, sequence, head, queries, keys);
+    mask.prefetch(terms.mask, sequence, queries, keys, tile_class);
+  }
+
+  // The keys for which the rows from `first` on need no `is_edge` in `make_logits`.
+  JF_DEVICE Span inner_keys(const Head& head, const Sequence& sequence, int first, int rows) const {
+    return logits.needs_sign(head.logits) ? Span{} : sequence.band.seen_by_all(first, rows);
+  }
+
+  // Turns scores into base-2 logits over `logits.factor`, with -inf where a key is hidden.
+  // `free_registers` is called before any loads that need many.
+  template <typename Fragment, typename FreeRegisters>
+  JF_DEVICE void make_logits(Fragment& scores, const Head& head, const TileOrigin<false>& at,
+                             int tile_class, bool is_edge, FreeRegisters free_registers) const {
+    logits.apply(scores, head.logits, at, free_registers);
+    if (is_edge && logits.needs_sign(head.logits)) logits.apply_sign(scores, head.logits);
+    mask.hide(scores, -kInfinity<float>, head.mask, at, tile_class, is_edge);
+  }
+
+  // Turns logits into weights that aren't normalised yet.
+  template <bool kFirst, typename Fragment>
+  JF_DEVICE OnlineSoftmax::Correction absorb(OnlineSoftmax& softmax, Fragment& scores,
+                                             float factor) const {
+    return absorb<kFirst>(softmax, scores, OnlineSoftmax::tops_of(scores),
+                          [factor](float score, float base) { return fmaf(score, factor, -base); });
+  }
+
+  // The same for any rising function logit_less(score, base), given each row's greatest score.
+  template <bool kFirst, typename Fragment, typename LogitLess>
+  JF_DEVICE OnlineSoftmax::Correction absorb(OnlineSoftmax& softmax, Fragment& scores, float2 tops,
+                                             const LogitLess& logit_less) const {
+    return softmax.absorb<kFirst, Logits::kMayHide>(scores, tops, logit_less,
+                                                    OnlineSoftmax::kSlack);
+  }
+
+  // Turns transposed fragments of the scores and of dP into the weights for dV, and dS. Neither
+  // leaves with its constant factor, which is dropout's boost and the scale.
+  //
+  // tile() gives a GradientTile. It is a function so that each field is read from shared memory
+  // where it is used, and takes no register before.
+  // The fragments may still be on their way: `products` has wait_for_scores() and wait_for_both().
+  // `round_weights` is called as soon as `p` is final, which frees its registers.
+  template <typename Fragment, typename Describe, typename Products, typename RoundWeights>
+  JF_DEVICE void make_gradients(Fragment& p, Fragment& ds, const Head& head, Describe tile,
+                                Products products, RoundWeights round_weights) const {
+    const auto hide = [&](float fill) {
+      mask.hide(p, fill, head.mask, tile().at, tile().tile_class, tile().is_edge);
+    };
+    logits.gradients(p, ds, head.logits, head.draws, tile, hide, products, round_weights);
+  }
+};
+
+template <Features kFeatures>
+using BuiltinPolicy = Policy<BuiltinLogits<kFeatures>, ArrayMask, NoOperands>;
+
+}  // namespace jax_fused

@@ -1,0 +1,54 @@
+// The soft cap: z = cap * tanh(scale * score / cap).
+#pragma once
+
+#include "kernels/common/logits.cuh"
+
+namespace jax_fused {
+
+// One instruction, good to 2^-11 of its value.
+JF_DEVICE float fast_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// The cap as a polynomial, for logits under half of it, as nearly all are. That spares the
+// special-function unit, which the exponentials keep busy. It is good to 2^-15 of its value.
+class alignas(16) SoftCapPolynomial {
+ public:
+  SoftCapPolynomial() = default;
+
+  // `unit` is the cap in base 2.
+  JF_DEVICE SoftCapPolynomial(float scale_over_cap, float unit) {
+    // The two bounds keep the powers within float32.
+    reach_ = scale_over_cap > 1024 ? 0 : fminf(0.5f * reciprocal(scale_over_cap), 16384);
+    const float square = scale_over_cap * scale_over_cap, slope = scale_over_cap * unit;
+    terms_ = {slope, -0.33206915f * slope * square, 0.11644056f * slope * square * square};
+  }
+
+  // For a whole warp: whether the polynomial is good for all of a fragment. `tops` are the
+  // greatest scores of a thread's rows.
+  template <typename Fragment>
+  JF_DEVICE bool covers(const Fragment& scores, float2 tops) const {
+    // Taken as unsigned, the greatest bits are those of the most negative score.
+    uint32_t lowest[2] = {};
+#pragma unroll
+    for (int i = 0; i < 2 * Fragment::kPerRow; i += 2) {
+      lowest[i / 2 % 2] = __vimax3_u32(lowest[i / 2 % 2], __float_as_uint(scores.values[i]),
+                                       __float_as_uint(scores.values[i + 1]));
+    }
+    const float depth = -__uint_as_float(max(lowest[0], lowest[1]));
+    return __all_sync(~0u, fmaxf(fmaxf(tops.x, tops.y), depth) < reach_);
+  }
+
+  // A base-2 logit, less `base`.
+  JF_DEVICE float operator()(float score, float base) const {
+    const float square = score * score;
+    return fmaf(score, fmaf(fmaf(terms_.z, square, terms_.y), square, terms_.x), -base);
+  }
+
+ private:
+  float3 terms_;
+  float reach_;
+};
+
+}  // namespace jax_fused

@@ -1,0 +1,42 @@
+// The tiles and stages of the portable kernels. `Sizes` is a HeadSizes.
+#pragma once
+
+#include "kernels/attention/head_sizes.h"
+
+namespace jax_fused::portable {
+
+template <typename Sizes, int kEntryBytes>
+struct ForwardTraits : Sizes {
+  static constexpr int kWarps = 4;
+  // Two parts of 16 rows a warp halve the reads of shared memory, if their output fits in
+  // registers.
+  static constexpr int kParts = Sizes::kLargerSize <= 128 ? 2 : 1;
+  static constexpr int kWarpQueries = kParts * kWarpRows;
+  static constexpr int kQueries = kWarps * kWarpQueries;
+  static constexpr int kKeys = lesser(64, 16384 / (Sizes::kLargerSize * kEntryBytes));
+};
+
+// A warp holds the values of 16 keys, and their dK and dV in some or all columns. Warps that share
+// keys each form the same scores.
+template <typename Sizes, int kEntryBytes>
+struct BackwardTraits : Sizes {
+  static constexpr int kRowBytes = Sizes::kLargerSize * kEntryBytes;
+  static constexpr int kKeys = lesser(128, 32768 / kRowBytes);
+  static constexpr int kQueries = greater(16, 8192 / kRowBytes);
+  static constexpr int kKeyWarps = kKeys / kWarpRows;
+  static constexpr int kWarps = Sizes::kLargerSize <= 128 ? kKeyWarps : 8;
+  static constexpr int kColumnParts = kWarps / kKeyWarps;
+  // A second buffer of dS spares a barrier, where it fits.
+  static constexpr int kExchanges = kRowBytes < 1024 ? 2 : 1;
+  // A step is described one ahead, and is needed until its dQ is added.
+  static constexpr int kDescriptions = 4;
+
+  // Each warp makes 16 rows of a query tile's dQ, in some of the columns.
+  static constexpr int kDqRowParts = kQueries / kWarpRows;
+  static constexpr int kDqGroupWarps = 1;
+  static constexpr int kDqColumns = Sizes::kHeadSize * kDqRowParts / kWarps;
+  static JF_HOST_DEVICE int dq_row(int warp) { return warp % kDqRowParts * kWarpRows; }
+  static JF_HOST_DEVICE int dq_column(int warp) { return warp / kDqRowParts * kDqColumns; }
+};
+
+}  // namespace jax_fused::portable
