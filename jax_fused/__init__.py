@@ -1,11 +1,13 @@
 """Fast attention for JAX, and the CUDA kernels that surround it."""
 
 from jax_fused import reference
-from jax_fused._attention import dot_product_attention, packed_attention
-from jax_fused._attention.append import append_pages
-from jax_fused._attention.paged import paged_attention
-from jax_fused._attention.ring import ring_attention
-from jax_fused._attention.ring.zigzag import from_zigzag, to_zigzag
+from jax_fused._attention.api.append import append_pages
+from jax_fused._attention.api.dense import dot_product_attention
+from jax_fused._attention.api.packed import packed_attention
+from jax_fused._attention.api.paged import paged_attention
+from jax_fused._attention.api.ring import ring_attention
+from jax_fused._attention.api.ring.zigzag import from_zigzag, to_zigzag
+from jax_fused._attention.explain import explain
 from jax_fused._core.extension import export_checks
 from jax_fused._core.logits import alibi_slopes
 from jax_fused._ops.dkv_chunks import reduce_dkv_chunks
@@ -20,6 +22,7 @@ __all__ = [
     "alibi_slopes",
     "append_pages",
     "dot_product_attention",
+    "explain",
     "export_checks",
     "from_zigzag",
     "masked_softmax",

@@ -25,11 +25,11 @@ from jax_fused._core import extension, target
 _ROUNDINGS = {"float32": 64, "float16": 4, "bfloat16": 4}
 # TF32 has the precision of float16, but rounds the inputs too.
 _TF32_TOLERANCE = 8 * 2.0**-10
-_HOPPER_KERNELS = {"jax_fused_attention", "jax_fused_attention_backward"}
+_HOPPER_KERNELS = {"jax_fused_hopper_forward", "jax_fused_hopper_backward"}
 _PORTABLE_KERNELS = {
-    "jax_fused_portable_attention",
-    "jax_fused_portable_attention_backward",
-    "jax_fused_decode",
+    "jax_fused_portable_forward",
+    "jax_fused_portable_backward",
+    "jax_fused_decode_forward",
     "jax_fused_merge_attention",
 }
 
@@ -233,9 +233,9 @@ def _is_cuda(device: jax.Device) -> bool:
 def explain_absence(device: jax.Device) -> list[str]:
     """Everything that keeps the kernels from running on `device`, each with its remedy."""
     reasons = []
-    if extension := _hidden_extension():
+    if hidden := _hidden_extension():
         reasons.append(
-            f"The source folder hides the installed package in {extension.parent}. Run from "
+            f"The source folder hides the installed package in {hidden.parent}. Run from "
             "another folder, or install with `pip install -e .`."
         )
     elif reason := extension.why_unusable(device if _is_cuda(device) else None):

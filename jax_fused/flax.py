@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from flax import linen
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_fused._attention import paths, problem
+from jax_fused._attention import dispatch
+from jax_fused._attention.api import arguments
 from jax_fused._core import checks, logits
 
 __all__ = ["dot_product_attention", "make_attention_fn"]
@@ -19,7 +20,7 @@ Rope = Callable[[jax.Array, jax.Array | None], jax.Array]
 
 _FROM_THE_MODULE = {"query", "key", "value", "mask"}
 _FROM_THE_MODULE |= {"dropout_rate", "dropout_rng", "broadcast_dropout"}
-_BINDABLE = {*inspect.signature(problem.check_options).parameters, "implementation"}
+_BINDABLE = {*inspect.signature(arguments.check_options).parameters, "implementation"}
 _BINDABLE -= {"keys", *_FROM_THE_MODULE}
 
 
@@ -75,7 +76,7 @@ class _AttentionFn:
         if input_positions is not None and self.rope is None:
             raise ValueError("input_positions is only for a rope: use make_attention_fn(rope=...)")
 
-        x = problem.check_inputs(*promote_dtype((query, key, value), dtype=dtype))
+        x = arguments.check_inputs(*promote_dtype((query, key, value), dtype=dtype))
         options = {"bias": bias, "precision": precision} | self.options
         # NNX always passes is_causal, which must not undo a bound one.
         options["is_causal"] = options.get("is_causal") or is_causal
@@ -85,7 +86,7 @@ class _AttentionFn:
             options["query_offset"] = offset
         if self.rope is not None:
             x |= _rotated(self.rope, x, offset, input_positions)
-        checked = problem.check(
+        checked = arguments.check(
             **x,
             mask=mask,
             dropout_rate=0.0 if deterministic else dropout_rate,
@@ -93,7 +94,7 @@ class _AttentionFn:
             broadcast_dropout=broadcast_dropout,
             **options,
         )
-        out = paths.attend(*checked, implementation, with_weights=module is not None)
+        out = dispatch.attend(*checked, implementation, with_weights=module is not None)
         if module is not None:
             dtype = jnp.float32 if force_fp32_for_softmax else out["output"].dtype
             _sow(module, out["weights"].astype(dtype))

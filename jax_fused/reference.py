@@ -8,10 +8,10 @@ from typing import Any
 import jax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_fused import _attention
-from jax_fused._attention import paged
-from jax_fused._attention.append import append_pages
+from jax_fused._attention.api import dense, packed, paged
+from jax_fused._attention.api.append import append_pages
 from jax_fused._core.logits import WindowSize, alibi_slopes
+from jax_fused._ops import dkv_chunks as chunk_sums
 from jax_fused._ops import merge, pad, softmax, split_k
 
 __all__ = [
@@ -73,7 +73,7 @@ def reduce_split_k(
 
 def reduce_dkv_chunks(dqkv: ArrayLike, dkv_chunks: ArrayLike, cu_seqlens: ArrayLike) -> jax.Array:
     """See `jax_fused.reduce_dkv_chunks`."""
-    op, x = dkv_chunks.prepare(dqkv, dkv_chunks, cu_seqlens)
+    op, x = chunk_sums.prepare(dqkv, dkv_chunks, cu_seqlens)
     return op.plain(x)["dqkv"]
 
 
@@ -103,12 +103,12 @@ def _in_plain_jax(options: dict[str, Any]) -> dict[str, Any]:
 
 def dot_product_attention(*arguments: Any, **options: Any) -> Any:
     """`jax_fused.dot_product_attention` with `implementation="xla"`, whichever is asked for."""
-    return _attention.dot_product_attention(*arguments, **_in_plain_jax(options))
+    return dense.dot_product_attention(*arguments, **_in_plain_jax(options))
 
 
 def packed_attention(*arguments: Any, **options: Any) -> Any:
     """`jax_fused.packed_attention` with `implementation="xla"`, whichever is asked for."""
-    return _attention.packed_attention(*arguments, **_in_plain_jax(options))
+    return packed.packed_attention(*arguments, **_in_plain_jax(options))
 
 
 def paged_attention(*arguments: Any, **options: Any) -> Any:

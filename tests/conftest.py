@@ -14,7 +14,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 import jax
 import pytest
 
-from jax_fused._attention import decode_plan, plan
+from jax_fused._attention.backends import blockwise, chunks, composed, decode
 from jax_fused._core import extension
 from jax_fused._core.warn import warn_once
 
@@ -27,7 +27,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "extension: needs the compiled extension, but no GPU")
     config.addinivalue_line("markers", "absent_gpus: needs JAX's CUDA plugin, but no GPU")
     config.addinivalue_line("filterwarnings", "ignore:jax_fused. .* is split between devices")
-    config.addinivalue_line("filterwarnings", "ignore:jax_fused. attention takes the composed path")
+    config.addinivalue_line("filterwarnings", "ignore:jax_fused. attention takes the .* path")
     # The slow properties are neighbours, and xdist would hand them all to one worker.
     if getattr(config.option, "maxschedchunk", 1) is None:
         config.option.maxschedchunk = 1
@@ -74,7 +74,7 @@ def force_chunks(monkeypatch):
     """Fixes how the fused backward pass splits its work, which would depend on the GPU."""
 
     def force(heads, queries):
-        monkeypatch.setattr(plan, "choose_chunks", lambda *_: plan.Chunks(heads, queries))
+        monkeypatch.setattr(chunks, "choose", lambda *_: chunks.Chunks(heads, queries))
 
     return force
 
@@ -82,7 +82,27 @@ def force_chunks(monkeypatch):
 @pytest.fixture
 def large_tiles(monkeypatch):
     """Keeps the decode kernel from taking problems that are small only to be quick."""
-    monkeypatch.setattr(decode_plan, "choose_splits", lambda *_: None)
+    monkeypatch.setattr(decode.Decode, "refusal", lambda *_: "a test wants large tiles")
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    """Sends all that isn't fused to the blockwise back end, in blocks of about 40 x 40."""
+    for name in (
+        "_WEIGHTS_ON_A_CPU",
+        "_WEIGHTS_ON_AN_ACCELERATOR",
+        "_WEIGHTS_IN_PLACE_OF_A_KERNEL",
+    ):
+        monkeypatch.setattr(composed, name, 0)
+    for name, value in (
+        ("_SCORES_ON_A_CPU", 1),
+        ("_SCORES_ON_AN_ACCELERATOR", 1),
+        ("_LEAST_SIDE", 40),
+    ):
+        monkeypatch.setattr(blockwise, name, value)
+    jax.clear_caches()  # The composed back end may be chosen while tracing, which JAX caches.
+    yield
+    jax.clear_caches()
 
 
 @pytest.fixture

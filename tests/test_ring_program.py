@@ -14,8 +14,8 @@ from support.lowering import handlers, largest_array, launches, lowered_text
 from support.problem import with_gradients
 from support.ring import LAYOUTS, cpu_mesh, full_problem, on_each_device, plain_problem
 
-from jax_fused._attention.ring import blocks
-from jax_fused._attention.ring.schedule import Ring
+from jax_fused._attention.api.ring import blocks
+from jax_fused._attention.api.ring.schedule import Ring
 from jax_fused._core.logits import Window
 
 each_layout = pytest.mark.parametrize("layout", LAYOUTS)

@@ -1,4 +1,9 @@
-"""Chooses the path that computes an attention problem."""
+"""Sends a checked problem on its way while it is traced.
+
+Most problems become the primitives, and get their back end when the platform is known. One that the
+composed back end takes even on the best GPU is traced as it is, so that JAX differentiates it with
+the weights at hand and needn't make them again.
+"""
 
 import functools
 import math
@@ -6,14 +11,31 @@ from typing import Any
 
 import jax
 
-from jax_fused._attention import composed, fused
-from jax_fused._attention.problem import ARGUMENTS, AXES, WHOLE, Options, check_implementation
-from jax_fused._core import sharding
-from jax_fused._core.primitive import Arrays
+from jax_fused._attention import backends, tile_map
+from jax_fused._attention.backends import composed, fused, plain
+from jax_fused._attention.marker import marked
+from jax_fused._attention.primitives import Attention, named_for_checkpoint
+from jax_fused._attention.problem import WHOLE, Options, Problem, forward_problem, operand
+from jax_fused._core import extension, sharding
+from jax_fused._core.sharding import Arrays
+from jax_fused._core.target import Target
+from jax_fused._ops.pad import resize_rows
+
+_COMPOSED = composed.Composed.name
 
 
-def attend(options: Options, x: Arrays, implementation: Any, *, with_weights: bool) -> Arrays:
-    """`output` and `lse`, and `weights` if asked for."""
+def check_implementation(implementation: Any) -> None:
+    if implementation not in (None, "cuda", "xla"):
+        hint = ": 'cuda' is this package's fused kernel" if implementation == "cudnn" else ""
+        raise ValueError(
+            f"implementation must be None, 'cuda' or 'xla', got {implementation!r}{hint}"
+        )
+
+
+def attend(
+    options: Options, x: Arrays, implementation: Any, *, with_weights: bool = False
+) -> Arrays:
+    """The forward results by name, with `weights` if asked for."""
     check_implementation(implementation)
     out: Arrays = _attend(options, x, implementation, with_weights)
     return out
@@ -21,22 +43,47 @@ def attend(options: Options, x: Arrays, implementation: Any, *, with_weights: bo
 
 @functools.partial(jax.jit, static_argnums=(0, 2, 3), inline=True)
 def _attend(options: Options, x: Arrays, implementation: str | None, with_weights: bool) -> Arrays:
-    reason = fused.why_unsuited(options, x)
-    if implementation is None:
-        reason = reason or fused.why_slower(options, x)
-    if with_weights:
-        reason = "sow_weights needs the weights in memory"
-    if implementation == "xla":
-        out = composed.plain(options, _aligned(x))
-    elif reason is None:
-        return fused.attend(options, x, required=implementation == "cuda")
-    elif implementation == "cuda":
-        raise fused.refusal(reason)
+    problem = forward_problem(options, x)
+    choice = _choice_on_any_platform(problem, implementation, with_weights)
+    if choice and implementation == "cuda":
+        choice.require_fused()
+    if choice and choice.name == _COMPOSED:
+        x = _aligned(plain.gathered_pages(options, _aligned(x)) if "block_tables" in x else x)
+        attend = composed.in_plain_jax if implementation == "xla" else composed.with_softmax_kernel
+        out = attend(options, x)
+        out["output"] = marked(out["output"], problem, choice, warns=implementation != "xla")
+        out = named_for_checkpoint(out)
     else:
-        out = composed.with_softmax_kernel(options, _aligned(x), reason)
-    if not with_weights:
-        del out["weights"]
-    return fused.named_for_checkpoint(out)
+        # Only the kernels need padded heads and a mask's map.
+        operands = x if choice else tile_map.with_map(with_padded_heads(x))
+        out = Attention(options, implementation == "cuda")(operands)
+        out["output"] = resize_rows(out["output"], x["value"].shape[-1])
+    unwanted = {"split_lse"} if with_weights else {"split_lse", "weights"}
+    return {name: array for name, array in out.items() if name not in unwanted}
+
+
+def _choice_on_any_platform(
+    problem: Problem, implementation: str | None, with_weights: bool
+) -> backends.Choice | None:
+    """None if a fused kernel may yet take the problem."""
+    if implementation == "xla":
+        return backends.only(_COMPOSED, "implementation is 'xla'")
+    if with_weights:
+        return backends.only(_COMPOSED, "sow_weights needs the weights in memory")
+    best = Target(why_no_kernels=extension.why_unusable(None))
+    is_unsuited = fused.why_unsuited(problem)
+    if not is_unsuited and (best.why_no_kernels or any(a.size == 0 for a in problem.x.values())):
+        return None
+    choice = backends.choose(problem, best, prefer_fused=implementation == "cuda")
+    return choice if is_unsuited or choice.name == _COMPOSED else None
+
+
+def with_padded_heads(x: Arrays) -> Arrays:
+    """The kernels need heads that start every 16 bytes. The scale was taken from the true size."""
+    return x | {
+        name: resize_rows(x[name], -(-x[name].shape[-1] // 8) * 8)
+        for name in ("query", "key", "value")
+    }
 
 
 def _aligned(x: Arrays) -> Arrays:
@@ -49,7 +96,7 @@ def _aligned(x: Arrays) -> Arrays:
         copies = math.lcm(key_heads, shards) // key_heads
         x = x | {name: _repeat_heads(x[name], copies) for name in ("key", "value")}
     axes = {
-        name: sharding.label_axes(a.shape, AXES[name], WHOLE, ARGUMENTS.get(name))
+        name: sharding.label_axes(a.shape, operand(name).axes, WHOLE, operand(name).argument)
         for name, a in x.items()
     }
     return sharding.align(x, axes)

@@ -21,7 +21,7 @@ from jax_fused._core.primitive import Arrays
 _ROUNDS = 7
 _MULTIPLIERS = np.uint32(0xD2511F53), np.uint32(0xCD9E8D57)
 _KEY_STEPS = np.uint32(0x9E3779B9), np.uint32(0xBB67AE85)
-_TILE = 16
+TILE = 16  # Draws don't cross the edges of these tiles.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,20 +111,31 @@ def _dense_kept(x: Arrays, dropout: Dropout, queries: int, keys: int) -> jax.Arr
     """Gives tile, half, pair and parity an axis each, so that 16 weights share their draw."""
     rank = x["seed"].ndim + 8
 
-    def place(size: int, first: int) -> _Place:
-        sizes = (-(-size // _TILE), 2, 4, 2)
-        tile, half, pair, parity = (logits.indices(n, first + i, rank) for i, n in enumerate(sizes))
-        return _Place(4 * tile + pair, half, parity)
+    sizes = {"query": queries, "key": keys}
+    # A block that starts within a tile draws the tiles around it, and cuts itself out of them.
+    starts = {side: x[f"first_{side}"].ravel()[0] for side in sizes if f"first_{side}" in x}
 
-    drawn = _kept(x, dropout, place(queries, -8), place(keys, -4))
-    shape = (*drawn.shape[:-8], math.prod(drawn.shape[-8:-4]), math.prod(drawn.shape[-4:]))
-    return drawn.reshape(shape)[..., :queries, :keys]
+    def place(side: str, first_axis: int) -> _Place:
+        counts = (-(-sizes[side] // TILE) + (side in starts), 2, 4, 2)
+        tile, half, pair, parity = (
+            logits.indices(n, first_axis + i, rank) for i, n in enumerate(counts)
+        )
+        return _Place(4 * (starts.get(side, 0) // TILE + tile) + pair, half, parity)
+
+    drawn = _kept(x, dropout, place("query", -8), place("key", -4))
+    kept = drawn.reshape(
+        *drawn.shape[:-8], math.prod(drawn.shape[-8:-4]), math.prod(drawn.shape[-4:])
+    )
+    for axis, (side, size) in enumerate(sizes.items(), kept.ndim - 2):
+        if side in starts:
+            kept = jax.lax.dynamic_slice_in_dim(kept, starts[side] % TILE, size, axis)
+    return kept[..., :queries, :keys]
 
 
 def _packed_kept(x: Arrays, dropout: Dropout) -> jax.Array:
     """Each sequence gets the pattern that it would have as an example of a batch."""
     query, key = (
-        _Place(index // _TILE * 4 + index % 8 // 2, index // 8 % 2, index % 2)
+        _Place(index // TILE * 4 + index % 8 // 2, index // 8 % 2, index % 2)
         for index in (x["query_places"][..., None, :, None], x["key_places"][..., None, None, :])
     )
     return _kept(x, dropout, query, key, x["query_segments"][..., None, :, None])

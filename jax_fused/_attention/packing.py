@@ -35,6 +35,22 @@ def _sequence_of_each(starts: jax.Array, rows: int) -> jax.Array:
     return (starts[..., None, 1:-1] <= row).sum(-1, jnp.int32)
 
 
+def _offsets(x: Arrays) -> jax.Array:
+    """The position of each sequence's first query. By default its last stands at its last key."""
+    if "sequence_offsets" in x:
+        return x["sequence_offsets"]
+    return jnp.diff(x["key_starts"]) - jnp.diff(x["query_starts"])
+
+
+def from_query(x: Arrays, first: jax.Array) -> Arrays:
+    """The operands of a device whose queries start at row `first` of the packed ones."""
+    starts = x["query_starts"] - first
+    return x | {
+        "query_starts": jnp.clip(starts, 0, x["query"].shape[-3]),
+        "sequence_offsets": _offsets(x) + jnp.maximum(-starts[..., :-1], 0),
+    }
+
+
 def as_segments(x: Arrays) -> Arrays:
     """The same problem as one long sequence, with `positions` among all of its keys.
 
@@ -51,8 +67,12 @@ def as_segments(x: Arrays) -> Arrays:
         more[f"{side}_places"] = logits.indices(rows, -1, starts.ndim) - jnp.take_along_axis(
             starts, sequence, -1
         )
-    # A sequence's last query stands at its last key.
-    shifts = (x["key_starts"] - x["query_starts"])[..., 1:]
+    shifts = (x["key_starts"] - x["query_starts"])[..., :-1] + _offsets(x)
     shift = jnp.take_along_axis(shifts, more["query_segments"], -1)
     positions = shift + logits.indices(shift.shape[-1], -1, shift.ndim)
-    return x | more | {"positions": positions[..., None, :, None]}
+    packed = ("query_starts", "key_starts", "sequence_offsets")
+    return (
+        {name: a for name, a in x.items() if name not in packed}
+        | more
+        | {"positions": positions[..., None, :, None]}
+    )

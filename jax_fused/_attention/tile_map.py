@@ -8,11 +8,11 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
+from jax_fused._attention.problem import operand
 from jax_fused._core import custom_call, logits
 from jax_fused._core.primitive import Arrays, Kernel, Shapes
 
 TILE = 128
-AXES = {"mask": "nts", "mask_classes": "nts", "mask_bits": "ntsw"}
 
 _EMPTY, _FULL, _MIXED = range(3)
 _WORDS = 4 * TILE  # of a tile, in each of its two orientations
@@ -33,7 +33,7 @@ class TileMap(Kernel, name="tile_map"):
     whole = "tsw"
 
     def axes(self, name: str) -> str:
-        return AXES[name]
+        return operand(name).axes
 
     def argument(self, name: str) -> str | None:
         return "mask" if name == "mask" else None
@@ -94,4 +94,5 @@ def with_mask(x: Arrays) -> Arrays:
         size if count == count_tiles(size) else 1
         for size, count in ((x["query"].shape[-3], down), (x["key"].shape[-3], across))
     )
-    return x | {"mask": mask[..., :queries, :keys]}
+    others = {name: array for name, array in x.items() if not name.startswith("mask_")}
+    return others | {"mask": mask[..., :queries, :keys]}

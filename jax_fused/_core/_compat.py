@@ -18,6 +18,7 @@ from jax.sharding import AbstractMesh
 
 HloSharding = _xla_client.HloSharding
 OpSharding = _xla_client.OpSharding
+jaxprs_in_params = _core.jaxprs_in_params
 backends_have_started = _xla_bridge.backends_are_initialized
 
 
@@ -35,6 +36,11 @@ def define_dead_result_rule(
     """`rule` takes which results are used, and the equation."""
     # JAX 0.12 passes the live inputs between the two.
     partial_eval.dce_rules[primitive] = lambda used, *context: rule(used, context[-1])
+
+
+def without_dead_code(closed: Any) -> Any:
+    """The jaxpr that `jax.jit` would lower, given one from `jax.make_jaxpr`."""
+    return partial_eval.dce_jaxpr(closed.jaxpr, [True] * len(closed.out_avals), instantiate=True)[0]
 
 
 def register_partitioner(target: str, partition: Callable[..., Any]) -> None:
@@ -55,7 +61,7 @@ def call_to_partition(
     ctx: mlir.LoweringRuleContext, values: Sequence[Any], target: str, key: str, rule: Any
 ) -> Sequence[Any]:
     """Emits a custom call for `register_partitioner`. `rule` is an `SdyShardingRule`."""
-    types = [
+    types: list[Any] = [
         mlir.ir.RankedTensorType.get(aval.shape, mlir.dtype_to_ir_type(aval.dtype))
         for aval in ctx.avals_out
     ]

@@ -1,6 +1,6 @@
 """Calls the handlers in `ffi/handlers`, by the conventions that they share."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -9,17 +9,17 @@ import numpy as np
 
 from jax_fused._core.sharding import Arrays
 
-# A handler's signature is fixed, so an empty buffer stands for an array that isn't there.
+# Where a handler's signature is fixed, an empty buffer stands for an array that isn't there.
 _ABSENT = jax.ShapeDtypeStruct((0,), np.uint8)
 
 
 def call(
     name: str,
     operands: Sequence[jax.Array | None],
-    results: dict[str, jax.ShapeDtypeStruct | None],
+    results: Mapping[str, jax.ShapeDtypeStruct | None],
     *,
     in_place: bool = False,
-    **attributes: int | np.float32,
+    **attributes: int | np.float32 | str,
 ) -> Arrays:
     """`in_place` gives the first result the first operand's buffer. Integers go as int64."""
     shapes: list[Any] = [_ABSENT if like is None else like for like in results.values()]

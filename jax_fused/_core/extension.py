@@ -33,6 +33,13 @@ def _import_extension() -> ModuleType | ImportError:
 _extension = _import_extension()
 
 
+def module() -> ModuleType:
+    """The extension. Only for code that runs where `why_unusable` has found no fault."""
+    if isinstance(_extension, ImportError):
+        raise _extension
+    return _extension
+
+
 def build_info() -> BuildInfo | None:
     """What the extension was built for, or None if there is none."""
     if isinstance(_extension, ImportError):
@@ -113,7 +120,10 @@ def why_not_hopper(devices: Sequence[jax.Device]) -> str | None:
     for device in devices:
         if compute_capability(device) != (9, 0):
             return f"the Hopper kernel needs sm_90, not {device.device_kind}"
-    if isinstance(_extension, ImportError) or "jax_fused_attention" not in _extension.handlers():
+    if (
+        isinstance(_extension, ImportError)
+        or "jax_fused_hopper_forward" not in _extension.handlers()
+    ):
         return "the Hopper kernel was not built, as JAX_FUSED_ARCHITECTURES left out 90"
     return None
 

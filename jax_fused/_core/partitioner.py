@@ -75,7 +75,7 @@ def _write(parts: Sequence[_Parts | None], devices: int) -> Any:
 
 def _in_order(parts: Sequence[_Parts], devices: int) -> np.ndarray:
     """The devices, sorted by their parts."""
-    return np.lexsort([np.arange(devices), *(own.of_device for own in reversed(parts))])
+    return np.lexsort([tuple(range(devices)), *(own.of_device for own in reversed(parts))])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -161,6 +161,14 @@ def _partition(
     ]
     given = [_read(layout, len(x.shape)) for layout, x in zip(present, arrays, strict=True)]
     split = sharding.choose_split(arrays, given, call.granules)
+    main = call.operands[0]
+    for lost in [] if main.argument else [p for p in given[0] if p and p not in split.values()]:
+        # The compiler, not the user, split this array where it must be whole. Splitting its last
+        # free axis instead moves the shards, where a gather would multiply their size.
+        arrays_then_main = [*arrays, Axes(main.shape[::-1], main.labels[::-1])]
+        split = sharding.choose_split(
+            arrays_then_main, [*given, [lost] * len(main.shape)], call.granules
+        )
     for operand, parts in zip(call.operands, given, strict=False):
         sharding.warn_of_gathers(operand, parts, split)
 

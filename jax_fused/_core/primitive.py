@@ -51,9 +51,12 @@ class Kernel(abc.ABC):
     def plain(self, x: Arrays) -> Arrays:
         """The results in plain JAX: the lowering without CUDA, and the second derivatives."""
 
-    @abc.abstractmethod
     def cuda(self, x: Arrays, out: dict[str, jax.ShapeDtypeStruct]) -> Arrays:
-        """The results, shaped as `out`, from handlers. Sees one device's shard, never empty."""
+        """The results, shaped as `out`, from handlers. Sees one device's shard, never empty.
+
+        A kernel defines either this or its own `lower`.
+        """
+        raise NotImplementedError
 
     def without(self, unused: set[str]) -> "Kernel":
         """This kernel, less any of the `unused` results that it can spare itself."""

@@ -28,9 +28,6 @@ class Target:
     def is_gpu(self) -> bool:
         return self.platform == "cuda"
 
-    def takes_hopper(self, entry_bytes: int) -> bool:
-        return self.why_not_hopper is None and entry_bytes == 2
-
 
 def portable_is_forced() -> bool:
     choice = os.environ.get(SWITCH) or "fastest"
@@ -55,6 +52,13 @@ def of_platforms(platforms: Sequence[str]) -> Target:
     return Target(names, why_no_kernels=f"it needs an NVIDIA GPU, not {names}")
 
 
+def of_default_devices() -> Target:
+    default = jax.config.jax_default_device  # type: ignore[attr-defined]
+    device = default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0]
+    is_cuda = device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
+    return of_gpus([device]) if is_cuda else of_platforms([device.platform])
+
+
 def of_lowering(ctx: mlir.LoweringRuleContext, cuda: bool) -> Target:
     if cuda:
         return of_gpus(_cuda_devices(ctx.module_context))
@@ -67,8 +71,8 @@ def _cuda_devices(context: mlir.ModuleContext) -> list[jax.Device]:
     mesh = getattr(where, "mesh", None)
     if isinstance(mesh, jax.sharding.Mesh):
         devices = list(mesh.devices.flat)
-    elif getattr(where, "device_assignment", None):
-        devices = list(where.device_assignment)  # type: ignore[union-attr]
+    elif assignment := getattr(where, "device_assignment", None):
+        devices = list(assignment)
     else:
         devices = list(context.backend.devices()) if context.backend is not None else []
         if card := getattr(mesh, "abstract_device", None):

@@ -10,7 +10,6 @@ from jax.typing import ArrayLike
 from jax_fused._core import broadcast, checks, custom_call, logits
 from jax_fused._core.logits import BIASES, MASKS, Window, WindowSize
 from jax_fused._core.primitive import Arrays, Kernel, Op, Shapes, present
-from jax_fused._core.warn import warn_once
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,7 +20,7 @@ class Softmax(Op, name="softmax"):
     traced_scale: bool  # only then are the scores kept, for its gradient
     in_place: bool = False
     with_lse: bool = False
-    warning: str | None = None  # given once, if this is lowered to the kernel
+    is_within_attention: bool = False  # The user then knows of no scores.
 
     whole = "s"
 
@@ -29,7 +28,11 @@ class Softmax(Op, name="softmax"):
         return "nts"
 
     def argument(self, name: str) -> str | None:
-        return {"scores": "scores", **dict.fromkeys(BIASES, "bias"), "mask": "mask"}.get(name)
+        return {
+            "scores": None if self.is_within_attention else "scores",
+            **dict.fromkeys(BIASES, "bias"),
+            "mask": "mask",
+        }.get(name)
 
     def results(self, x: Arrays) -> Shapes:
         return _rows_and_totals(x["scores"], "weights", "lse" if self.with_lse else None)
@@ -39,8 +42,6 @@ class Softmax(Op, name="softmax"):
         return {"weights": weights.astype(x["scores"].dtype), "lse": lse}
 
     def cuda(self, x: Arrays, out: dict[str, jax.ShapeDtypeStruct]) -> Arrays:
-        if self.warning:
-            warn_once(self.warning)
         x = broadcast.batch_indexable(x, out["weights"].shape[:-3])
         return custom_call.call(
             "softmax",

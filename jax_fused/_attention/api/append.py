@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jax_fused._attention import page_table
+from jax_fused._attention.api import page_table
 from jax_fused._core import checks, logits
 
 

@@ -1,6 +1,5 @@
-"""Checks the arguments of `dot_product_attention`, and puts them in one form for every path."""
+"""Checks the arguments of `dot_product_attention`, and turns them into a problem's operands."""
 
-import dataclasses
 from typing import Any
 
 import jax
@@ -8,55 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_fused._attention import dropout
+from jax_fused._attention.problem import Options
 from jax_fused._core import checks, logits, sharding
 from jax_fused._core.primitive import Arrays
 
-# The trailing axes of each operand, after the batch axes. Key heads share the label of the query
-# heads, as they are sharded with them.
-AXES = {
-    "query": "tnh",
-    "key": "snh",
-    "value": "snv",
-    "scale": "",
-    "offset": "",
-    "query_lengths": "",
-    "key_lengths": "",
-    "bias": "nts",
-    "mask": "nts",
-    "slopes": "nts",
-    "sinks": "nts",
-    "query_segments": "t",
-    "key_segments": "s",
-    "query_starts": "b",
-    "key_starts": "b",
-    "seed": "2",
-    "examples": "",
-    "head_ids": "nts",
-}
-# What the user calls the operands that can come with an axis split that has to be whole.
-ARGUMENTS = {
-    **{name: name for name in ("query", "key", "value", "bias", "mask", "block_tables")},
-    **dict.fromkeys(["query_segments", "key_segments"], "segment_ids"),
-    "query_starts": "cu_seqlens",
-    "key_starts": "cu_seqlens_kv",
-}
-WHOLE = "shvb2"  # the axes that no path can shard
-
-
-@dataclasses.dataclass(frozen=True)
-class Options:
-    """What is known while tracing."""
-
-    window: logits.Window
-    traced_scale: bool
-    soft_cap: float | None = None
-    dropout: "dropout.Dropout | None" = None
-    precision: Any = None
-    reproducible: bool = False
-
 
 def check(query: Any, key: Any, value: Any, *terms: Any, **keywords: Any) -> tuple[Options, Arrays]:
-    """The operands are those of `AXES`. The other arguments go to `check_options`."""
+    """The operands are those of `problem.OPERANDS`. The other arguments go to `check_options`."""
     x = check_inputs(query, key, value)
     options, others = check_options(x["query"], x["key"].shape[-3], *terms, **keywords)
     return options, x | others
@@ -145,14 +102,6 @@ def check_groups(name: str, query: jax.Array, key: jax.Array) -> None:
     if heads != key_heads and (key_heads == 0 or heads % key_heads):
         raise ValueError(
             f"the heads of {name} must divide query's {heads}, got {key_heads} in {key.shape}"
-        )
-
-
-def check_implementation(implementation: Any) -> None:
-    if implementation not in (None, "cuda", "xla"):
-        hint = ": 'cuda' is this package's fused kernel" if implementation == "cudnn" else ""
-        raise ValueError(
-            f"implementation must be None, 'cuda' or 'xla', got {implementation!r}{hint}"
         )
 
 

@@ -1,119 +1,129 @@
 """Attention as two XLA products around a softmax, with the weights in memory."""
 
-import functools
-import math
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 
-from jax_fused._attention import dropout, packing
-from jax_fused._attention.problem import Options
-from jax_fused._core import checks, logits
-from jax_fused._core.primitive import Arrays, present
+from jax_fused._attention.backends import plain
+from jax_fused._attention.backends.base import QUERY_TILE, Backend, time_in_tiles
+from jax_fused._attention.backends.fused import why_unsuited
+from jax_fused._attention.problem import Options, Problem
+from jax_fused._core.sharding import Arrays
+from jax_fused._core.target import Target
 from jax_fused._ops.softmax import Softmax
 
+# The most weights that it keeps.
+_WEIGHTS_ON_A_CPU = 2**24
+_WEIGHTS_ON_AN_ACCELERATOR = 2**26
+_WEIGHTS_IN_PLACE_OF_A_KERNEL = 2**28  # where it is chosen for its speed
 
-def plain(options: Options, x: Arrays) -> Arrays:
-    return _attend(options, x, Softmax(options.window, options.traced_scale, with_lse=True).plain)
+# Bytes of keys and values a microsecond, for a tile of queries. XLA's products are slow when thin.
+_PACE = 9_000
+_PACE_WITH_FEW_QUERIES = 2_000
+
+Attend = Callable[[Options, Arrays], Arrays]
 
 
-def with_softmax_kernel(options: Options, x: Arrays, reason: str) -> Arrays:
-    """`reason` says why the fused kernel isn't used, in a warning given on a GPU."""
-    warning = f"attention takes the composed path, which keeps T x S weights in memory: {reason}."
-    softmax = Softmax(options.window, options.traced_scale, with_lse=True, warning=warning)
-    return _attend(options, x, softmax)
+class Composed(Backend):
+    name = "composed"
+
+    def refusal(self, problem: Problem, target: Target) -> str | None:
+        if problem.why_symbolic:
+            return None
+        most = _WEIGHTS_ON_A_CPU if target.platform == "cpu" else _WEIGHTS_ON_AN_ACCELERATOR
+        if not (target.why_no_kernels or why_unsuited(problem)):
+            most = _WEIGHTS_IN_PLACE_OF_A_KERNEL
+        if problem.sizes.scores > most:
+            return f"it would keep {problem.sizes.scores:,} weights in memory"
+        return None
+
+    def cost(self, problem: Problem, target: Target) -> float:
+        sizes = problem.sizes
+        # It skips nothing, and its passes over the weights cost as much as heads of 256 would.
+        tile_bytes = sizes.keys * 2 * 256 * 4
+        return time_in_tiles(
+            problem,
+            target,
+            tile_bytes,
+            _PACE if sizes.queries >= QUERY_TILE else _PACE_WITH_FEW_QUERIES,
+        )
+
+    def solve(self, problem: Problem, target: Target) -> Arrays:
+        return solve(problem, in_plain_jax if target.why_no_kernels else with_softmax_kernel)
+
+
+def in_plain_jax(options: Options, x: Arrays) -> Arrays:
+    return _attend(options, x, _softmax(options).plain)
+
+
+def with_softmax_kernel(options: Options, x: Arrays) -> Arrays:
+    return _attend(options, x, _softmax(options))
+
+
+def _softmax(options: Options) -> Softmax:
+    return Softmax(options.window, options.traced_scale, with_lse=True, is_within_attention=True)
 
 
 def _attend(options: Options, x: Arrays, softmax: Callable[[Arrays], Arrays]) -> Arrays:
-    """`output` `[*B, T, N, Hv]`, `lse` `[*B, T, N]` and, before dropout, `weights`."""
-    x = packing.as_segments(x)
-    query = zero_beyond(x["query"], x.get("query_lengths"))
-    key, value = (zero_beyond(x[name], x.get("key_lengths")) for name in ("key", "value"))
-    queries, heads = query.shape[-3:-1]
-    keys, key_heads = key.shape[-3:-1]
-    group = (key_heads, heads // max(key_heads, 1))
-
-    def product(equation: str, *arrays: jax.Array) -> jax.Array:
-        compute = checks.compute_dtype(query.dtype)
-        einsum = functools.partial(
-            jnp.einsum, equation, precision=options.precision, preferred_element_type=compute
-        )
-        if query.dtype == compute:
-            return einsum(*arrays)
-        # XLA's CPU back end lacks half-precision products with float32 sums for some layouts.
-        return jax.lax.platform_dependent(
-            *arrays,
-            cpu=lambda *halves: einsum(*(a.astype(compute) for a in halves)),
-            default=einsum,
-        )
-
-    scores = _merge(product("...tkgh,...skh->...kgts", _split(query, -2, group), key), -4)
-    scale = x["scale"][..., None, None, None]
-    if options.soft_cap is not None:
-        scores = jnp.tanh(scores * (scale / options.soft_cap))
-        scale = jnp.full((1,) * scores.ndim, options.soft_cap, scores.dtype)
-    positions = None
-    if "slopes" in x or not options.window.is_open:
-        positions = x.get("positions", logits.query_positions(x["offset"], queries))
-    out = softmax(
-        present(
-            scores=scores,
-            scale=scale,
-            bias=x.get("bias"),
-            mask=x.get("mask"),
-            second_mask=_same_sequence(x, queries, keys),
-            slopes=x.get("slopes"),
-            positions=positions,
-        )
-    )
+    """The forward results and, before dropout, `weights`. JAX can differentiate this as it is."""
+    x = plain.unpacked(options, x)
+    out = softmax(plain.softmax_operands(options, x))
     weights, lse = out["weights"], out["lse"]
     if "sinks" in x:
-        pair = jnp.where(logits.indices(2, -1, lse.ndim) == 0, lse, x["sinks"])
-        shares, lse = logits.normalise(pair)
-        weights *= shares[..., :1]
-    dropped = weights
-    if options.dropout is not None:
-        dropped = dropout.apply(weights, x, options.dropout)
-    grouped = _split(dropped.astype(value.dtype), -3, group)
-    output = _merge(product("...kgts,...skh->...tkgh", grouped, value), -3).astype(value.dtype)
+        share, lse = plain.with_sinks(lse, x["sinks"])
+        weights *= share
+    output = plain.weighted_values(options, x, weights).astype(x["value"].dtype)
+    lse = plain.by_query(x, lse)
     return {
-        "output": zero_beyond(output, x.get("query_lengths")),
-        "lse": _fill_beyond(lse.swapaxes(-2, -3), x.get("query_lengths"), -math.inf)[..., 0],
+        "output": plain.zero_beyond(output, x.get("query_lengths")),
+        "lse": lse,
+        "split_lse": jnp.stack([lse, jnp.zeros_like(lse)], -1),
         "weights": weights,
     }
 
 
-def _split(x: jax.Array, axis: int, sizes: tuple[int, int]) -> jax.Array:
-    return x.reshape(*x.shape[:axis], *sizes, *x.shape[axis + 1 :])
+def solve(problem: Problem, attend: Attend = in_plain_jax) -> Arrays:
+    if problem.is_backward:
+        return _backward(problem, attend)
+    query = problem.x["query"]
+    return attend(
+        problem.options,
+        problem.x | {"query": jnp.broadcast_to(query, problem.batch + query.shape[-3:])},
+    )
 
 
-def _merge(x: jax.Array, axis: int) -> jax.Array:
-    return jax.lax.collapse(x, x.ndim + axis, x.ndim + axis + 2)
+def _backward(problem: Problem, attend: Attend) -> Arrays:
+    options, x, wanted = (
+        problem.options,
+        plain.unpacked(problem.options, problem.x),
+        problem.results,
+    )
+    factor = None
+    if options.traced_scale:
+        x, factor = plain.with_scale_apart(x)
+
+    def outputs(moved: Arrays) -> Arrays:
+        out = attend(options, x | moved)
+        if options.is_partial:
+            out = _share_of_the_whole(out, x)
+        return {name: out[name] for name in ("output", "lse") if f"d_{name}" in x}
+
+    # Under `vmap` every example has gradients of its own, also for a shared operand.
+    moving = {name[2:]: jnp.broadcast_to(x[name[2:]], like.shape) for name, like in wanted.items()}
+    if "bias" in moving:
+        moving["bias"] = moving["bias"].astype(wanted["d_bias"].dtype)
+    out, pull = jax.vjp(outputs, moving)
+    (grads,) = pull(
+        {name: jnp.broadcast_to(x[f"d_{name}"], y.shape).astype(y.dtype) for name, y in out.items()}
+    )
+    if factor is not None:
+        grads["query"] /= factor
+    return {name: grads[name[2:]].astype(like.dtype) for name, like in wanted.items()}
 
 
-def _below(lengths: jax.Array, size: int, axis: int) -> jax.Array:
-    return logits.indices(size, axis, lengths.ndim + 3) < lengths[..., None, None, None]
-
-
-def _fill_beyond(rows: jax.Array, lengths: jax.Array | None, fill: float) -> jax.Array:
-    return rows if lengths is None else jnp.where(_below(lengths, rows.shape[-3], -3), rows, fill)
-
-
-def zero_beyond(rows: jax.Array, lengths: jax.Array | None) -> jax.Array:
-    """A zero weight would not keep a NaN out of a product."""
-    return _fill_beyond(rows, lengths, 0)
-
-
-def _same_sequence(x: Arrays, queries: int, keys: int) -> jax.Array | None:
-    """Lengths and segments as one mask, shared by the heads."""
-    rules = []
-    if "query_lengths" in x:
-        rules.append(_below(x["query_lengths"], queries, -2))
-    if "key_lengths" in x:
-        rules.append(_below(x["key_lengths"], keys, -1))
-    if "query_segments" in x:
-        rules.append(
-            x["query_segments"][..., None, :, None] == x["key_segments"][..., None, None, :]
-        )
-    return logits.all_of(rules)
+def _share_of_the_whole(part: Arrays, whole: Arrays) -> Arrays:
+    """An array whose derivative is what these keys add to that of the output over all keys."""
+    lse = jnp.where(whole["lse"] == -jnp.inf, 0, whole["lse"])
+    difference = part["output"].astype(lse.dtype) - whole["output"].astype(lse.dtype)
+    return {"output": jnp.exp(part["lse"] - lse)[..., None] * difference}

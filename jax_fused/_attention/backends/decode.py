@@ -1,52 +1,71 @@
-"""Decides whether the decode kernel takes a forward pass, and how many ways it splits the keys."""
+"""The kernel of ffi/kernels/attention/decode, for a few queries over many keys."""
 
-from jax_fused._attention.plan import Sizes, ceil_div
-from jax_fused._core.logits import Window
+from jax_fused._attention.backends.base import BLOCK_OVERHEAD, ceil_div, keys_in_reach
+from jax_fused._attention.backends.fused import FusedBackend
+from jax_fused._attention.problem import Problem
+from jax_fused._core import extension
+from jax_fused._core.sharding import Arrays
 from jax_fused._core.target import Target
 
-MAX_QUERIES = 128
-_TILE_ROWS = 16
-
-# Rough figures of an H100, in bytes and microseconds. Only their ratios matter.
+# Rough figures of an H100, in bytes and microseconds.
 _MEMORY_RATE = 24_000  # each multiprocessor's share
 _MULTIPROCESSOR_RATE = 25_500  # the most that one reads, as when it has the L2 cache's help
-_HOPPER_RATE = 38_000  # at which a tile of 128 queries passes its keys and values
-_PORTABLE_RATE = 18_000
-_BLOCK_OVERHEAD = 1.0
 _MERGE_OVERHEAD = 2.5
 
 
-def choose_splits(sizes: Sizes, window: Window, target: Target, is_ragged: bool) -> int | None:
-    """None where a kernel with large tiles is faster. `is_ragged` is for unknown lengths."""
-    if sizes.queries > MAX_QUERIES or sizes.sequences:
-        return None
-    reach = sizes.keys
-    if window.left is not None and window.right is not None:
-        reach = min(reach, window.left + window.right + sizes.queries)
-    head_bytes = reach * 2 * sizes.padded_head_size * sizes.entry_bytes
-    row_tiles = ceil_div(sizes.queries * sizes.heads // sizes.key_heads, _TILE_ROWS)
-    units = sizes.batch * sizes.key_heads * row_tiles
+class Decode(FusedBackend):
+    name = "decode"
 
-    def time(splits: int) -> float:
-        blocks, block_bytes = units * splits, head_bytes / splits
-        in_memory = blocks * block_bytes / (row_tiles * target.multiprocessors * _MEMORY_RATE)
+    def refusal(self, problem: Problem, target: Target) -> str | None:
+        if reason := super().refusal(problem, target):
+            return reason
+        if problem.is_backward:
+            return "the decode kernel has no backward pass"
+        if problem.sizes.queries > (most := extension.module().map_tile):
+            return f"the decode kernel takes up to {most} queries"
+        if problem.sizes.sequences or problem.options.dropout:
+            return "the decode kernel takes neither packed sequences nor dropout"
+        return None
+
+    def cost(self, problem: Problem, target: Target) -> float:
+        # With one tile of rows it reads each key once, which no other back end can beat.
+        if self._row_tiles(problem) == 1:
+            return 0
+        return self._time(problem, target, self.splits(problem, target))
+
+    def solve(self, problem: Problem, target: Target) -> Arrays:
+        return self.forward(problem, target, self.splits(problem, target))
+
+    def splits(self, problem: Problem, target: Target) -> int:
+        """Between how many blocks the keys of one tile of rows are best divided."""
+        most = min(
+            ceil_div(keys_in_reach(problem), 64),
+            ceil_div(16 * target.multiprocessors, self._units(problem)),
+        )
+        return min(range(1, most + 1), key=lambda splits: self._time(problem, target, splits))
+
+    def _row_tiles(self, problem: Problem) -> int:
+        sizes = problem.sizes
+        return ceil_div(sizes.queries * sizes.heads // sizes.key_heads, self.tile(problem).queries)
+
+    def _units(self, problem: Problem) -> int:
+        return problem.sizes.batch * problem.sizes.key_heads * self._row_tiles(problem)
+
+    def _time(self, problem: Problem, target: Target, splits: int) -> float:
+        # How much of the cache is live is then known only on the device.
+        is_ragged = any(
+            name in problem.x for name in ("key_lengths", "mask", "mask_classes", "key_segments")
+        )
+        blocks, block_bytes = self._units(problem) * splits, self.bytes_in_reach(problem) / splits
+        in_memory = (
+            blocks
+            * block_bytes
+            / (self._row_tiles(problem) * target.multiprocessors * _MEMORY_RATE)
+        )
         rounds = ceil_div(blocks, target.multiprocessors)
         if is_ragged or rounds > 1:
-            rounds += rounds % 2  # blocks run in pairs, and one alone can't hide its look-ups
+            rounds += rounds % 2  # Blocks run in pairs, and one alone can't hide its look-ups.
         total = max(in_memory, rounds * block_bytes / _MULTIPROCESSOR_RATE)
-        if is_ragged and sizes.batch > 1:
-            total += block_bytes / _MULTIPROCESSOR_RATE / 24  # a long sequence may end by itself
-        return total + rounds * _BLOCK_OVERHEAD + _MERGE_OVERHEAD * (splits > 1)
-
-    most = min(ceil_div(reach, 64), ceil_div(16 * target.multiprocessors, units))
-    splits = min(range(1, most + 1), key=time)
-    pace = _HOPPER_RATE if target.takes_hopper(sizes.entry_bytes) else _PORTABLE_RATE
-    rounds = ceil_div(sizes.batch * sizes.heads, target.multiprocessors)
-    in_large_tiles = rounds * (head_bytes / pace + _BLOCK_OVERHEAD)
-    return splits if row_tiles == 1 or time(splits) < in_large_tiles else None
-
-
-def workspace_words(sizes: Sizes, splits: int) -> int:
-    """For each split of each row: a float32 output, and a log-sum-exp in two terms."""
-    rows = sizes.batch * sizes.queries * sizes.heads
-    return 1 if splits == 1 else splits * rows * (sizes.head_size + 2)
+        if is_ragged and problem.sizes.batch > 1:
+            total += block_bytes / _MULTIPROCESSOR_RATE / 24  # A long sequence may end by itself.
+        return total + rounds * BLOCK_OVERHEAD + _MERGE_OVERHEAD * (splits > 1)

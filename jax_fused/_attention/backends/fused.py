@@ -1,116 +1,216 @@
-"""Turns the fused kernels' operands into calls of ffi/handlers/attention.cc."""
+"""What the CUDA back ends share: what they all refuse, and how their handlers are called."""
 
-import dataclasses
+import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_fused._attention import decode_plan, plan, tile_map
-from jax_fused._attention.problem import Options
-from jax_fused._attention.tile_map import TILE
-from jax_fused._core import broadcast, custom_call
-from jax_fused._core.primitive import Arrays
+from jax_fused._attention import tile_map
+from jax_fused._attention.backends import chunks, plain
+from jax_fused._attention.backends.base import Backend, ceil_div, keys_in_reach
+from jax_fused._attention.problem import Options, Problem, Sizes, Types
+from jax_fused._core import broadcast, custom_call, extension
+from jax_fused._core.sharding import Arrays
 from jax_fused._core.target import Target
 from jax_fused._ops.pad import ResizeRows
 
-Types = dict[str, jax.ShapeDtypeStruct]
-
-_SIDE = ("lengths", "starts", "segments", "ranges")
-_FORWARD_INPUTS = (
-    *("query", "key", "value", "scale", "offset"),
-    *(f"{side}_{name}" for side in ("query", "key") for name in _SIDE),
-    *("mask_classes", "mask_bits", "bias", "slopes", "sinks", "seed", "examples", "head_ids"),
-    "block_tables",
+_PRESETS = jax.lax.DotAlgorithmPreset
+# The precisions at which XLA, too, multiplies float32 as TF32 on a GPU.
+_AS_TF32 = (
+    *(None, jax.lax.Precision.DEFAULT, jax.lax.Precision.HIGH),
+    *(_PRESETS.DEFAULT, _PRESETS.TF32_TF32_F32),
 )
-_BACKWARD_INPUTS = (*_FORWARD_INPUTS, "output", "lse", "split_lse", "d_output", "d_lse")
+
+# The gradients that are added up by atomics, and so in no fixed order.
 _TERMS = ("d_bias", "d_slopes")
 
 
-def sizes_of(x: Arrays, batch: tuple[int, ...]) -> plan.Sizes:
-    queries, heads, size = x["query"].shape[-3:]
-    keys, key_heads, value_size = x["value"].shape[-3:]
-    sequences = x["query_starts"].shape[-1] - 1 if "query_starts" in x else 0
-    larger, entry_bytes = max(size, value_size), x["query"].dtype.itemsize
-    return plan.Sizes(
-        math.prod(batch), queries, keys, heads, key_heads, larger, sequences, entry_bytes
+class Tile(NamedTuple):
+    """A kernel's step, with the head sizes that it is built for."""
+
+    queries: int
+    keys: int
+    head_size: int
+    value_size: int
+
+
+@functools.cache
+def _tile(handler: str, entry_bytes: int, head_size: int, value_size: int) -> Tile:
+    return Tile(**extension.module().tile(handler, entry_bytes, head_size, value_size))
+
+
+def why_unsuited(problem: Problem) -> str | None:
+    """Why no kernel takes this problem, on any device and however it is sharded."""
+    options, dtype = problem.options, problem.x["query"].dtype
+    if dtype == jnp.float64:
+        return "the fused kernel takes float16, bfloat16 and float32, not float64"
+    if dtype == jnp.float32 and not _allows_tf32(options.precision):
+        return f"the fused kernel's float32 products are TF32, and precision is {options.precision}"
+    if extension.why_unusable(None):
+        return None  # There is no kernel to ask about its limits.
+    size = jax.core.max_dim(problem.sizes.head_size, problem.sizes.value_size)
+    if not problem.why_symbolic and size > (most := extension.module().max_head_size):
+        return f"the fused kernel takes head sizes up to {most}, not {size}"
+    return problem.why_symbolic
+
+
+def _allows_tf32(precision: Any) -> bool:
+    if isinstance(precision, tuple) and not isinstance(precision, jax.lax.DotAlgorithm):
+        return all(map(_allows_tf32, precision))
+    if isinstance(precision, str):
+        precision = _PRESETS.__members__.get(precision) or jax.lax.Precision(precision)
+    return precision in _AS_TF32
+
+
+def _why_too_large(problem: Problem) -> str | None:
+    sizes, limits = problem.sizes, extension.module()
+    queries = max(sizes.queries, sizes.sequences * limits.map_tile)
+    # The batch shares a pool of pages, so that counts only once.
+    is_paged = "block_tables" in problem.x
+    key_rows = (
+        math.prod(problem.x["value"].shape[:-1])
+        if is_paged
+        else sizes.batch * sizes.keys * sizes.key_heads
     )
-
-
-def _family(sizes: plan.Sizes, target: Target) -> str:
-    return "attention" if target.takes_hopper(sizes.entry_bytes) else "portable_attention"
-
-
-def forward(options: Options, x: Arrays, out: Types, target: Target, page_size: int = 0) -> Arrays:
-    batch = out["output"].shape[:-3]
-    sizes = sizes_of(x, batch)
-    if page_size:
-        sizes = sizes._replace(keys=x["block_tables"].shape[-1] * page_size)
-        target = dataclasses.replace(target, why_not_hopper="it can't follow a page table")
-    splits = None
-    if options.dropout is None:
-        is_ragged = any(name in x for name in ("key_lengths", "mask_classes", "key_segments"))
-        splits = decode_plan.choose_splits(sizes, options.window, target, is_ragged)
-    operands = _laid_out(x, batch)
-    results = {name: out.get(name) for name in ("output", "lse", "split_lse")}
-    return custom_call.call(
-        "decode" if splits else _family(sizes, target),
-        [operands.get(name) for name in _FORWARD_INPUTS],
-        results | {"workspace": _floats(decode_plan.workspace_words(sizes, splits or 1))},
-        **_attributes(options),
-        page_size=page_size,
-        splits=splits or 1,
-    )
-
-
-def backward(options: Options, x: Arrays, out: Types, target: Target) -> Arrays:
-    others = {name: like for name, like in out.items() if name not in _TERMS}
-    if options.soft_cap is None or others == out:
-        return _launch_backward(options, x, out, target)
-    # One launch can't give the gradients on both sides of the cap.
-    terms = _launch_backward(options, x, out, target)
-    return terms | _launch_backward(options, x, others, target)
-
-
-def _launch_backward(options: Options, x: Arrays, out: Types, target: Target) -> Arrays:
-    batch = out["d_query"].shape[:-3]
-    sizes = sizes_of(x, batch)
-    chunks = plan.choose_chunks(sizes, options.window, target)
-    results = {name: out.get(name) for name in ("d_query", "d_key", "d_value", *_TERMS)}
-    if "d_bias" in out:
-        results["d_bias"] = jax.eval_shape(
-            lambda like: broadcast.indexable(_tiled(like), batch), out["d_bias"]
+    if (
+        max(queries, sizes.keys) > limits.max_length
+        or max(sizes.batch * sizes.heads * queries, key_rows) > limits.max_rows
+    ):
+        return (
+            f"the fused kernel takes lengths up to 2^{limits.max_length.bit_length() - 1}, and "
+            f"batch x heads x length up to 2^{limits.max_rows.bit_length() - 1}"
         )
-    results["delta"] = _floats(*batch, sizes.queries, sizes.heads) if "d_sinks" in out else None
-    results["chunks"] = None
-    if chunks.parts > 1:
-        # The chunk reduction wants dK and dV of one width.
-        row = (sizes.key_heads, sizes.head_size)
-        wide = jax.ShapeDtypeStruct((*batch, sizes.keys, *row), x["key"].dtype)
-        partial = _floats(*batch, sizes.keys, chunks.parts, 2, *row)
-        results |= {"d_key": wide, "d_value": wide, "chunks": partial}
-    operands = _laid_out(x, batch)
-    grads = custom_call.call(
-        f"{_family(sizes, target)}_backward",
-        [operands.get(name) for name in _BACKWARD_INPUTS],
-        results | {"workspace": _floats(plan.workspace_words(sizes))},
-        **_attributes(options),
-        reproducible=options.reproducible,
-        unscaled_d_query=options.traced_scale,
-        head_chunks=chunks.heads,
-        query_chunks=chunks.queries,
+    return None
+
+
+def _why_unordered(problem: Problem) -> str | None:
+    wanted = problem.results
+    is_summed = "d_slopes" in wanted or (
+        "d_bias" in wanted and wanted["d_bias"].size < problem.sizes.scores
     )
-    for name in ("d_key", "d_value"):
-        if grads[name].shape != out[name].shape:
-            narrow = ResizeRows(out[name].shape[-1])
-            grads[name] = narrow.cuda({"rows": grads[name]}, {"rows": out[name]})["rows"]
-    if "d_bias" in out:
-        grads["d_bias"] = _untiled(grads["d_bias"], out["d_bias"].shape)
-    if "d_sinks" in out:
-        grads["d_sinks"] = _d_sinks(x["sinks"], x["lse"], grads["delta"])
-    return grads
+    if problem.options.reproducible and is_summed:
+        return (
+            "the fused kernel sums the gradients of alibi_slopes and of a broadcast bias in no "
+            "fixed order, and reproducible=True asks for one"
+        )
+    return None
+
+
+class FusedBackend(Backend):
+    """Calls the handlers `jax_fused_<name>_forward` and `jax_fused_<name>_backward`."""
+
+    is_fused = True
+
+    def refusal(self, problem: Problem, target: Target) -> str | None:
+        return (
+            why_unsuited(problem)
+            or target.why_no_kernels
+            or _why_too_large(problem)
+            or _why_unordered(problem)
+        )
+
+    def handler(self, problem: Problem) -> str:
+        return f"{self.name}_{'backward' if problem.is_backward else 'forward'}"
+
+    def tile(self, problem: Problem) -> Tile:
+        sizes = problem.sizes
+        return _tile(self.handler(problem), sizes.entry_bytes, sizes.head_size, sizes.value_size)
+
+    def bytes_in_reach(self, problem: Problem) -> int:
+        """Of the keys and values that a tile of queries passes, padded as the kernel pads them."""
+        tile = self.tile(problem)
+        return (
+            keys_in_reach(problem) * (tile.head_size + tile.value_size) * problem.sizes.entry_bytes
+        )
+
+    def solve(self, problem: Problem, target: Target) -> Arrays:
+        if not problem.is_backward:
+            return self.forward(problem, target)
+        others = {name: like for name, like in problem.results.items() if name not in _TERMS}
+        grads = self.backward(problem, target)
+        if problem.options.soft_cap is None or others == problem.results:
+            return grads
+        # One launch can't give the gradients on both sides of the cap.
+        return grads | self.backward(Problem(problem.options, problem.x, others), target)
+
+    def forward(self, problem: Problem, target: Target, splits: int = 1) -> Arrays:
+        return self._call(problem, target, problem.results, splits=splits)
+
+    def backward(self, problem: Problem, target: Target) -> Arrays:
+        x, wanted, sizes, batch = problem.x, problem.results, problem.sizes, problem.batch
+        tile = self.tile(problem)
+        split = chunks.choose(
+            sizes, problem.options.window, tile.queries, tile.keys, target.multiprocessors
+        )
+        results = {name: like for name, like in wanted.items() if name != "d_sinks"}
+        if "d_bias" in wanted:
+            results["d_bias"] = jax.eval_shape(
+                lambda like: broadcast.indexable(_in_groups(like), batch), wanted["d_bias"]
+            )
+        if "d_sinks" in wanted:
+            results["delta"] = _floats(*batch, sizes.queries, sizes.heads)
+        if split.parts > 1:
+            # The chunk reduction wants dK and dV of one width.
+            row = (sizes.key_heads, max(sizes.head_size, sizes.value_size))
+            wide = jax.ShapeDtypeStruct((*batch, sizes.keys, *row), x["key"].dtype)
+            partial = _floats(*batch, sizes.keys, split.parts, 2, *row)
+            results |= {"d_key": wide, "d_value": wide, "chunks": partial}
+        grads = self._call(
+            problem,
+            target,
+            results,
+            reproducible=problem.options.reproducible,
+            unscaled_d_query=problem.options.traced_scale,
+            head_chunks=split.heads,
+            query_chunks=split.queries,
+        )
+        for name in ("d_key", "d_value"):
+            if grads[name].shape != wanted[name].shape:
+                narrow = ResizeRows(wanted[name].shape[-1])
+                grads[name] = narrow.cuda({"rows": grads[name]}, {"rows": wanted[name]})["rows"]
+        if "d_bias" in wanted:
+            grads["d_bias"] = _ungrouped(grads["d_bias"], wanted["d_bias"].shape)
+        if "d_sinks" in wanted:
+            grads["d_sinks"] = plain.sinks_gradient(x["sinks"], x["lse"], grads["delta"])
+        return grads
+
+    def _call(self, problem: Problem, target: Target, results: Types, **attributes: Any) -> Arrays:
+        handler = self.handler(problem)
+        if size := _workspace_bytes(handler, problem.sizes, attributes.get("splits", 1)):
+            results = results | {"workspace": _floats(ceil_div(size, 4))}
+        return _call_by_name(
+            handler, _laid_out(problem), results, _attributes(problem.options) | attributes
+        )
+
+
+def _call_by_name(
+    handler: str, operands: Arrays, results: Types, attributes: dict[str, Any]
+) -> Arrays:
+    """The names must be those of ffi/handlers/attention_names.h."""
+    known = extension.module()
+    for kind, names in (("operands", operands), ("results", results), ("attributes", attributes)):
+        if unknown := sorted(set(names) - set(getattr(known, f"attention_{kind}"))):
+            raise KeyError(f"the attention handlers have no {kind} named {unknown}")
+    lists: dict[str, Any] = {"operands": ",".join(operands), "results": ",".join(results)}
+    return custom_call.call(handler, list(operands.values()), results, **attributes, **lists)
+
+
+def _workspace_bytes(handler: str, sizes: Sizes, splits: int) -> int:
+    size: int = extension.module().workspace_bytes(
+        handler,
+        sizes.entry_bytes,
+        sizes.batch,
+        sizes.queries,
+        sizes.heads,
+        sizes.head_size,
+        sizes.value_size,
+        sizes.sequences,
+        splits,
+    )
+    return size
 
 
 def _floats(*shape: int) -> jax.ShapeDtypeStruct:
@@ -118,35 +218,40 @@ def _floats(*shape: int) -> jax.ShapeDtypeStruct:
 
 
 def _attributes(options: Options) -> dict[str, Any]:
-    return options.window.attributes() | {
-        "soft_cap": np.float32(options.soft_cap or 0),
-        "dropout_threshold": options.dropout.threshold if options.dropout else 256,
-    }
+    attributes = options.window.attributes()
+    if options.soft_cap is not None:
+        attributes["soft_cap"] = np.float32(options.soft_cap)
+    if options.dropout is not None:
+        attributes["dropout_threshold"] = options.dropout.threshold
+    if options.page_size:
+        attributes["page_size"] = options.page_size
+    return attributes
 
 
-def _laid_out(x: Arrays, batch: tuple[int, ...]) -> Arrays:
-    x = dict(x)
+def _laid_out(problem: Problem) -> Arrays:
+    """The operands as the kernels read them, with the query first."""
+    x = {"query": problem.x["query"]} | problem.x
     if "bias" in x:
-        x["bias"] = _tiled(x["bias"])
+        x["bias"] = _in_groups(x["bias"])
+    if "query_starts" in x:
+        del x["offset"]
+    if "sequence_offsets" in x:
+        x["offset"] = x.pop("sequence_offsets")
     for side in ("query", "key") if "query_segments" in x else ():
         padded = tile_map.in_whole_tiles(x[f"{side}_segments"], 1, "edge")
-        ids = padded.reshape(*padded.shape[:-1], -1, TILE)
+        ids = padded.reshape(*padded.shape[:-1], -1, tile_map.TILE)
         x |= {f"{side}_segments": ids, f"{side}_ranges": jnp.stack([ids.min(-1), ids.max(-1)], -1)}
-    return broadcast.batch_indexable(x, batch)
+    return broadcast.batch_indexable(x, problem.batch)
 
 
-def _tiled(bias: jax.Array) -> jax.Array:
-    """The kernels read a bias in groups of 16 keys."""
+def _in_groups(bias: jax.Array) -> jax.Array:
+    """The kernels read a bias's keys in groups, and repeat its last group."""
+    group = extension.module().bias_group
     if bias.shape[-1] == 1:
-        return jnp.broadcast_to(bias, (*bias.shape[:-1], 16))
-    extra = -bias.shape[-1] % 16
+        return jnp.broadcast_to(bias, (*bias.shape[:-1], group))
+    extra = -bias.shape[-1] % group
     return jnp.pad(bias, [(0, 0)] * (bias.ndim - 1) + [(0, extra)]) if extra else bias
 
 
-def _untiled(d_bias: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+def _ungrouped(d_bias: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     return broadcast.summed_to(d_bias if shape[-1] == 1 else d_bias[..., : shape[-1]], shape)
-
-
-def _d_sinks(sinks: jax.Array, lse: jax.Array, delta: jax.Array) -> jax.Array:
-    weights = jnp.exp(sinks[..., None, :, 0, 0] - lse)
-    return -jnp.where(lse == -jnp.inf, 0, weights * delta).sum(-2)[..., None, None]

@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jax_fused._attention import fused, problem
-from jax_fused._attention.ring import passes
-from jax_fused._attention.ring.blocks import BlockAttention
-from jax_fused._attention.ring.schedule import Ring
+from jax_fused._attention import dispatch, problem
+from jax_fused._attention.api import arguments
+from jax_fused._attention.api.ring import passes
+from jax_fused._attention.api.ring.schedule import Ring
+from jax_fused._attention.primitives import Attention, named_for_checkpoint
 from jax_fused._core import sharding
 from jax_fused._core.logits import MAX_OFFSET, Window, WindowSize
 from jax_fused._core.primitive import Arrays
@@ -51,7 +52,7 @@ def ring_attention(
     Returns:
       The output for this device's queries, `[*B, T, N, Hv]`.
     """
-    options, x = problem.check(
+    options, x = arguments.check(
         query,
         key,
         value,
@@ -113,11 +114,11 @@ def _attend(options: problem.Options, ring: Ring, x: Arrays) -> jax.Array:
     shape = (*x["query"].shape[:-1], x["value"].shape[-1])
     if 0 in shape or ring.keys == 0:
         return jnp.zeros_like(x["query"], shape=shape)
-    x = fused.with_padded_heads(x)
+    x = dispatch.with_padded_heads(x)
     # Aligned with the device's index, every operand varies along the ring, so that JAX sums the
     # gradients of those that the devices share.
     operands = {"query": x["query"]} | x
-    axes = BlockAttention(options, required=False).labelled(operands)
+    axes = Attention(options, required=False).labelled(operands)
     operands = sharding.align(
         operands | {"index": jax.lax.axis_index(ring.axis_name)},
         axes | {"index": sharding.Axes((), ())},
@@ -134,7 +135,7 @@ def _differentiable(options: problem.Options, ring: Ring, x: Arrays, index: jax.
 def _forward(
     options: problem.Options, ring: Ring, x: Arrays, index: jax.Array
 ) -> tuple[jax.Array, tuple[Arrays, jax.Array]]:
-    out = fused.named_for_checkpoint(passes.forward(options, ring, x, index))
+    out = named_for_checkpoint(passes.forward(options, ring, x, index))
     return out["output"], (x | out, index)
 
 

@@ -13,9 +13,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_fused._attention.api.ring.schedule import HOME, Block, Ring
+from jax_fused._attention.primitives import Attention, AttentionBackward
 from jax_fused._attention.problem import Options
-from jax_fused._attention.ring.blocks import BlockAttention, BlockBackward
-from jax_fused._attention.ring.schedule import HOME, Block, Ring
 from jax_fused._core import broadcast, checks, logits
 from jax_fused._core.primitive import Arrays
 
@@ -112,7 +112,7 @@ def forward(options: Options, ring: Ring, x: Arrays, index: jax.Array) -> Arrays
     device, compute = _Device(ring, x, index), checks.compute_dtype(x["query"].dtype)
 
     def attend(operands: Arrays) -> Arrays:
-        out = BlockAttention(options, required=False).bind(operands)
+        out = Attention(options, required=False).bind(operands)
         return {"output": out["output"].astype(compute), "lse": out["lse"]}
 
     def merge_in(total: Arrays, operands: Arrays) -> Arrays:
@@ -149,7 +149,9 @@ def backward(options: Options, ring: Ring, x: Arrays, index: jax.Array) -> Array
         x = x | {"split_lse": jnp.stack([top, jnp.zeros_like(top)], -1)}
     device, compute = _Device(ring, x, index), checks.compute_dtype(x["query"].dtype)
     # As for a traced scale, a block's `d_query` is then not rounded, and lacks that factor.
-    kernel = BlockBackward(dataclasses.replace(options, traced_scale=True), required=False)
+    kernel = AttentionBackward(
+        dataclasses.replace(options, traced_scale=True, is_partial=True), required=False
+    )
 
     def shares_of(operands: Arrays) -> tuple[Arrays, Arrays]:
         """The gradients that stay, and those that travel."""

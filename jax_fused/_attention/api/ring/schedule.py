@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import numpy as np
 
-from jax_fused._attention.ring.zigzag import piece_held
+from jax_fused._attention.api.ring.zigzag import piece_held
 from jax_fused._core.logits import Window
 
 Tree = TypeVar("Tree")

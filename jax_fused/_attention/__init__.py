@@ -1,0 +1,1 @@
+"""Attention. `api/` turns arguments into a problem, and `backends/` solves it."""

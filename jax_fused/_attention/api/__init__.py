@@ -1,0 +1,1 @@
+"""The public attention functions. Each checks its arguments and states them as one problem."""

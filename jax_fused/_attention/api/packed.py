@@ -1,0 +1,73 @@
+"""`packed_attention`."""
+
+from typing import Any, Literal
+
+import jax
+from jax.typing import ArrayLike
+
+from jax_fused._attention import dispatch, packing
+from jax_fused._attention.api import arguments
+from jax_fused._core import checks
+from jax_fused._core.logits import WindowSize
+
+
+def packed_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    cu_seqlens: ArrayLike,
+    cu_seqlens_kv: ArrayLike | None = None,
+    *,
+    scale: ArrayLike | None = None,
+    is_causal: bool = False,
+    local_window_size: WindowSize = None,
+    implementation: Literal["cuda", "xla"] | None = None,
+    return_residual: bool = False,
+    alibi_slopes: ArrayLike | None = None,
+    logits_soft_cap: float | None = None,
+    sinks: ArrayLike | None = None,
+    dropout_rate: float = 0.0,
+    dropout_rng: ArrayLike | None = None,
+    broadcast_dropout: bool = False,
+    precision: jax.lax.PrecisionLike = None,
+    reproducible: bool = False,
+) -> Any:
+    """Attention within each of several sequences that are laid end to end.
+
+    Positions count within a sequence, and its queries are its last positions. Rows from the last
+    offset on reach nothing, even if they are NaN, and get zeros. The keywords are those of
+    `dot_product_attention`, with `alibi_slopes` of shape `[N]`.
+
+    Args:
+      query: `[total, N, H]`.
+      key: `[total_kv, K, H]`.
+      value: `[total_kv, K, Hv]`.
+      cu_seqlens: `[B + 1]` offsets of the queries, from 0. They may be traced, and may repeat.
+      cu_seqlens_kv: those of the keys and values; by default the same.
+
+    Returns:
+      The output `[total, N, Hv]`. With `return_residual`, a pair of that and the log-sum-exp
+      `[total, N]`.
+    """
+    return_residual = checks.flag("return_residual", return_residual)
+    if (shape := checks.array("query", query).shape)[3:]:
+        raise ValueError(f"query must have shape [total, N, H], got {shape}")
+    options, x = arguments.check(
+        query,
+        key,
+        value,
+        scale=scale,
+        is_causal=is_causal,
+        local_window_size=local_window_size,
+        alibi_slopes=alibi_slopes,
+        logits_soft_cap=logits_soft_cap,
+        sinks=sinks,
+        dropout_rate=dropout_rate,
+        dropout_rng=dropout_rng,
+        broadcast_dropout=broadcast_dropout,
+        precision=precision,
+        reproducible=reproducible,
+    )
+    x |= packing.check(cu_seqlens, cu_seqlens_kv, x)
+    out = dispatch.attend(options, x, implementation)
+    return (out["output"], out["lse"]) if return_residual else out["output"]

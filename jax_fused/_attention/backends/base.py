@@ -1,0 +1,48 @@
+"""What a back end declares."""
+
+import abc
+from typing import ClassVar
+
+from jax_fused._attention.problem import Problem
+from jax_fused._core.sharding import Arrays
+from jax_fused._core.target import Target
+
+QUERY_TILE = 128
+BLOCK_OVERHEAD = 1.0  # in microseconds
+
+
+class Backend(abc.ABC):
+    name: ClassVar[str]
+    is_fused: ClassVar[bool] = False
+
+    @abc.abstractmethod
+    def refusal(self, problem: Problem, target: Target) -> str | None:
+        """Why it can't solve the problem on the target, or None if it can."""
+
+    @abc.abstractmethod
+    def cost(self, problem: Problem, target: Target) -> float:
+        """Rough microseconds on an H100. Only the ratios between back ends matter."""
+
+    @abc.abstractmethod
+    def solve(self, problem: Problem, target: Target) -> Arrays:
+        """At least `problem.results`, for one device's operands. None of those is empty."""
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def keys_in_reach(problem: Problem) -> int:
+    """How many keys a tile of queries may see."""
+    sizes, (left, right) = problem.sizes, problem.options.window
+    if left is None or right is None:
+        return sizes.keys
+    return min(sizes.keys, left + right + min(sizes.queries, QUERY_TILE))
+
+
+def time_in_tiles(problem: Problem, target: Target, tile_bytes: float, pace: float) -> float:
+    """The time if each tile of queries passes so many bytes of keys and values, at `pace` bytes a
+    microsecond on each multiprocessor."""
+    sizes = problem.sizes
+    tiles = sizes.batch * sizes.heads * ceil_div(sizes.queries, QUERY_TILE)
+    return ceil_div(tiles, target.multiprocessors) * (tile_bytes / pace + BLOCK_OVERHEAD)

@@ -1,0 +1,290 @@
+"""Attention in plain JAX, one block of scores at a time, so that memory is linear in the lengths.
+
+It is the fused kernels' algorithm with XLA's operations. The forward pass keeps a running maximum
+and total for each query. The backward pass makes each block's weights again from those:
+
+    P = exp(z - top - rest);  dz = P * (dP - delta);  delta = rowsum(output * d_output) - d_lse
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from jax_fused._attention.backends import plain
+from jax_fused._attention.backends.base import Backend, ceil_div
+from jax_fused._attention.problem import Options, Problem, operand
+from jax_fused._core import checks, logits
+from jax_fused._core.sharding import Arrays
+from jax_fused._core.target import Target
+
+State = TypeVar("State")
+
+# The scores in a block, over the batch and the heads. A CPU wants them in its cache, and an
+# accelerator wants few launches.
+_SCORES_ON_A_CPU = 2**20
+_SCORES_ON_AN_ACCELERATOR = 2**25
+_LEAST_SIDE = 128
+
+
+class Blockwise(Backend):
+    name = "blockwise"
+
+    def refusal(self, problem: Problem, target: Target) -> str | None:
+        return problem.why_symbolic
+
+    def cost(self, problem: Problem, target: Target) -> float:
+        return math.inf  # It is the last resort.
+
+    def solve(self, problem: Problem, target: Target) -> Arrays:
+        x = plain.unpacked(problem.options, problem.x)
+        compute = checks.compute_dtype(x["query"].dtype)
+        x = x | {name: x[name].astype(compute) for name in ("query", "key", "value")}
+        x["query"] = jnp.broadcast_to(x["query"], problem.batch + x["query"].shape[-3:])
+        grid = _Grid(problem.options, *choose_sides(problem, target))
+        out = _backward(grid, x, problem) if problem.is_backward else _forward(grid, x)
+        return {name: out[name].astype(like.dtype) for name, like in problem.results.items()}
+
+
+class Side(NamedTuple):
+    """Queries or keys, in blocks. The last block is moved back to fit, and so repeats some."""
+
+    label: str
+    length: int
+    size: int
+
+    @property
+    def blocks(self) -> int:
+        return ceil_div(self.length, self.size)
+
+    def start(self, block: Any) -> jax.Array:
+        return jnp.minimum(jnp.asarray(block, jnp.int32) * self.size, self.length - self.size)
+
+    def is_new(self, block: Any, axis: int, rank: int) -> jax.Array:
+        return self.start(block) + logits.indices(self.size, axis, rank) >= block * self.size
+
+    def axis(self, name: str, array: jax.Array) -> int | None:
+        """The array's axis along this side, unless it has none or is broadcast."""
+        axes = operand(name).axes
+        axis = array.ndim - len(axes) + axes.find(self.label)
+        return axis if self.label in axes and array.shape[axis] == self.length else None
+
+
+def choose_sides(problem: Problem, target: Target) -> tuple[Side, Side]:
+    sizes = problem.sizes
+    budget = _SCORES_ON_A_CPU if target.platform == "cpu" else _SCORES_ON_AN_ACCELERATOR
+    area = max(budget // (sizes.batch * sizes.heads), _LEAST_SIDE**2)
+
+    def even(length: int, most: int) -> int:
+        return ceil_div(length, ceil_div(length, most))
+
+    queries = even(sizes.queries, max(math.isqrt(area), area // sizes.keys))
+    return Side("t", sizes.queries, queries), Side(
+        "s", sizes.keys, even(sizes.keys, area // queries)
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Grid:
+    options: Options
+    queries: Side
+    keys: Side
+
+    def corner(
+        self, name: str, array: jax.Array, row: Any, column: Any
+    ) -> tuple[list[Any], list[int]]:
+        """Where a block's part of an array starts, and its shape. None is all rows or columns."""
+        starts: list[Any] = [jnp.int32(0)] * array.ndim
+        shape = list(array.shape)
+        for side, block in ((self.queries, row), (self.keys, column)):
+            if block is not None and (axis := side.axis(name, array)) is not None:
+                starts[axis], shape[axis] = side.start(block), side.size
+        return starts, shape
+
+    def part(self, arrays: Arrays, row: Any, column: Any) -> Arrays:
+        return {
+            name: jax.lax.dynamic_slice(a, *self.corner(name, a, row, column))
+            for name, a in arrays.items()
+        }
+
+    def put(self, arrays: Arrays, parts: Arrays, row: Any, column: Any) -> Arrays:
+        return {
+            name: jax.lax.dynamic_update_slice(a, parts[name], self.corner(name, a, row, column)[0])
+            for name, a in arrays.items()
+        }
+
+    def operands(self, x: Arrays, row: Any, column: Any) -> Arrays:
+        """One block as a problem of its own."""
+        own = self.part(x, row, column)
+        for name, start in (("query", self.queries.start(row)), ("key", self.keys.start(column))):
+            own[f"first_{name}"] = x.get(f"first_{name}", jnp.zeros_like(x["offset"])) + start
+            if f"{name}_lengths" in x:
+                own[f"{name}_lengths"] -= start
+        own["positions"] -= self.keys.start(column)
+        return own
+
+    def logits(self, own: Arrays, column: Any) -> jax.Array:
+        z = logits.logits(plain.softmax_operands(self.options, own), self.options.window)
+        if self.keys.length % self.keys.size:
+            z = jnp.where(self.keys.is_new(column, -1, z.ndim), z, -jnp.inf)
+        return z
+
+    def over_keys(
+        self, x: Arrays, row: Any, step: Callable[[State, Arrays, Any], State], state: State
+    ) -> State:
+        """Folds `step` over the blocks of one row that may have a visible score."""
+
+        def visit(column: Any, state: State) -> State:
+            def run(state: State) -> State:
+                return step(state, self.operands(x, row, column), column)
+
+            if self.queries.blocks * self.keys.blocks == 1:
+                return run(state)
+            is_seen = self._may_be_seen(self.operands(x, row, column))
+            return (
+                run(state)
+                if is_seen is None
+                else jax.lax.cond(is_seen, run, lambda state: state, state)
+            )
+
+        return _fold(self.keys.blocks, visit, state)
+
+    def _may_be_seen(self, own: Arrays) -> jax.Array | None:
+        """False only if all of a block is hidden. None if nothing can hide it."""
+        (left, right), tests = self.options.window, []
+        if left is not None:
+            tests.append(own["positions"].min() - (self.keys.size - 1) <= left)
+        if right is not None:
+            tests.append(own["positions"].max() >= -right)
+        tests += [(own[name] > 0).any() for name in ("query_lengths", "key_lengths") if name in own]
+        if "query_segments" in own:
+            of_queries, of_keys = own["query_segments"], own["key_segments"]
+            tests.append(
+                (
+                    (of_queries.min(-1) <= of_keys.max(-1))
+                    & (of_keys.min(-1) <= of_queries.max(-1))
+                ).any()
+            )
+        if "mask" in own:
+            tests.append(own["mask"].astype(bool).any())
+        return logits.all_of(tests)
+
+
+def _fold(count: int, visit: Callable[[Any, State], State], state: State) -> State:
+    if count == 1:
+        return visit(0, state)
+    folded: State = jax.lax.fori_loop(jnp.int32(0), jnp.int32(count), visit, state)
+    return folded
+
+
+def _forward(grid: _Grid, x: Arrays) -> Arrays:
+    *batch, queries, heads, _ = x["query"].shape
+    size, compute = x["value"].shape[-1], x["query"].dtype
+
+    def absorb(state: Arrays, own: Arrays, column: Any) -> Arrays:
+        z = grid.logits(own, column)
+        top = jnp.maximum(state["top"], z.max(-1, keepdims=True))
+        weights, decay = jnp.exp(z - _base(top)), jnp.exp(state["top"] - _base(top))
+        return {
+            "top": top,
+            "total": decay * state["total"] + weights.sum(-1, keepdims=True),
+            "sums": decay.swapaxes(-2, -3) * state["sums"]
+            + plain.weighted_values(grid.options, own, weights),
+        }
+
+    def finish_row(row: Any, out: Arrays) -> Arrays:
+        zeros = jnp.zeros((*batch, heads, grid.queries.size, 1), compute)
+        sums = jnp.zeros((*batch, grid.queries.size, heads, size), compute)
+        state = grid.over_keys(
+            x, row, absorb, {"top": zeros - jnp.inf, "total": zeros, "sums": sums}
+        )
+        top, total, decay = state["top"], state["total"], zeros + 1
+        if "sinks" in x:
+            top = jnp.maximum(top, x["sinks"])
+            decay = jnp.exp(state["top"] - _base(top))
+            total = decay * total + jnp.exp(x["sinks"] - _base(top))
+        factor = jnp.where(total == 0, 0, decay / total)
+        own = grid.operands(x, row, 0)
+        split = jnp.stack([plain.by_query(own, top), plain.by_query(own, jnp.log(total))], -1)
+        output = plain.zero_beyond(
+            factor.swapaxes(-2, -3) * state["sums"], own.get("query_lengths")
+        )
+        return grid.put(out, {"output": output, "split_lse": split}, row, None)
+
+    widths = {"output": size, "split_lse": 2}
+    out = _fold(
+        grid.queries.blocks,
+        finish_row,
+        {
+            name: jnp.zeros((*batch, queries, heads, width), compute)
+            for name, width in widths.items()
+        },
+    )
+    return out | {"lse": out["split_lse"].sum(-1)}
+
+
+def _base(top: jax.Array) -> jax.Array:
+    """What to subtract from logits whose maximum is `top`: -inf - -inf would be NaN."""
+    return jnp.where(top == -jnp.inf, 0, top)
+
+
+def _backward(grid: _Grid, x: Arrays, problem: Problem) -> Arrays:
+    options, compute, lengths = problem.options, x["query"].dtype, x.get("query_lengths")
+    factor: Any = 1
+    if options.traced_scale:
+        x, factor = plain.with_scale_apart(x)
+    d_output = plain.zero_beyond(x["d_output"].astype(compute), lengths)
+    delta = (x["output"].astype(compute) * d_output).sum(-1) - x.get("d_lse", 0)
+    delta = jnp.where(x["lse"] == -jnp.inf, 0, delta)
+    split = x.get("split_lse")
+    if split is None or options.is_partial:
+        split = jnp.stack([x["lse"], jnp.zeros_like(x["lse"])], -1)
+    # The rows' terms are sliced like the results whose shapes they have.
+    d_output = jnp.broadcast_to(d_output, problem.batch + d_output.shape[-3:])
+    x = x | {"d_output": d_output, "d_lse": delta, "split_lse": _base(split)}
+    wanted = {name: like for name, like in problem.results.items() if name != "d_sinks"}
+
+    def add_row(row: Any, grads: Arrays) -> Arrays:
+        def add_block(grads: Arrays, own: Arrays, column: Any) -> Arrays:
+            before = grid.part(grads, row, column)
+            # Under `vmap` every example has gradients of its own, also for a shared operand.
+            moving = {
+                name[2:]: jnp.broadcast_to(own[name[2:]].astype(compute), a.shape)
+                for name, a in before.items()
+            }
+            value = moving.pop("value")
+            z, pull_logits = jax.vjp(lambda moved: grid.logits(own | moved, column), moving)
+            top, rest, delta = (
+                a.mT[..., None]
+                for a in (own["split_lse"][..., 0], own["split_lse"][..., 1], own["d_lse"])
+            )
+            weights = jnp.exp(z - top - rest)
+            if grid.queries.length % grid.queries.size:
+                weights = jnp.where(grid.queries.is_new(row, -2, z.ndim), weights, 0)
+            _, pull_values = jax.vjp(
+                lambda weights, value: plain.weighted_values(
+                    options, own | {"value": value}, weights
+                ),
+                weights,
+                value,
+            )
+            d_weights, d_value = pull_values(own["d_output"])
+            parts = pull_logits(weights * (d_weights - delta))[0] | {"value": d_value}
+            return grid.put(
+                grads, {name: a + parts[name[2:]] for name, a in before.items()}, row, column
+            )
+
+        return grid.over_keys(x, row, add_block, grads)
+
+    grads = _fold(
+        grid.queries.blocks,
+        add_row,
+        {name: jnp.zeros(like.shape, compute) for name, like in wanted.items()},
+    )
+    grads["d_query"] /= factor
+    if "d_sinks" in problem.results:
+        grads["d_sinks"] = plain.sinks_gradient(x["sinks"], x["lse"], delta)
+    return grads

@@ -1,0 +1,177 @@
+"""The steps of attention in plain JAX, for all of the scores or for one block of them."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+
+from jax_fused._attention import dropout, packing, tile_map
+from jax_fused._attention.problem import Options
+from jax_fused._core import checks, logits, sharding
+from jax_fused._core.primitive import present
+from jax_fused._core.sharding import Arrays
+
+
+def unpacked(options: Options, x: Arrays) -> Arrays:
+    """The operands with no map, pages or packed sequences, and with each query's position."""
+    x = packing.as_segments(tile_map.with_mask(gathered_pages(options, x)))
+    if "positions" not in x:
+        x = x | {"positions": logits.query_positions(x["offset"], x["query"].shape[-3])}
+    return x
+
+
+def gathered_pages(options: Options, x: Arrays) -> Arrays:
+    """The same problem with each sequence's keys and values copied out of the pool."""
+    if "block_tables" not in x:
+        return x
+    x = dict(x)
+    ids = x.pop("block_tables")
+    for name in ("key", "value"):
+        rows = _gather(x[name], ids, options.page_size)
+        if options.window.left is not None:
+            # Pages behind the window may hold NaN, which a zero weight would not keep out.
+            ahead = x["offset"][..., None, None, None] - logits.indices(
+                rows.shape[-3], -3, rows.ndim
+            )
+            rows = jnp.where(ahead > options.window.left, 0, rows)
+        x[name] = rows
+    return x
+
+
+def _gather(pool: jax.Array, ids: jax.Array, page_size: int) -> jax.Array:
+    def gather(pool: jax.Array, ids: jax.Array) -> jax.Array:
+        count = pool.shape[-3] // max(page_size, 1)
+        pages = pool.reshape(*pool.shape[:-3], count, page_size, *pool.shape[-2:])
+        ids = ids.clip(0, count - 1)[..., None, None, None]
+        rows = jnp.take_along_axis(pages, ids, -4, mode="promise_in_bounds")
+        return jax.lax.collapse(rows, rows.ndim - 4, rows.ndim - 2)
+
+    of_pool, of_ids = jax.typeof(pool).sharding, jax.typeof(ids).sharding
+    if not any((*of_pool.spec, *of_ids.spec)):
+        return gather(pool, ids)
+    # On an explicit mesh, JAX wants to be told a gather's sharding.
+    spec = jax.P(*of_ids.spec[:-1], None, of_pool.spec[-2], None)
+    mesh = sharding.mesh_of(map(jax.typeof, (pool, ids)))
+    with jax.sharding.use_abstract_mesh(mesh):
+        rows: jax.Array = jax.sharding.auto_axes(
+            gather, axes=mesh.explicit_axes, out_sharding=spec
+        )(pool, ids)
+    return rows
+
+
+def _product(options: Options, equation: str, *arrays: jax.Array) -> jax.Array:
+    compute = checks.compute_dtype(arrays[0].dtype)
+    einsum = functools.partial(
+        jnp.einsum, equation, precision=options.precision, preferred_element_type=compute
+    )
+    if arrays[0].dtype == compute:
+        return einsum(*arrays)
+    # XLA's CPU back end lacks half-precision products with float32 sums for some layouts.
+    product: jax.Array = jax.lax.platform_dependent(
+        *arrays, cpu=lambda *halves: einsum(*(a.astype(compute) for a in halves)), default=einsum
+    )
+    return product
+
+
+def _groups(x: Arrays) -> tuple[int, int]:
+    heads, key_heads = x["query"].shape[-2], x["key"].shape[-2]
+    return key_heads, heads // max(key_heads, 1)
+
+
+def softmax_operands(options: Options, x: Arrays) -> Arrays:
+    """The scores `[*B, N, T, S]`, and the other operands of `logits.logits`."""
+    query = zero_beyond(x["query"], x.get("query_lengths"))
+    key = zero_beyond(x["key"], x.get("key_lengths"))
+    grouped = _product(options, "...tkgh,...skh->...kgts", _split(query, -2, _groups(x)), key)
+    scores, scale = _merge(grouped, -4), x["scale"][..., None, None, None]
+    if options.soft_cap is not None:
+        scores = jnp.tanh(scores * (scale / options.soft_cap))
+        scale = jnp.full((1,) * scores.ndim, options.soft_cap, scores.dtype)
+    return present(
+        scores=scores,
+        scale=scale,
+        bias=x.get("bias"),
+        mask=x.get("mask"),
+        second_mask=same_sequence(x),
+        slopes=x.get("slopes"),
+        positions=x["positions"] if "slopes" in x or not options.window.is_open else None,
+    )
+
+
+def weighted_values(options: Options, x: Arrays, weights: jax.Array) -> jax.Array:
+    """`[*B, T, N, Hv]` in the type of the sums, after dropout."""
+    if options.dropout is not None:
+        weights = dropout.apply(weights, x, options.dropout)
+    value = zero_beyond(x["value"], x.get("key_lengths"))
+    grouped = _split(weights.astype(value.dtype), -3, _groups(x))
+    return _merge(_product(options, "...kgts,...skh->...tkgh", grouped, value), -3)
+
+
+def with_sinks(lse: jax.Array, sinks: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The share of a row's weight that its keys keep, and its new log-sum-exp, as `[..., 1]`."""
+    shares, total = logits.normalise(jnp.where(logits.indices(2, -1, lse.ndim) == 0, lse, sinks))
+    return shares[..., :1], total
+
+
+def sinks_gradient(sinks: jax.Array, lse: jax.Array, delta: jax.Array) -> jax.Array:
+    """`lse` and `delta`, which is `rowsum(output * d_output) - d_lse`, are `[*B, T, N]`."""
+    weights = jnp.exp(sinks[..., None, :, 0, 0] - lse)
+    return -jnp.where(lse == -jnp.inf, 0, weights * delta).sum(-2)[..., None, None]
+
+
+def by_query(x: Arrays, statistic: jax.Array) -> jax.Array:
+    """Turns `[*B, N, T, 1]` into `[*B, T, N]`, with `-inf` beyond the length."""
+    return _fill_beyond(statistic.swapaxes(-2, -3), x.get("query_lengths"), -math.inf)[..., 0]
+
+
+def with_scale_apart(x: Arrays) -> tuple[Arrays, jax.Array]:
+    """Operands whose query's gradient, over the factor that comes with them, lacks the scale.
+
+    Moving all of the scale into the queries would round the scores differently from those behind
+    the log-sum-exp, so only a scale of 0 is moved.
+    """
+    unit = jax.lax.stop_gradient(jnp.where(x["scale"] == 0, 1, x["scale"]))
+    factor = unit[..., None, None, None]
+    query = zero_beyond(x["query"], x.get("query_lengths")).astype(unit.dtype)
+    widened = {name: x[name].astype(unit.dtype) for name in ("key", "value")}
+    return x | widened | {
+        "query": query * (x["scale"][..., None, None, None] / factor),
+        "scale": unit,
+    }, factor
+
+
+def _split(x: jax.Array, axis: int, sizes: tuple[int, int]) -> jax.Array:
+    return x.reshape(*x.shape[:axis], *sizes, *x.shape[axis + 1 :])
+
+
+def _merge(x: jax.Array, axis: int) -> jax.Array:
+    return jax.lax.collapse(x, x.ndim + axis, x.ndim + axis + 2)
+
+
+def _below(lengths: jax.Array, size: int, axis: int) -> jax.Array:
+    return logits.indices(size, axis, lengths.ndim + 3) < lengths[..., None, None, None]
+
+
+def _fill_beyond(rows: jax.Array, lengths: jax.Array | None, fill: float) -> jax.Array:
+    return rows if lengths is None else jnp.where(_below(lengths, rows.shape[-3], -3), rows, fill)
+
+
+def zero_beyond(rows: jax.Array, lengths: jax.Array | None) -> jax.Array:
+    """A zero weight would not keep a NaN out of a product."""
+    return _fill_beyond(rows, lengths, 0)
+
+
+def same_sequence(x: Arrays) -> jax.Array | None:
+    """Lengths and segments as one mask, shared by the heads."""
+    queries, keys = x["query"].shape[-3], x["key"].shape[-3]
+    rules = []
+    if "query_lengths" in x:
+        rules.append(_below(x["query_lengths"], queries, -2))
+    if "key_lengths" in x:
+        rules.append(_below(x["key_lengths"], keys, -1))
+    if "query_segments" in x:
+        rules.append(
+            x["query_segments"][..., None, :, None] == x["key_segments"][..., None, None, :]
+        )
+    return logits.all_of(rules)

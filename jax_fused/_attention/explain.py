@@ -1,0 +1,100 @@
+"""`explain`: which back end each attention call of a function will take."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jax_fused._attention import backends
+from jax_fused._attention.marker import MARKER
+from jax_fused._attention.primitives import AttentionPass
+from jax_fused._core import _compat, target
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """One attention call."""
+
+    backend: str
+    refusals: dict[str, str]  # why each preferred back end was passed over, by name
+    query_shape: tuple[int, ...]
+    key_shape: tuple[int, ...]
+    is_backward: bool = False
+
+
+class Explanation(tuple[Entry, ...]):
+    """The entries, in the order of the calls. It prints as a table."""
+
+    def __repr__(self) -> str:
+        rows: list[tuple[str, ...]] = [("call", "query", "key", "back end", "passed over")]
+        for number, entry in enumerate(self, 1):
+            by_reason: dict[str, list[str]] = {}
+            for name, reason in entry.refusals.items():
+                by_reason.setdefault(reason, []).append(name)
+            notes = [f"{', '.join(names)}: {reason}" for reason, names in by_reason.items()] or [""]
+            shapes = (str(list(shape)) for shape in (entry.query_shape, entry.key_shape))
+            rows.append(
+                (f"{number}{' (backward)' * entry.is_backward}", *shapes, entry.backend, notes[0])
+            )
+            rows += [("", "", "", "", note) for note in notes[1:]]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
+    """Says which back end each attention call in `function` will take on JAX's default devices.
+
+    It traces the function and runs nothing. A backward pass has an entry only if it leaves the
+    fused kernels where its forward pass didn't. Outside `shard_map` the choice is made for the
+    whole arrays; a mesh makes it again for each device's shard.
+
+    Args:
+      function: what you would pass to `jax.jit`.
+      *args: its arguments. A `jax.ShapeDtypeStruct` will do for an array. What isn't an array is
+        passed as it is.
+      **kwargs: likewise.
+
+    Returns:
+      A tuple with an entry for each call: `backend` is "decode", "hopper", "portable", "composed"
+      or "blockwise", and `refusals` has each preferred back end's reason by name.
+    """
+    if not callable(function):
+        raise TypeError(f"function must be callable, got {function!r}")
+    leaves, tree = jax.tree.flatten((args, kwargs))
+    kinds = jax.Array, np.ndarray, jax.ShapeDtypeStruct
+    arrays = {place: leaf for place, leaf in enumerate(leaves) if isinstance(leaf, kinds)}
+
+    def call(traced: dict[int, Any]) -> Any:
+        own, keywords = jax.tree.unflatten(
+            tree, [traced.get(place, leaf) for place, leaf in enumerate(leaves)]
+        )
+        return function(*own, **keywords)
+
+    jaxpr = _compat.without_dead_code(jax.make_jaxpr(call)(arrays))
+    return Explanation(_entries(jaxpr, target.of_default_devices()))
+
+
+def _entries(jaxpr: Any, where: target.Target) -> Iterator[Entry]:
+    for equation in jaxpr.eqns:
+        params = equation.params
+        if equation.primitive is MARKER:
+            yield _entry(params["choice"], *params["shapes"])
+        elif isinstance(kernel := params.get("kernel"), AttentionPass):
+            x = {name: var.aval for name, var in zip(params["names"], equation.invars, strict=True)}
+            problem = kernel.problem(x)
+            choice = kernel.choose(problem, where)
+            if not problem.is_backward or (
+                choice.why_not_fused
+                and not kernel.choose(problem.forward_pass(), where).why_not_fused
+            ):
+                yield _entry(choice, x["query"].shape, x["key"].shape, problem.is_backward)
+        for inner in _compat.jaxprs_in_params(params):
+            yield from _entries(inner, where)
+
+
+def _entry(
+    choice: backends.Choice, query: tuple[int, ...], key: tuple[int, ...], is_backward: bool = False
+) -> Entry:
+    return Entry(choice.name, dict(choice.refusals), query, key, is_backward)

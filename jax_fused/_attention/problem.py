@@ -1,0 +1,184 @@
+"""The one description of an attention call, which every back end reads."""
+
+import dataclasses
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jax_fused._attention.dropout import Dropout
+from jax_fused._core import checks
+from jax_fused._core.logits import Window
+from jax_fused._core.sharding import Arrays
+
+Types = dict[str, jax.ShapeDtypeStruct]
+
+
+class Operand(NamedTuple):
+    """A row of the table below.
+
+    `axes` has a letter for each axis after the batch axes: t for queries, s for keys, n for heads,
+    h and v for the head sizes, b for sequences or pages, and w and 2 for others. Key heads share
+    the letter of the query heads, as they are sharded with them.
+    """
+
+    axes: str
+    argument: str | None = None  # what the user calls it, for messages
+    has_gradient: bool = False
+
+
+OPERANDS = {
+    "query": Operand("tnh", "query", has_gradient=True),
+    "key": Operand("snh", "key", has_gradient=True),
+    "value": Operand("snv", "value", has_gradient=True),
+    "scale": Operand(""),
+    "bias": Operand("nts", "bias", has_gradient=True),
+    "slopes": Operand("nts", has_gradient=True),
+    "sinks": Operand("nts", has_gradient=True),
+    # Visibility.
+    "offset": Operand(""),
+    "query_lengths": Operand(""),
+    "key_lengths": Operand(""),
+    "mask": Operand("nts", "mask"),
+    "mask_classes": Operand("nts", "mask"),
+    "mask_bits": Operand("ntsw"),
+    "query_segments": Operand("t", "segment_ids"),
+    "key_segments": Operand("s", "segment_ids"),
+    # Packed sequences and pages.
+    "query_starts": Operand("b", "cu_seqlens"),
+    "key_starts": Operand("b", "cu_seqlens_kv"),
+    "sequence_offsets": Operand("b"),
+    "block_tables": Operand("b", "block_tables"),
+    # Dropout.
+    "seed": Operand("2"),
+    "examples": Operand(""),
+    "head_ids": Operand("nts"),
+    "first_query": Operand(""),
+    # What the plain back ends derive from the others.
+    "first_key": Operand(""),
+    "positions": Operand("nts"),
+    "query_places": Operand("t"),
+    "key_places": Operand("s"),
+    # Results of the forward pass. `split_lse` is the log-sum-exp as a row's top and the rest, which
+    # a large bias can't blur. The kernels keep it in base 2, and the plain back ends in base e.
+    "output": Operand("tnv"),
+    "lse": Operand("tn"),
+    "split_lse": Operand("tn2"),
+}
+WHOLE = "shvbw2"  # the axes that no back end can shard
+
+
+def operand(name: str) -> Operand:
+    """The row of an operand or result, or of the gradient of one."""
+    if name.startswith("d_"):
+        return Operand(operand(name[2:]).axes)
+    return OPERANDS[name]
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """What is known while tracing."""
+
+    window: Window
+    traced_scale: bool
+    soft_cap: float | None = None
+    dropout: Dropout | None = None
+    precision: Any = None
+    reproducible: bool = False
+    # With pages, `key` and `value` are the pool `[1, pages * page_size, K, H]`.
+    page_size: int = 0
+    # The keys are only some of those that `output` and `lse` cover, as in a ring's backward pass.
+    is_partial: bool = False
+
+
+class Sizes(NamedTuple):
+    batch: int
+    queries: int
+    keys: int
+    heads: int
+    key_heads: int
+    head_size: int
+    value_size: int
+    sequences: int = 0  # packed in each batch entry
+    entry_bytes: int = 2
+
+    @property
+    def scores(self) -> int:
+        return self.batch * self.heads * self.queries * self.keys
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """One pass of one call. To choose a back end, shapes will do for the operands.
+
+    All operands have the same number of batch axes, each of them full or of size 1.
+    """
+
+    options: Options
+    x: Arrays
+    results: Types  # those that are wanted
+
+    @property
+    def is_backward(self) -> bool:
+        return "d_output" in self.x
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        return self.results["d_query" if self.is_backward else "output"].shape[:-3]
+
+    @functools.cached_property
+    def sizes(self) -> Sizes:
+        x = self.x
+        queries, heads, head_size = x["query"].shape[-3:]
+        keys, key_heads, value_size = x["value"].shape[-3:]
+        if "block_tables" in x:
+            keys = x["block_tables"].shape[-1] * self.options.page_size
+        sequences = x["query_starts"].shape[-1] - 1 if "query_starts" in x else 0
+        return Sizes(
+            math.prod(self.batch),
+            queries,
+            keys,
+            heads,
+            key_heads,
+            head_size,
+            value_size,
+            sequences,
+            x["query"].dtype.itemsize,
+        )
+
+    @property
+    def why_symbolic(self) -> str | None:
+        for name, row in OPERANDS.items():
+            if name in self.x and checks.is_symbolic(shape := self.x[name].shape):
+                return (
+                    f"it needs fixed sizes, and {row.argument or name} has the symbolic "
+                    f"shape {shape}; export one program for each shape"
+                )
+        return None
+
+    def forward_pass(self) -> "Problem":
+        return forward_problem(
+            self.options, {name: a for name, a in self.x.items() if not name.startswith("d_")}
+        )
+
+
+def forward_results(x: Arrays) -> dict[str, tuple[tuple[int, ...], Any]]:
+    """The trailing shape and the type of all that a forward pass can give."""
+    rows, real = x["query"].shape[-3:-1], checks.compute_dtype(x["query"].dtype)
+    results = {"output": ((*rows, x["value"].shape[-1]), x["query"].dtype), "lse": (rows, real)}
+    if "bias" in x or "slopes" in x:
+        results["split_lse"] = ((*rows, 2), real)
+    return results
+
+
+def forward_problem(options: Options, x: Arrays) -> Problem:
+    batch = jnp.broadcast_shapes(
+        *(a.shape[: a.ndim - len(operand(name).axes)] for name, a in x.items())
+    )
+    results = {
+        name: jax.ShapeDtypeStruct((*batch, *shape), dtype)
+        for name, (shape, dtype) in forward_results(x).items()
+    }
+    return Problem(options, x, results)
