@@ -63,10 +63,12 @@ void bind_attention_facts(nb::module_& module) {
   nb::list operands, results, attributes;
 #define JF_OPERAND(name) operands.append(#name);
 #define JF_RESULT(name) results.append(#name);
-#define JF_ATTRIBUTE(name, type, otherwise) attributes.append(#name);
+#define JF_TEXT(name) attributes.append(#name);
+#define JF_OPTION(name, type, otherwise) JF_TEXT(name)
   JF_ATTENTION_OPERANDS(JF_OPERAND)
   JF_ATTENTION_RESULTS(JF_RESULT)
-  JF_ATTENTION_ATTRIBUTES(JF_ATTRIBUTE)
+  JF_ATTENTION_OPTIONS(JF_OPTION)
+  JF_ATTENTION_TEXTS(JF_TEXT)
   module.attr("attention_operands") = operands;
   module.attr("attention_results") = results;
   module.attr("attention_attributes") = attributes;

@@ -49,8 +49,8 @@ class AttentionCall : public NamedCall {
     AttentionInputs in = {};
     in.shape = shape_;
     in.window = {attributes().window_left, attributes().window_right};
-    in.soft_cap = attributes().soft_cap;
-    require(in.window.is_valid() && in.soft_cap >= 0, "bad window or cap");
+    in.options = attributes();
+    require(in.window.is_valid() && in.options.soft_cap >= 0, "bad window or cap");
     in.query = input(Operand::query, {queries, heads, head_size}, dtype_);
     const int64_t stored = trailing((*this)[Operand::value], 3)[0];
     if (page_size_ > 0) {

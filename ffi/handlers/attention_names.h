@@ -19,18 +19,6 @@
   X(d_query) X(d_key) X(d_value) X(d_bias) X(d_slopes) X(delta) X(chunks)      \
   X(workspace)
 
-// Each has a type, and the value that it takes when a call leaves it out.
-#define JF_ATTENTION_ATTRIBUTES(X)                                             \
-  X(window_left, int64_t, Window::kOpen)                                       \
-  X(window_right, int64_t, Window::kOpen)                                      \
-  X(soft_cap, float, 0)                                                        \
-  X(dropout_threshold, int64_t, 256)                                           \
-  X(page_size, int64_t, 0)                                                     \
-  X(splits, int64_t, 1)                                                        \
-  X(reproducible, int64_t, 0)                                                  \
-  X(unscaled_d_query, int64_t, 0)                                              \
-  X(head_chunks, int64_t, 1)                                                   \
-  X(query_chunks, int64_t, 1)                                                  \
-  X(operands, std::string_view, "")                                            \
-  X(results, std::string_view, "")
+// These are the attributes beside the options of kernels/attention/options.h.
+#define JF_ATTENTION_TEXTS(X) X(operands) X(results)
 // clang-format on

@@ -45,7 +45,10 @@ void NamedCall::read_attributes(ffi::Dictionary given) {
       attributes_.name = *value;                                                 \
     continue;                                                                    \
   }
-    JF_ATTENTION_ATTRIBUTES(JF_READ)
+#define JF_READ_TEXT(name) JF_READ(name, std::string_view, "")
+    JF_ATTENTION_OPTIONS(JF_READ)
+    JF_ATTENTION_TEXTS(JF_READ_TEXT)
+#undef JF_READ_TEXT
 #undef JF_READ
     require(false, kUnknown, *entry);
   }

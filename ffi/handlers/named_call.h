@@ -6,7 +6,7 @@
 
 #include "handlers/attention_names.h"
 #include "handlers/buffers.h"
-#include "kernels/common/logits.h"
+#include "kernels/attention/options.h"
 
 namespace jax_fused {
 
@@ -15,9 +15,9 @@ enum class Operand { JF_ATTENTION_OPERANDS(JF_ENUMERATOR) kCount };
 enum class Output { JF_ATTENTION_RESULTS(JF_ENUMERATOR) kCount };
 #undef JF_ENUMERATOR
 
-struct Attributes {
-#define JF_FIELD(name, type, otherwise) type name = otherwise;
-  JF_ATTENTION_ATTRIBUTES(JF_FIELD)
+struct Attributes : AttentionOptions {
+#define JF_FIELD(name) std::string_view name;
+  JF_ATTENTION_TEXTS(JF_FIELD)
 #undef JF_FIELD
 };
 

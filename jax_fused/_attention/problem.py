@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jax_fused._attention.dropout import Dropout
 from jax_fused._core import checks
@@ -91,6 +92,15 @@ class Options:
     page_size: int = 0
     # The keys are only some of those that `output` and `lse` cover, as in a ring's backward pass.
     is_partial: bool = False
+
+    def attributes(self) -> dict[str, Any]:
+        """As ffi/kernels/attention/options.h names them. One that isn't in use is left out."""
+        attributes = {
+            "soft_cap": self.soft_cap and np.float32(self.soft_cap),
+            "dropout_threshold": self.dropout and self.dropout.threshold,
+            "page_size": self.page_size,
+        }
+        return self.window.attributes() | {name: a for name, a in attributes.items() if a}
 
 
 class Sizes(NamedTuple):

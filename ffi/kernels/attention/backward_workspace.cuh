@@ -92,9 +92,9 @@ struct DqPart {
   }
 
  private:
-  JF_DEVICE float& scalar(int i) const { return (data + threadIdx.x % kWarpSize)[i * kWarpSize]; }
+  JF_DEVICE float& scalar(int i) const { return (data + lane_index())[i * kWarpSize]; }
   JF_DEVICE float4& vector(int i) const {
-    return (reinterpret_cast<float4*>(data) + threadIdx.x % kWarpSize)[i * kWarpSize];
+    return (reinterpret_cast<float4*>(data) + lane_index())[i * kWarpSize];
   }
 
   static JF_DEVICE float4 vector_of(const Dq& dq, int i) {

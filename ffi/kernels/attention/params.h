@@ -1,6 +1,7 @@
 // What the attention kernels are given.
 #pragma once
 
+#include "kernels/attention/options.h"
 #include "kernels/attention/tile_map.h"
 #include "kernels/common/logits.h"
 #include "kernels/common/operand.h"
@@ -67,6 +68,7 @@ enum class Features { kNone, kCap, kDropout, kAny };
 
 struct AttentionInputs {
   AttentionShape shape;
+  AttentionOptions options;
   Window window;
   BatchOperand query;  // [batch, queries, heads, head_size]
   BatchOperand key;    // [batch, keys, key_heads, head_size]
@@ -85,7 +87,6 @@ struct AttentionInputs {
   BiasTable bias;
   RowsOperand slopes;  // float32, like the sinks
   RowsOperand sinks;
-  float soft_cap;  // 0 for none
   Dropout dropout;
   Pages pages;  // with them, `key` and `value` have pages.count * pages.size rows
 
@@ -94,8 +95,10 @@ struct AttentionInputs {
   JF_HOST_DEVICE bool has_terms() const { return bias.rows.data || slopes.data; }
 
   JF_HOST_DEVICE Features features() const {
-    if (has_terms() || (soft_cap != 0 && has_dropout())) return Features::kAny;
-    return soft_cap != 0 ? Features::kCap : has_dropout() ? Features::kDropout : Features::kNone;
+    if (has_terms() || (options.soft_cap != 0 && has_dropout())) return Features::kAny;
+    return options.soft_cap != 0 ? Features::kCap
+           : has_dropout()       ? Features::kDropout
+                                 : Features::kNone;
   }
 
   // Whether the window alone decides what is visible.

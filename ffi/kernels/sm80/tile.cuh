@@ -91,9 +91,10 @@ struct alignas(128) SharedTile {
   // Stores a warp's 16 rows from `row` on, given as the steps of a left factor.
   template <typename Left>
   JF_DEVICE void store(int row, Left left) {
-    const int quad_lane = lane() % 4;
-    const uint32_t own = kIsHalf<T> ? offset(row + lane() / 4, 0) + 4 * quad_lane
-                                    : offset(row + lane() / 4, quad_lane / 2) + 8 * (quad_lane % 2);
+    const uint32_t own_lane = lane_index(), quad_lane = own_lane % 4;
+    const uint32_t own = kIsHalf<T>
+                             ? offset(row + own_lane / 4, 0) + 4 * quad_lane
+                             : offset(row + own_lane / 4, quad_lane / 2) + 8 * (quad_lane % 2);
 #pragma unroll
     for (int step = 0; step < kPieces / 2; ++step) {
       const uint4 words = left(0, step);

@@ -14,6 +14,7 @@ BLOCK_OVERHEAD = 1.0  # in microseconds
 class Backend(abc.ABC):
     name: ClassVar[str]
     is_fused: ClassVar[bool] = False
+    log_of_base: ClassVar[float] = 1  # what turns its `split_lse` into natural logarithms
 
     @abc.abstractmethod
     def refusal(self, problem: Problem, target: Target) -> str | None:

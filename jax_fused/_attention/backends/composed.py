@@ -9,6 +9,7 @@ from jax_fused._attention.backends import plain
 from jax_fused._attention.backends.base import QUERY_TILE, Backend, time_in_tiles
 from jax_fused._attention.backends.fused import why_unsuited
 from jax_fused._attention.problem import Options, Problem
+from jax_fused._core import logits
 from jax_fused._core.sharding import Arrays
 from jax_fused._core.target import Target
 from jax_fused._ops.softmax import Softmax
@@ -68,17 +69,23 @@ def _softmax(options: Options) -> Softmax:
 def _attend(options: Options, x: Arrays, softmax: Callable[[Arrays], Arrays]) -> Arrays:
     """The forward results and, before dropout, `weights`. JAX can differentiate this as it is."""
     x = plain.unpacked(options, x)
-    out = softmax(plain.softmax_operands(options, x))
+    operands = plain.softmax_operands(options, x)
+    out = softmax(operands)
     weights, lse = out["weights"], out["lse"]
     if "sinks" in x:
         share, lse = plain.with_sinks(lse, x["sinks"])
         weights *= share
     output = plain.weighted_values(options, x, weights).astype(x["value"].dtype)
     lse = plain.by_query(x, lse)
+    # XLA removes this second pass over the scores unless the top is asked for.
+    top = logits.logits(jax.lax.stop_gradient(operands), options.window).max(
+        -1, keepdims=True, initial=-jnp.inf
+    )
+    top = plain.by_query(x, top)
     return {
         "output": plain.zero_beyond(output, x.get("query_lengths")),
         "lse": lse,
-        "split_lse": jnp.stack([lse, jnp.zeros_like(lse)], -1),
+        "split_lse": jnp.stack([top, lse - jnp.where(top == -jnp.inf, 0, top)], -1),
         "weights": weights,
     }
 

@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jax_fused._attention import tile_map
 from jax_fused._attention.backends import chunks, plain
 from jax_fused._attention.backends.base import Backend, ceil_div, keys_in_reach
-from jax_fused._attention.problem import Options, Problem, Sizes, Types
+from jax_fused._attention.problem import Problem, Sizes, Types
 from jax_fused._core import broadcast, custom_call, extension
 from jax_fused._core.sharding import Arrays
 from jax_fused._core.target import Target
@@ -103,6 +102,7 @@ class FusedBackend(Backend):
     """Calls the handlers `jax_fused_<name>_forward` and `jax_fused_<name>_backward`."""
 
     is_fused = True
+    log_of_base = math.log(2)
 
     def refusal(self, problem: Problem, target: Target) -> str | None:
         return (
@@ -182,7 +182,7 @@ class FusedBackend(Backend):
         if size := _workspace_bytes(handler, problem.sizes, attributes.get("splits", 1)):
             results = results | {"workspace": _floats(ceil_div(size, 4))}
         return _call_by_name(
-            handler, _laid_out(problem), results, _attributes(problem.options) | attributes
+            handler, _laid_out(problem), results, problem.options.attributes() | attributes
         )
 
 
@@ -215,17 +215,6 @@ def _workspace_bytes(handler: str, sizes: Sizes, splits: int) -> int:
 
 def _floats(*shape: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, jnp.float32)
-
-
-def _attributes(options: Options) -> dict[str, Any]:
-    attributes = options.window.attributes()
-    if options.soft_cap is not None:
-        attributes["soft_cap"] = np.float32(options.soft_cap)
-    if options.dropout is not None:
-        attributes["dropout_threshold"] = options.dropout.threshold
-    if options.page_size:
-        attributes["page_size"] = options.page_size
-    return attributes
 
 
 def _laid_out(problem: Problem) -> Arrays:

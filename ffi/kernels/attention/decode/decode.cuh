@@ -216,8 +216,10 @@ class Decode {
         const Row row = row_at(scores.row(r));
         const int tile_class =
             is_edge ? policy().mask.classify(sequence_, row.head, row.query, key) : kVisible;
-        policy().make_logits(logits, terms_of(row.head, scale),
-                             {sequence_, row.head, row.query, key}, tile_class, is_edge, [] {});
+        const TileOrigin<false> at = {sequence_, row.head, row.query, key};
+        const typename Policy::Head terms = terms_of(row.head, scale);
+        policy().logits.apply(logits, terms.logits, at, [] {});
+        policy().finish_logits(logits, terms, at, tile_class, is_edge);
         if (tile_class == 0)
           logits.for_each([](float& logit, int, int) { logit = -kInfinity<float>; });
       }

@@ -162,8 +162,10 @@ struct Forward : ForwardBlock<T, Traits, Policy> {
         correction = policy().template absorb<kFirst>(softmax_, scores_, tops, step.cap);
       } else {
         // Once the previous tile's product has ended, the registers of its weights are free.
-        policy().make_logits(scores_, tile().terms, origin(step.key), step.tile_class, step.is_edge,
-                             [&] { sm90::finish_products<0>(scores_); });
+        policy().logits.apply(scores_, tile().terms.logits, origin(step.key),
+                              [&] { sm90::finish_products<0>(scores_); });
+        policy().finish_logits(scores_, tile().terms, origin(step.key), step.tile_class,
+                               step.is_edge);
         correction = policy().template absorb<kFirst>(softmax_, scores_, factor_);
       }
       if (policy().logits.has_dropout()) step.kept.zero_others(scores_);

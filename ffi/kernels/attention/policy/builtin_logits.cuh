@@ -46,8 +46,8 @@ class BuiltinLogits {
   template <Pass kPass>
   JF_DEVICE Head describe(const Sequence& sequence, int head, float scale) const {
     Head terms;
-    terms.unit = (has_cap() ? inputs_.soft_cap : scale) * kLog2E;
-    terms.scale_over_cap = has_cap() ? scale * reciprocal(inputs_.soft_cap) : 0;
+    terms.unit = (has_cap() ? inputs_.options.soft_cap : scale) * kLog2E;
+    terms.scale_over_cap = has_cap() ? scale * reciprocal(inputs_.options.soft_cap) : 0;
     if (kHasPolynomial && kPass == Pass::kForward)
       terms.polynomial = {terms.scale_over_cap, terms.unit};
     const bool has_slopes = kGeneral && inputs_.slopes.data != nullptr;
@@ -81,6 +81,7 @@ class BuiltinLogits {
     if (has_bias()) touch_bias<Fragment>(inputs_.bias, at);
   }
 
+  // `free_registers` is called before any loads that need many.
   template <typename Fragment, typename FreeRegisters>
   JF_DEVICE void apply(Fragment& scores, const Head& head, const TileOrigin<false>& at,
                        FreeRegisters free_registers) const {
@@ -108,7 +109,7 @@ class BuiltinLogits {
         // Saturating makes the derivative 0 where the key is hidden, and not -inf.
         ds.at(r, c) = __saturatef(tanh_derivative(p.at(r, c))) * (ds.at(r, c) - delta);
       });
-      const float unit = inputs_.soft_cap * kLog2E;
+      const float unit = inputs_.options.soft_cap * kLog2E;
       by_query<Fragment, Fragment::kPerRow>(tile().lse, [&](int r, int c, float lse) {
         p.at(r, c) = fast_exp2(fmaf(p.at(r, c), unit, -lse));
         ds.at(r, c) *= p.at(r, c);
@@ -144,7 +145,7 @@ class BuiltinLogits {
 
  private:
   JF_DEVICE bool has_cap() const {
-    return kFeatures == Features::kCap || (kGeneral && inputs_.soft_cap != 0);
+    return kFeatures == Features::kCap || (kGeneral && inputs_.options.soft_cap != 0);
   }
   JF_DEVICE bool has_terms() const { return kGeneral && inputs_.has_terms(); }
   JF_DEVICE bool has_bias() const { return kGeneral && inputs_.bias.rows.data != nullptr; }

@@ -60,17 +60,16 @@ struct Policy {
     mask.prefetch(terms.mask, sequence, queries, keys, tile_class);
   }
 
-  // The keys for which the rows from `first` on need no `is_edge` in `make_logits`.
+  // The keys for which the rows from `first` on need no `is_edge` in `finish_logits`.
   JF_DEVICE Span inner_keys(const Head& head, const Sequence& sequence, int first, int rows) const {
     return logits.needs_sign(head.logits) ? Span{} : sequence.band.seen_by_all(first, rows);
   }
 
-  // Turns scores into base-2 logits over `logits.factor`, with -inf where a key is hidden.
-  // `free_registers` is called before any loads that need many.
-  template <typename Fragment, typename FreeRegisters>
-  JF_DEVICE void make_logits(Fragment& scores, const Head& head, const TileOrigin<false>& at,
-                             int tile_class, bool is_edge, FreeRegisters free_registers) const {
-    logits.apply(scores, head.logits, at, free_registers);
+  // The second half of making logits, after `logits.apply`: puts -inf where a key is hidden. They
+  // are then in base 2, but for `logits.factor`.
+  template <typename Fragment>
+  JF_DEVICE void finish_logits(Fragment& scores, const Head& head, const TileOrigin<false>& at,
+                               int tile_class, bool is_edge) const {
     if (is_edge && logits.needs_sign(head.logits)) logits.apply_sign(scores, head.logits);
     mask.hide(scores, -kInfinity<float>, head.mask, at, tile_class, is_edge);
   }

@@ -106,12 +106,13 @@ class Backward {
     sm80::wait_copies<0>();
     shared_.key.template settle<kWarpKeys>(warp_ * kWarpKeys);
     wait_for_step(0);
-    const uint32_t count = uniform(tile().steps.count);
     // A step's dQ needs every warp's dS, and so follows the barrier. Half of the warps leave it to
     // the end of the next step, so that their products overlap the others' arithmetic.
     const bool lags = kExchanges > 1 && warp_ < kWarps / 2;
+    uint32_t step = 0;
+    // The count is read from shared memory each time, as there is no register to keep it in.
 #pragma unroll 1
-    for (uint32_t step = 0; step < count; ++step) {
+    for (; step < uniform(tile().steps.count); ++step) {
       if (step > 0 && !lags) add_dq(step - 1);
       load_step(walker, step + 1);
       if (kExchanges == 1) __syncthreads();
@@ -119,7 +120,7 @@ class Backward {
       if (step > 0 && lags) add_dq(step - 1);
       wait_for_step(step + 1);
     }
-    add_dq(count - 1);
+    add_dq(step - 1);
   }
 
   JF_DEVICE void load_step(StepWalker& walker, uint32_t step) {

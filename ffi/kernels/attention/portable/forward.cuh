@@ -162,14 +162,18 @@ class Forward {
 
   JF_DEVICE void take_softmax(Scores (&scores)[kParts], int step, const Kept (&kept)[kParts]) {
     const int key = step & ~kClassBits;
+    if (!policy().logits.is_plain()) {
+#pragma unroll
+      for (int part = 0; part < kParts; ++part)
+        policy().logits.apply(scores[part], tile().terms.logits, origin(part, key), [] {});
+    }
     const Span inner =
         policy().inner_keys(tile().terms, tile().sequence, tile().row + own_row(), kWarpQueries);
     const bool is_edge = step & kMixedArrays || !inner.holds(key, kKeys);
-    // One test spares most tiles of most problems all of the policy's branches.
-    if (is_edge || step & kMixedRule || !policy().logits.is_plain()) {
+    if (is_edge || (Policy::Mask::kHasRule && step & kMixedRule)) {
 #pragma unroll
       for (int part = 0; part < kParts; ++part)
-        policy().make_logits(scores[part], tile().terms, origin(part, key), step, is_edge, [] {});
+        policy().finish_logits(scores[part], tile().terms, origin(part, key), step, is_edge);
     }
     const float factor = policy().logits.factor(tile().terms.logits);
     OnlineSoftmax::Correction corrections[kParts];
