@@ -10,6 +10,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jax_fused._attention import backends, dropout, packing, tile_map
 from jax_fused._attention.backends import composed, plain
+from jax_fused._attention.backends.base import Backend
 from jax_fused._attention.problem import WHOLE, Options, Problem, forward_results, operand
 from jax_fused._core import checks
 from jax_fused._core.primitive import Arrays, Kernel, Op, Shapes, present
@@ -28,6 +29,22 @@ def named_for_checkpoint(out: Arrays) -> Arrays:
         name: checkpoint_name(a, _CHECKPOINT_NAMES[name]) if name in _CHECKPOINT_NAMES else a
         for name, a in out.items()
     }
+
+
+def _with_sinks(out: Arrays, x: Arrays, log_of_base: float) -> Arrays:
+    """The results of a forward pass that left the sinks out, as if it hadn't."""
+    sinks = plain.by_query(
+        x, jnp.broadcast_to(x["sinks"], (*x["sinks"].shape[:-2], x["query"].shape[-3], 1))
+    )
+    share, lse = plain.with_sinks(out["lse"][..., None], sinks[..., None])
+    top, rest = out["split_lse"][..., :1], out["split_lse"][..., 1:]
+    sink_wins = (share < 0.5) & (lse > -jnp.inf)
+    split = (
+        jnp.where(sink_wins, lse / log_of_base, top),
+        jnp.where(sink_wins, 0, rest - jnp.log(jnp.maximum(share, 0.5)) / log_of_base),
+    )
+    output = (share * out["output"].astype(share.dtype)).astype(out["output"].dtype)
+    return {"output": output, "lse": lse[..., 0], "split_lse": jnp.concatenate(split, -1)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,16 +116,35 @@ class AttentionPass(Kernel):
         if self.required:
             choice.require_fused()
         choice.warn_unless_fused(target)
-        return choice.backend.solve(self.for_backend(problem, choice, target), target)
+        return self.solve(problem, choice.backend, target)
 
-    def for_backend(self, problem: Problem, choice: backends.Choice, target: Target) -> Problem:
-        return problem
+    def solve(self, problem: Problem, backend: Backend, target: Target) -> Arrays:
+        return backend.solve(problem, target)
 
 
 @dataclasses.dataclass(frozen=True)
 class Attention(AttentionPass, Op, name="attention"):
     def results(self, x: Arrays) -> Shapes:
-        return self.used(forward_results(x))
+        return self.used(forward_results(self.options, x))
+
+    def solve(self, problem: Problem, backend: Backend, target: Target) -> Arrays:
+        if "max_logit" not in problem.results:
+            return backend.solve(problem, target)
+        # The greatest logit is the top of the split log-sum-exp, before any sink joins in.
+        x = {name: array for name, array in problem.x.items() if name != "sinks"}
+        lse = problem.results["max_logit"].update(dtype=x["scale"].dtype)
+        wanted = {
+            "output": problem.results["output"],
+            "lse": lse,
+            "split_lse": lse.update(shape=(*lse.shape, 2)),
+        }
+        out = backend.solve(Problem(self.options, x, wanted), target)
+        top = jnp.where(
+            jnp.isnan(out["lse"]), jnp.nan, out["split_lse"][..., 0] * backend.log_of_base
+        )
+        if "sinks" in problem.x:
+            out = _with_sinks(out, packing.as_segments(problem.x), backend.log_of_base)
+        return out | {"max_logit": top.astype(jnp.float32)}
 
     def forward(self, x: Arrays) -> tuple[Arrays, Arrays]:
         out = named_for_checkpoint(self.bind(x))
@@ -173,12 +209,11 @@ class AttentionBackward(AttentionPass, name="attention_backward"):
                 shapes[name] = jax.ShapeDtypeStruct(tuple(shape), shapes[name].dtype)
         return shapes
 
-    def for_backend(self, problem: Problem, choice: backends.Choice, target: Target) -> Problem:
-        """One back end's `split_lse` fits only its own rounding, so another makes it anew."""
-        if choice.backend.is_fused or self.options.is_partial or "split_lse" not in problem.x:
-            return problem
-        forward = problem.forward_pass()
-        if self.choose(forward, target).name == choice.name:
-            return problem
-        again = choice.backend.solve(forward, target)
-        return dataclasses.replace(problem, x=problem.x | {"split_lse": again["split_lse"]})
+    def solve(self, problem: Problem, backend: Backend, target: Target) -> Arrays:
+        if not backend.is_fused and not self.options.is_partial and "split_lse" in problem.x:
+            forward = problem.forward_pass()
+            # One back end's `split_lse` fits only its own rounding, so another makes it anew.
+            if self.choose(forward, target).backend is not backend:
+                again = {"split_lse": backend.solve(forward, target)["split_lse"]}
+                problem = dataclasses.replace(problem, x=problem.x | again)
+        return backend.solve(problem, target)

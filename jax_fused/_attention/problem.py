@@ -67,6 +67,7 @@ OPERANDS = {
     "output": Operand("tnv"),
     "lse": Operand("tn"),
     "split_lse": Operand("tn2"),
+    "max_logit": Operand("tn"),
 }
 WHOLE = "shvbw2"  # the axes that no back end can shard
 
@@ -88,6 +89,7 @@ class Options:
     dropout: Dropout | None = None
     precision: Any = None
     reproducible: bool = False
+    with_max_logit: bool = False
     # With pages, `key` and `value` are the pool `[1, pages * page_size, K, H]`.
     page_size: int = 0
     # The keys are only some of those that `output` and `lse` cover, as in a ring's backward pass.
@@ -98,6 +100,7 @@ class Options:
         attributes = {
             "soft_cap": self.soft_cap and np.float32(self.soft_cap),
             "dropout_threshold": self.dropout and self.dropout.threshold,
+            "exact_top": self.with_max_logit,
             "page_size": self.page_size,
         }
         return self.window.attributes() | {name: a for name, a in attributes.items() if a}
@@ -174,12 +177,14 @@ class Problem:
         )
 
 
-def forward_results(x: Arrays) -> dict[str, tuple[tuple[int, ...], Any]]:
+def forward_results(options: Options, x: Arrays) -> dict[str, tuple[tuple[int, ...], Any]]:
     """The trailing shape and the type of all that a forward pass can give."""
     rows, real = x["query"].shape[-3:-1], checks.compute_dtype(x["query"].dtype)
     results = {"output": ((*rows, x["value"].shape[-1]), x["query"].dtype), "lse": (rows, real)}
     if "bias" in x or "slopes" in x:
         results["split_lse"] = ((*rows, 2), real)
+    if options.with_max_logit:
+        results["max_logit"] = (rows, jnp.float32)
     return results
 
 
@@ -189,6 +194,6 @@ def forward_problem(options: Options, x: Arrays) -> Problem:
     )
     results = {
         name: jax.ShapeDtypeStruct((*batch, *shape), dtype)
-        for name, (shape, dtype) in forward_results(x).items()
+        for name, (shape, dtype) in forward_results(options, x).items()
     }
     return Problem(options, x, results)

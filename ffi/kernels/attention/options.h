@@ -12,6 +12,7 @@
   X(window_right, int64_t, Window::kOpen)                                      \
   X(soft_cap, float, 0)                                                        \
   X(dropout_threshold, int64_t, 256)                                           \
+  X(exact_top, int64_t, 0)                                                     \
   X(page_size, int64_t, 0)                                                     \
   X(splits, int64_t, 1)                                                        \
   X(reproducible, int64_t, 0)                                                  \

@@ -1,5 +1,6 @@
 """`dot_product_attention`."""
 
+import dataclasses
 from typing import Any, Literal
 
 import jax
@@ -35,6 +36,7 @@ def dot_product_attention(
     broadcast_dropout: bool = False,
     precision: jax.lax.PrecisionLike = None,
     reproducible: bool = False,
+    return_max_logit: bool = False,
 ) -> Any:
     """Scaled dot-product attention: a drop-in for `jax.nn.dot_product_attention`.
 
@@ -69,10 +71,13 @@ def dot_product_attention(
       broadcast_dropout: shares one dropout pattern over the batch and the heads.
       precision: of float32 products, as for `jax.lax.dot`.
       reproducible: makes the gradients bit-identical from run to run.
+      return_max_logit: also returns each query's greatest visible logit, as QK-clip needs it.
 
     Returns:
       The output `[*B, T, N, Hv]`. With `return_residual`, a pair of that and the differentiable
-      log-sum-exp `[*B, T, N]`, in float32 (float64 for float64).
+      log-sum-exp `[*B, T, N]`, in float32 (float64 for float64). With `return_max_logit`, the
+      tuple ends with float32 `[*B, T, N]`, which leaves out the sinks, is `-inf` where no key is
+      visible, and has no gradient.
     """
     return_residual = checks.flag("return_residual", return_residual)
     options, x = arguments.check(
@@ -97,5 +102,9 @@ def dot_product_attention(
         precision=precision,
         reproducible=reproducible,
     )
+    options = dataclasses.replace(
+        options, with_max_logit=checks.flag("return_max_logit", return_max_logit)
+    )
     out = dispatch.attend(options, x, implementation)
-    return (out["output"], out["lse"]) if return_residual else out["output"]
+    extras = [out["lse"]] * return_residual + ([out["max_logit"]] if return_max_logit else [])
+    return (out["output"], *extras) if extras else out["output"]

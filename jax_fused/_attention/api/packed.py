@@ -1,5 +1,6 @@
 """`packed_attention`."""
 
+import dataclasses
 from typing import Any, Literal
 
 import jax
@@ -31,6 +32,7 @@ def packed_attention(
     broadcast_dropout: bool = False,
     precision: jax.lax.PrecisionLike = None,
     reproducible: bool = False,
+    return_max_logit: bool = False,
 ) -> Any:
     """Attention within each of several sequences that are laid end to end.
 
@@ -47,7 +49,7 @@ def packed_attention(
 
     Returns:
       The output `[total, N, Hv]`. With `return_residual`, a pair of that and the log-sum-exp
-      `[total, N]`.
+      `[total, N]`. With `return_max_logit`, the tuple ends with the greatest logits `[total, N]`.
     """
     return_residual = checks.flag("return_residual", return_residual)
     if (shape := checks.array("query", query).shape)[3:]:
@@ -69,5 +71,9 @@ def packed_attention(
         reproducible=reproducible,
     )
     x |= packing.check(cu_seqlens, cu_seqlens_kv, x)
+    options = dataclasses.replace(
+        options, with_max_logit=checks.flag("return_max_logit", return_max_logit)
+    )
     out = dispatch.attend(options, x, implementation)
-    return (out["output"], out["lse"]) if return_residual else out["output"]
+    extras = [out["lse"]] * return_residual + ([out["max_logit"]] if return_max_logit else [])
+    return (out["output"], *extras) if extras else out["output"]

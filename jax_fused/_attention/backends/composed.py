@@ -86,6 +86,7 @@ def _attend(options: Options, x: Arrays, softmax: Callable[[Arrays], Arrays]) ->
         "output": plain.zero_beyond(output, x.get("query_lengths")),
         "lse": lse,
         "split_lse": jnp.stack([top, lse - jnp.where(top == -jnp.inf, 0, top)], -1),
+        "max_logit": top.astype(jnp.float32),
         "weights": weights,
     }
 

@@ -86,8 +86,9 @@ struct Policy {
   template <bool kFirst, typename Fragment, typename LogitLess>
   JF_DEVICE OnlineSoftmax::Correction absorb(OnlineSoftmax& softmax, Fragment& scores, float2 tops,
                                              const LogitLess& logit_less) const {
-    return softmax.absorb<kFirst, Logits::kMayHide>(scores, tops, logit_less,
-                                                    OnlineSoftmax::kSlack);
+    // With no slack, the top of the split log-sum-exp is the row's greatest logit.
+    const float slack = inputs.options.exact_top ? 0 : OnlineSoftmax::kSlack;
+    return softmax.absorb<kFirst, Logits::kMayHide>(scores, tops, logit_less, slack);
   }
 
   // Turns transposed fragments of the scores and of dP into the weights for dV, and dS. Neither
