@@ -49,12 +49,13 @@ def test_data_and_sequence_shards_train_as_one_device_does(train_lm, capsys):
 @pytest.mark.parametrize(
     ("arguments", "shape"),
     [
-        ([], (4, 1)),
-        (["--batch-size=6"], (2, 2)),
-        (["--batch-size=1"], (1, 4)),
+        ([], (4, 2)),
+        (["--batch-size=6"], (2, 4)),
+        (["--batch-size=1"], (1, 8)),
         (["--batch-size=1", "--length=18"], (1, 3)),
-        (["--batch-size=5", "--length=17"], (1, 1)),
-        (["--data-shards=1"], (1, 4)),
+        (["--batch-size=5", "--length=17"], (5, 1)),
+        (["--batch-size=11", "--length=17"], (1, 1)),
+        (["--data-shards=1"], (1, 8)),
     ],
 )
 def test_uses_as_many_devices_as_the_sizes_allow(train_lm, arguments, shape):
@@ -100,7 +101,7 @@ def test_says_which_kernels_ran(train_lm, capsys):
         (["--plot", "nowhere/loss.png"], "there is no folder nowhere"),
         (["--data-shards", "3"], "--batch-size 4 must be a multiple of --data-shards 3"),
         (["--sequence-shards", "3"], "--length 16 must be a multiple of twice --sequence-shards 3"),
-        (["--data-shards=4", "--sequence-shards=2"], "must be at most the 4 devices"),
+        (["--data-shards=4", "--sequence-shards=4"], "must be at most the 8 devices"),
     ],
 )
 def test_bad_input_is_named_before_training(train_lm, capsys, arguments, message):

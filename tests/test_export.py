@@ -5,6 +5,7 @@ import re
 import jax
 import pytest
 from support import samples
+from support.lowering import RETIRED
 from support.problem import with_gradients
 from support.samples import each_sample
 from support.tour import Tour
@@ -47,7 +48,8 @@ def test_an_export_of_every_handler_runs_on_new_data(carry):
 def test_every_handler_survives_serialisation():
     text = through_bytes(export_tour(Tour(), ("cuda",))).mlir_module()
     built = {check.is_custom_call() for check in jax_fused.export_checks()}
-    assert set(re.findall(r"custom_call @(jax_fused_\w+)", text)) == built
+    retired = {f"jax_fused_{name}" for name in RETIRED}
+    assert set(re.findall(r"custom_call @(jax_fused_\w+)", text)) == built - retired
 
 
 @pytest.mark.extension

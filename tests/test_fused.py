@@ -20,7 +20,8 @@ from support.strategies import Choices, attention_problem, with_first_features
 import jax_fused
 import jax_fused.flax
 
-BOTH_PASSES = ["attention", "attention_backward"]
+BOTH_PASSES = ["hopper_forward", "hopper_backward"]
+HEADS = ["query", "key", "value"]
 each_tiling = pytest.mark.parametrize("size", [64, 128, 256])
 each_width = pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 
@@ -73,12 +74,13 @@ class TestLowering:
     def test_grouped_keys_and_values_are_not_repeated(self):
         shapes = (2, 300, 8, 64), (2, 500, 2, 64)
         forward, backward = launches(*abstract_training(*shapes))
-        assert forward.operand_shapes[:3] == backward.operand_shapes[:3] == [*shapes, shapes[1]]
+        for launch in (forward, backward):
+            assert [launch.operands[name] for name in HEADS] == [*shapes, shapes[1]]
 
     @pytest.mark.parametrize(("size", "padded"), [(26, 32), (40, 40), (249, 256)])
     def test_heads_are_padded_only_to_a_multiple_of_8(self, size, padded):
         calls = launches(*abstract_training((2, 9, 2, size), (2, 9, 2, size)))
-        sizes = [call.operand_shapes[0][-1] for call in calls if call.handler in BOTH_PASSES]
+        sizes = [call.operands["query"][-1] for call in calls if call.handler in BOTH_PASSES]
         assert sizes == [padded, padded]
         assert any(call.handler == "resize_rows" for call in calls) == (size != padded)
 
@@ -87,7 +89,7 @@ class TestLowering:
         without = problem.replace(return_residual=False)
 
         def written(*program):
-            return math.prod(launches(*program)[0].result_shapes[1])
+            return math.prod(launches(*program)[0].results.get("lse", [0]))
 
         assert written(without.call, without.arrays) == 0
         assert written(lambda x: problem.call(x)[0], problem.arrays) == 0
@@ -109,10 +111,10 @@ class TestLowering:
     @pytest.mark.parametrize("mapped", ["query", "key", "value", "query_offset"])
     def test_vmap_reads_unmapped_operands_in_place(self, mapped):
         problem = Mapped(samples.dense_attention(), {mapped: 0}, size=7)
-        sizes = [problem.arrays[name].size for name in ("query", "key", "value")]
+        sizes = [problem.arrays[name].size for name in HEADS]
         forward, backward = launches(*training(problem))
         for launch in (forward, backward):
-            assert list(map(math.prod, launch.operand_shapes[:3])) == sizes
+            assert [math.prod(launch.operands[name]) for name in HEADS] == sizes
 
     def test_work_is_split_only_when_key_tiles_are_scarce(self):
         assert chunks_of(*abstract_training((8, 4096, 16, 128), (8, 4096, 16, 128))) == (1, 1)
@@ -144,8 +146,8 @@ class TestLoweringOfOptions:
     )
     def test_all_options_are_fused(self, cap, constants, backward_launches, recwarn):
         program = training(with_every_option(logits_soft_cap=cap, constants=constants))
-        backward = ["attention_backward"] * backward_launches
-        assert handlers(*program) == ["tile_map", "attention", *backward]
+        backward = ["hopper_backward"] * backward_launches
+        assert handlers(*program) == ["tile_map", "hopper_forward", *backward]
         assert "dot_general" not in lowered_text(*program)
         assert not recwarn.list
 
@@ -169,8 +171,9 @@ class TestLoweringOfOptions:
     def test_the_gradient_of_a_bias_is_written_only_when_wanted(self, wanted):
         constants = () if wanted else ("bias",)
         problem = with_every_option(logits_soft_cap=None, constants=constants)
-        d_bias = launches(*training(problem))[-1].result_shapes[3]
-        assert math.prod(d_bias) == wanted * 4 * 128 * 128
+        d_bias = launches(*training(problem))[-1].results.get("d_bias")
+        # Only its 10 keys are padded, to whole groups.
+        assert d_bias == ((1, 4, 6, 16) if wanted else None)
 
     @pytest.mark.parametrize("wanted", ["bias", "alibi_slopes"])
     def test_reproducible_sums_take_the_composed_backward_pass(self, wanted, recwarn):
@@ -178,7 +181,7 @@ class TestLoweringOfOptions:
         problem = with_every_option(reproducible=True, constants=constants)
         for _ in range(2):
             launched = handlers(*training(problem))
-            assert launched == ["tile_map", "attention", "softmax", "softmax_backward"]
+            assert launched == ["tile_map", "hopper_forward", "softmax", "softmax_backward"]
         (warning,) = recwarn.list
         assert re.search("composed path.*reproducible=True", str(warning.message))
         with pytest.raises(ValueError, match=r"implementation='cuda'.*reproducible=True"):
@@ -203,12 +206,13 @@ class TestLoweringOfOptions:
         assert launched == ["tile_map", *BOTH_PASSES]
         assert not recwarn.list
 
-    def test_64_bit_segment_ids_take_the_composed_path(self):
+    def test_64_bit_segment_ids_are_fused(self, recwarn):
         problem = samples.fused_options()
         ids = tuple(x.astype(np.int64) << 32 for x in problem.arrays["segment_ids"])
         problem = problem.replace(segment_ids=ids)
-        with jax.enable_x64(True), pytest.warns(UserWarning, match="segment_ids of up to 32 bits"):
-            assert handlers(problem.call, problem.arrays) == ["softmax"]
+        with jax.enable_x64(True):
+            assert handlers(problem.call, problem.arrays) == ["tile_map", "hopper_forward"]
+        assert not recwarn.list
 
 
 class TestLeavingTheKernel:

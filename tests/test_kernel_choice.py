@@ -17,8 +17,8 @@ from jax_fused._core import extension
 pytestmark = pytest.mark.usefixtures("hopper")
 
 SWITCH = "JAX_FUSED_KERNEL"
-HOPPER = ["attention", "attention_backward"]
-PORTABLE = ["portable_attention", "portable_attention_backward"]
+HOPPER = ["hopper_forward", "hopper_backward"]
+PORTABLE = ["portable_forward", "portable_backward"]
 COMPOSED = ["softmax", "softmax_backward"]
 
 AS_TF32 = [
@@ -67,7 +67,7 @@ def test_every_card_and_type_is_fused(capability, dtype, lower_for, recwarn):
     lower_for(capability)
     expected = HOPPER if capability == "9.0" and dtype in HALF_TYPES else PORTABLE
     assert training(dtype) == training(dtype, implementation="cuda") == expected
-    assert inference(dtype, 1) == ["decode"]
+    assert inference(dtype, 1) == ["decode_forward"]
     assert not recwarn.list
 
 
@@ -129,14 +129,14 @@ class TestSwitch:
         monkeypatch.setenv(SWITCH, value)
         assert training("bfloat16") == expected
         assert training("float32") == PORTABLE
-        assert inference("bfloat16", 1) == ["decode"]
+        assert inference("bfloat16", 1) == ["decode_forward"]
 
     def test_it_is_read_while_lowering(self, monkeypatch):
         attend = functools.partial(jax_fused.dot_product_attention)
         traced = jax.jit(attend).trace(*heads("bfloat16", 256))
         monkeypatch.setenv(SWITCH, "portable")
         text = traced.lower(lowering_platforms=("cuda",)).as_text()
-        assert "@jax_fused_portable_attention(" in text
+        assert "@jax_fused_portable_forward(" in text
 
     @pytest.mark.parametrize("capability", ["8.0", "9.0"])
     @pytest.mark.parametrize("value", ["hopper", "1", "Portable"])
@@ -147,7 +147,7 @@ class TestSwitch:
             training("bfloat16")
 
     def test_the_fixtures_of_other_tests_reach_the_lowering(self, request):
-        assert training("bfloat16", 1) == ["decode", HOPPER[1]]
+        assert training("bfloat16", 1) == ["decode_forward", HOPPER[1]]
         request.getfixturevalue("large_tiles")
         assert training("bfloat16", 1) == HOPPER
         request.getfixturevalue("portable")
@@ -156,16 +156,17 @@ class TestSwitch:
 
 class TestFewQueries:
     @pytest.mark.parametrize(
-        ("queries", "expected"), [(1, "decode"), (4, "decode"), (129, "attention")]
+        ("queries", "expected"),
+        [(1, "decode_forward"), (4, "decode_forward"), (129, "hopper_forward")],
     )
     def test_the_number_of_queries_decides(self, queries, expected):
         assert inference("bfloat16", queries) == [expected]
 
     def test_decoding_takes_every_option_but_dropout(self):
         problem = samples.fused_options()
-        assert handlers(problem.call, problem.arrays) == ["tile_map", "decode"]
+        assert handlers(problem.call, problem.arrays) == ["tile_map", "decode_forward"]
         problem = problem.replace(dropout_rate=0.1, dropout_rng=np.uint32([1, 2]))
-        assert handlers(problem.call, problem.arrays) == ["tile_map", "attention"]
+        assert handlers(problem.call, problem.arrays) == ["tile_map", "hopper_forward"]
 
     @pytest.mark.parametrize(("dtype", "expected"), [("bfloat16", HOPPER), ("float32", PORTABLE)])
     def test_packed_sequences_never_decode(self, dtype, expected):
@@ -176,7 +177,9 @@ class TestFewQueries:
 class TestPages:
     @pytest.mark.parametrize("dtype", FUSED_TYPES)
     @pytest.mark.parametrize("page_size", [1, 16, 100])
-    @pytest.mark.parametrize(("queries", "expected"), [(1, "decode"), (300, "portable_attention")])
+    @pytest.mark.parametrize(
+        ("queries", "expected"), [(1, "decode_forward"), (300, "portable_forward")]
+    )
     def test_one_kernel_reads_them_in_place(self, queries, expected, page_size, dtype):
         text = paged_text(dtype, queries, page_size)
         assert re.findall(r"custom_call @jax_fused_(\w+)", text) == [expected]

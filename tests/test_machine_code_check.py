@@ -8,12 +8,12 @@ import pytest
 SCRIPT = Path(__file__).parent.parent / ".ci" / "check_machine_code.py"
 pytestmark = pytest.mark.skipif(not SCRIPT.exists(), reason=".ci/ is not beside tests/")
 
-KERNEL = "_ZN9jax_fused10persistentINS_7ForwardI6__halfLi64EEEEEvNT_3JobE"
+KERNEL = "_ZN9jax_fused6hopper10persistentINS0_7ForwardI6__halfLi64EEEEEvNT_3JobE"
 OTHER = "_ZN9jax_fused14finish_d_queryIfEEv"
 PORTABLE = {
-    "forward": "_ZN9jax_fused8portable7forwardINS0_7ForwardIfLi64EEEEEvNS_11ForwardWorkE",
-    "backward": "_ZN9jax_fused8portable8backwardINS0_8BackwardIfLi128EEEEEvNT_4WorkE",
-    "decode": "_ZN9jax_fused8portable6decodeINS0_6DecodeIfLi128EEEEEvNS0_10DecodeWorkE",
+    "forward": "_ZN9jax_fused14block_per_tileINS_8portable7ForwardIfLi64EEEEEvNT_4WorkE",
+    "backward": "_ZN9jax_fused14block_per_tileINS_8portable8BackwardIfLi128EEEEEvNT_4WorkE",
+    "decode": "_ZN9jax_fused14block_per_tileINS_8decoding6DecodeIfLi128EEEEEvNT_4WorkE",
 }
 BUILT = [(KERNEL, "sm_90a")] + [
     (name, architecture)

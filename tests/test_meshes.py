@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax.sharding import PartitionSpec as P
-from support import ring, samples
+from support import parts, ring, samples
 from support.examples import load_example
 from support.meshes import AUTO, EXPLICIT, absent_gpus, make_mesh, shapes_on, specs_of
 from support.problem import with_gradients
@@ -108,6 +108,29 @@ def test_queries_stay_split_and_only_keys_and_values_are_gathered():
     x = rows_on(make_mesh(AUTO, devices=absent_gpus(90)), P("b", "n"))
     text = compiled_text(jax.grad(lambda x: causal(x).astype("float32").var()), x)
     assert {size for _, size in kernels_in(text)} == {x.size // 4}
+
+
+def check_a_quarter_of_the_queries(problem, card, **axes):
+    mesh = make_mesh(AUTO, (1, 4), devices=absent_gpus(card))
+    arguments = on_mesh(problem, specs_of(problem, **axes), mesh)
+    with jax.set_mesh(mesh):
+        text = compiled_text(with_gradients(problem.call), *arguments)
+    family, quarter = "hopper" if card == 90 else "portable", problem.arrays["query"].size // 4
+    assert kernels_in(text) == [(f"{family}_forward", quarter), (f"{family}_backward", quarter)]
+    assert not re.findall("all-gather|all-to-all|collective-permute", text)
+
+
+@each_card
+def test_queries_stay_split_with_dropout(card):
+    axes = {"query": "bn..", "key": "", "value": "", "output": ("bn..", "bn.")}
+    check_a_quarter_of_the_queries(parts.with_dropout(), card, **axes)
+
+
+@each_card
+@pytest.mark.parametrize("with_positions", [False, True], ids=["open", "positions"])
+def test_packed_queries_stay_split(with_positions, card):
+    axes = {"query": "n..", "key": "", "value": "", "alibi_slopes": "", "output": ("n..", "n.")}
+    check_a_quarter_of_the_queries(parts.packed(with_positions), card, **axes)
 
 
 def test_arguments_may_be_on_two_meshes():

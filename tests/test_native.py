@@ -21,6 +21,7 @@ def stand_in(architectures="80-real,90", driver=13000, jaxlib_version="0.10.2"):
         runtime_version=13000,
         driver_version=lambda: driver,
         handlers=dict,
+        max_head_size=256,
     )
 
 

@@ -162,6 +162,6 @@ def test_training_is_two_launches_in_linear_memory(recwarn):
 
     query = jax.ShapeDtypeStruct((131072, 8, 128), "bfloat16")
     program = jax.grad(loss), query, jax.ShapeDtypeStruct((101,), "int32")
-    assert handlers(*program) == ["attention", "attention_backward"]
+    assert handlers(*program) == ["hopper_forward", "hopper_backward"]
     assert query.size <= largest_array(lowered_text(*program)) <= 2 * query.size
     assert not recwarn.list

@@ -113,7 +113,7 @@ def test_a_large_pool_does_not_count_for_each_sequence(hopper):
 def test_the_primitive_gets_the_pool_itself_even_under_vmap():
     problem = Mapped(samples.paged(), {"query": 0, "block_tables": 0}, size=9)
     program = str(jax.make_jaxpr(problem.call)(problem.arrays))
-    assert program.count("jax_fused_paged_attention") == 1
+    assert program.count("jax_fused_attention[") == 1
     assert "gather" not in program
     assert "[1,1,35,2,16]" in program
     assert "[9,1,35,2,16]" not in program

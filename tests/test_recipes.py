@@ -154,9 +154,9 @@ def test_packed_documents(recipes):
 each_fused_type = pytest.mark.parametrize(
     ("dtype", "size", "kernel"),
     [
-        ("bfloat16", 256, "attention"),
-        ("float16", 64, "attention"),
-        ("float32", 128, "portable_attention"),
+        ("bfloat16", 256, "hopper_forward"),
+        ("float16", 64, "hopper_forward"),
+        ("float32", 128, "portable_forward"),
     ],
 )
 
@@ -202,6 +202,6 @@ def test_gemma2_in_float32_is_fused_only_where_it_has_a_window(recipes):
         shape = (1, 1024, 8, 256)
         return handlers_by_default(lambda x: recipes.gemma2(x, x, x, layer), shape, dtype="float32")
 
-    assert launched(0) == ["portable_attention"]
-    with pytest.warns(UserWarning, match="float32 heads above 128"):
+    assert launched(0) == ["portable_forward"]
+    with pytest.warns(UserWarning, match="composed back end is faster here"):
         assert launched(1) == ["softmax"]

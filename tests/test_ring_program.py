@@ -14,8 +14,9 @@ from support.lowering import handlers, largest_array, launches, lowered_text
 from support.problem import with_gradients
 from support.ring import LAYOUTS, cpu_mesh, full_problem, on_each_device, plain_problem
 
-from jax_fused._attention.api.ring import blocks
 from jax_fused._attention.api.ring.schedule import Ring
+from jax_fused._attention.backends import composed
+from jax_fused._attention.primitives import Attention, AttentionBackward
 from jax_fused._core.logits import Window
 
 each_layout = pytest.mark.parametrize("layout", LAYOUTS)
@@ -57,7 +58,7 @@ def runs_of(name, jaxpr):
 def is_block(equation):
     if equation.primitive.name == "cond":
         return any(is_block(e) for branch in equation.params["branches"] for e in branch.eqns)
-    return equation.primitive.name.startswith("jax_fused_ring_block")
+    return equation.primitive in (Attention.primitive, AttentionBackward.primitive)
 
 
 @each_layout
@@ -125,7 +126,7 @@ def test_devices_run_only_the_blocks_that_causality_leaves(monkeypatch, layout, 
     ran = collections.Counter()
 
     def counted(name):
-        def lower(kernel, x, platforms):
+        def lower(kernel, x, target):
             def count(operands):
                 ran[name, int(np.asarray(operands["query"]).flat[0])] += 1
                 return np.float32(0)
@@ -135,8 +136,8 @@ def test_devices_run_only_the_blocks_that_causality_leaves(monkeypatch, layout, 
 
         return lower
 
-    monkeypatch.setattr(blocks.BlockAttention, "lower_for_other", counted("forward"))
-    monkeypatch.setattr(blocks.BlockBackward, "lower_for_other", counted("backward"))
+    monkeypatch.setattr(Attention, "lower", counted("forward"))
+    monkeypatch.setattr(AttentionBackward, "lower", counted("backward"))
     numbers = np.arange(3, dtype="float32").repeat(2).reshape(1, 6, 1, 1).repeat(8, -1)
     problem = plain_problem(query=numbers, key=numbers, value=numbers, is_causal=True)
     run = with_gradients(ring.sharded(on_each_device(problem, layout), cpu_mesh(ring=3)))
@@ -154,7 +155,9 @@ def test_the_program_does_not_grow_with_the_ring(layout):
     assert size(128) == size(4)
 
 
-def test_training_memory_per_device_falls_as_devices_are_added():
+def test_training_memory_per_device_falls_as_devices_are_added(monkeypatch):
+    """On the composed path throughout. The blockwise one's memory is mostly its fixed blocks."""
+    monkeypatch.setattr(composed, "_WEIGHTS_ON_A_CPU", 2**40)
     problem = plain_problem(length=2048)
 
     def peak(devices):
@@ -183,8 +186,8 @@ def test_on_hopper_both_passes_are_kernels_in_linear_memory(layout):
     problem = full_problem("bfloat16", length=16384)
     text = lowered_text(*training(problem, layout))
     assert "dot_general" not in text
-    assert "@jax_fused_attention(" in text
-    assert "@jax_fused_attention_backward(" in text
+    assert "@jax_fused_hopper_forward(" in text
+    assert "@jax_fused_hopper_backward(" in text
     assert largest_array(text) < (16384 // 8) ** 2
 
 
@@ -192,10 +195,10 @@ def test_on_hopper_both_passes_are_kernels_in_linear_memory(layout):
 def test_on_hopper_the_backward_pass_runs_no_forward_kernel():
     problem = plain_problem("bfloat16", is_causal=True)
     forward = handlers(attention(problem), problem.arrays)
-    assert set(forward) == {"attention"}
+    assert set(forward) == {"hopper_forward"}
 
     def forward_launches(**keywords):
-        return lowered_text(*training(problem, **keywords)).count("@jax_fused_attention(")
+        return lowered_text(*training(problem, **keywords)).count("@jax_fused_hopper_forward(")
 
     def checkpointed(*names):
         policy = jax.checkpoint_policies.save_only_these_names(*names)
@@ -210,7 +213,7 @@ def test_on_hopper_the_backward_pass_runs_no_forward_kernel():
 @pytest.mark.usefixtures("hopper", "large_tiles")
 def test_on_hopper_fixed_slopes_cost_no_gradient():
     def backward_launches(problem):
-        return [x for x in launches(*training(problem)) if x.handler == "attention_backward"]
+        return [x for x in launches(*training(problem)) if x.handler == "hopper_backward"]
 
     learned = full_problem("bfloat16")
     fixed = learned.replace(constants=("alibi_slopes",))

@@ -95,6 +95,27 @@ def test_every_launch_is_captured_in_a_cuda_graph(tmp_path):
     assert len(re.findall("Execute command buffer(?! thunk)", log)) >= 4, log[-5000:]
 
 
+@pytest.mark.gpu
+@pytest.mark.extension
+def test_kernels_are_loaded_once_when_a_program_is_initialised():
+    """Only that stage counts them. Loading at a launch can deadlock against a collective."""
+    script = """
+        from support.tour import Tour
+
+        from jax_fused import _ffi
+
+        tour = Tour()
+        lowered = tour.jitted().lower(tour.inputs)
+        print(_ffi.count_loaded_kernels())
+        program = lowered.compile()
+        for _ in range(2):
+            tour.check(program(tour.inputs))
+            print(_ffi.count_loaded_kernels())
+    """
+    before, first, second = map(int, in_a_new_process(script)[0].split())
+    assert 0 == before < first == second
+
+
 def test_a_second_process_takes_the_program_from_the_compilation_cache(tmp_path):
     """The hash seeds differ, so that no order of a set can reach the program unnoticed."""
     script = """

@@ -8,7 +8,7 @@ import sys
 import jax
 import jax.numpy as jnp
 import pytest
-from support.lowering import handlers
+from support.lowering import RETIRED, handlers
 
 import jax_fused
 from jax_fused import __main__ as self_check
@@ -91,8 +91,8 @@ def test_names_a_checkout_that_hides_the_installed_extension(tmp_path, monkeypat
     assert f"hides the installed package in {tmp_path}" in reason
 
 
-HOPPER = {"attention", "attention_backward"}
-PORTABLE = {"portable_attention", "portable_attention_backward", "decode", "merge_attention"}
+HOPPER = {"hopper_forward", "hopper_backward"}
+PORTABLE = {"portable_forward", "portable_backward", "decode_forward", "merge_attention"}
 
 
 @pytest.fixture
@@ -148,5 +148,5 @@ def test_the_checks_reach_every_handler(capability, lower_for):
 
         for dtype in check.dtypes:
             launched.update(handlers(run, *(jax.ShapeDtypeStruct(x, dtype) for x in check.shapes)))
-    built = {name.removeprefix("jax_fused_") for name in extension._extension.handlers()}
+    built = {name.removeprefix("jax_fused_") for name in extension.module().handlers()} - RETIRED
     assert launched == (built if capability == "9.0" else built - HOPPER)

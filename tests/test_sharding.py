@@ -1,5 +1,6 @@
 """Values, gradients and collectives on a 2 x 2 mesh, of CPU devices unless there are four GPUs."""
 
+import math
 import os
 import re
 import subprocess
@@ -10,7 +11,7 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from support import samples
+from support import parts, samples
 from support.arrays import Random
 from support.lowering import launches
 from support.meshes import AUTO, EXPLICIT, make_mesh, place, specs_of
@@ -19,6 +20,7 @@ from support.samples import each_block, each_sample
 from support.strategies import attention_problem
 
 import jax_fused
+from jax_fused._core import target
 
 each_mode = pytest.mark.parametrize("mode", [AUTO, EXPLICIT], ids=["auto", "explicit"])
 
@@ -130,6 +132,66 @@ def test_queries_stay_split_along_the_sequence(with_mask):
         return_residual=True,
     )
     check_stays_sharded(problem, make_mesh(AUTO), split_queries(problem))
+
+
+def test_split_queries_keep_their_dropout_pattern():
+    """The oracle has the pattern of one device."""
+    problem = parts.with_dropout()
+    check_stays_sharded(problem, make_mesh(AUTO, (1, 4)), split_queries(problem))
+
+
+each_packing = pytest.mark.parametrize("with_positions", [False, True], ids=["open", "positions"])
+
+
+@each_packing
+def test_packed_queries_stay_split_along_the_sequence(with_positions):
+    problem = parts.packed(with_positions)
+    specs = specs_of(problem, query="n..", key="", value="", alibi_slopes="", output=("n..", "n."))
+    check_stays_sharded(problem, make_mesh(AUTO, (1, 4)), specs)
+
+
+def test_the_composed_path_gathers_no_scores():
+    queries, keys = 256, 192
+    options = {"is_causal": True, "precision": "highest", "return_residual": True}
+    problem = attention_problem(Random(), (2, queries, 2, 8), (2, keys, 1, 8), "float32", **options)
+    mesh = make_mesh(AUTO, (1, 4))
+    specs = specs_of(problem, query="bn..", key="bn..", value="bn..", output=("bn..", "bn."))
+    inputs = place(problem.arrays, specs[0], mesh), place(problem.cotangent, specs[1], mesh)
+    with jax.set_mesh(mesh):
+        compiled = jax.jit(with_gradients(problem.call)).lower(*inputs).compile()
+        problem.check_results(*compiled(*inputs))
+
+    def largest(text):
+        shapes = re.findall(r"\b[a-z]+\d*\[([\d,]+)\]", text)
+        return max((math.prod(map(int, shape.split(","))) for shape in shapes), default=0)
+
+    text = compiled.as_text()
+    moves = re.findall(r"= (.*) (?:all-gather|all-to-all|collective-permute)\S*\(", text)
+    assert 0 < largest(" ".join(moves)) <= problem.arrays["query"].size
+    assert largest(text) <= 2 * 2 * queries * keys // 4
+
+
+@pytest.mark.extension
+@pytest.mark.usefixtures("each_kernel")
+class TestEachPartOfTheQueriesOnOneDevice:
+    """On a GPU, this shows what the kernels make of a shard's operands."""
+
+    @pytest.fixture
+    def check(self, monkeypatch):
+        def check(problem):
+            with parts.split_queries_by_hand(monkeypatch, 4, target.of_default_devices()) as split:
+                problem.check()
+            assert set(split) == {"jax_fused_attention", "jax_fused_attention_backward"}
+
+        return check
+
+    @pytest.mark.parametrize("queries", [64, 576])
+    def test_dropout(self, queries, check):
+        check(parts.with_dropout(queries, local_window_size=(queries - 20, 9)))
+
+    @each_packing
+    def test_packed_sequences(self, with_positions, check):
+        check(parts.packed(with_positions))
 
 
 @each_mode

@@ -1,19 +1,25 @@
 """The handlers' names and signatures. Exported and cached programs rely on them, so they are fixed.
 
-A handler that needs another signature needs another name.
+A handler that needs another signature needs another name. Attention's handlers take their buffers
+and attributes by name, and there a name may be added but never changed.
 """
 
+import jax
+import numpy as np
 import pytest
-from support.lowering import launches
+from support import samples
+from support.arrays import Random
+from support.lowering import RETIRED, launches
+from support.parts import split_queries_by_hand
+from support.problem import with_gradients
+from support.strategies import attention_problem
 from support.tour import Tour
 
 import jax_fused
+from jax_fused._attention import tile_map
+from jax_fused._core import extension
 
 WINDOW = {"window_left": "i64", "window_right": "i64"}
-ATTENTION = WINDOW | {"soft_cap": "f32", "dropout_threshold": "i64"}
-FORWARD = 22, 4, ATTENTION | {"page_size": "i64", "splits": "i64"}
-OF_BACKWARD = ["reproducible", "unscaled_d_query", "head_chunks", "query_chunks"]
-BACKWARD = 27, 8, ATTENTION | dict.fromkeys(OF_BACKWARD, "i64")
 
 # Operands, results and attributes.
 SIGNATURES = {
@@ -24,11 +30,34 @@ SIGNATURES = {
     "resize_rows": (1, 1, {"item_bytes": "i64"}),
     "tile_map": (1, 2, {}),
     "merge_attention": (2, 2, {"row_axes": "i64"}),
-    "decode": FORWARD,
-    "attention": FORWARD,
-    "portable_attention": FORWARD,
-    "attention_backward": BACKWARD,
-    "portable_attention_backward": BACKWARD,
+}
+
+BY_NAME = {
+    "decode_forward",
+    "hopper_forward",
+    "hopper_backward",
+    "portable_forward",
+    "portable_backward",
+}
+OPERANDS = {
+    *("query", "key", "value", "scale", "offset"),
+    *("query_lengths", "query_starts", "query_segments", "query_ranges"),
+    *("key_lengths", "key_starts", "key_segments", "key_ranges"),
+    *("mask_classes", "mask_bits", "bias", "slopes", "sinks"),
+    *("seed", "examples", "head_ids", "first_query", "block_tables"),
+    *("output", "lse", "split_lse", "d_output", "d_lse"),
+}
+RESULTS = {
+    *("output", "lse", "split_lse", "workspace"),
+    *("d_query", "d_key", "d_value", "d_bias", "d_slopes", "delta", "chunks"),
+}
+ATTRIBUTES = {
+    **WINDOW,
+    **dict.fromkeys(["dropout_threshold", "page_size", "splits", "reproducible"], "i64"),
+    **dict.fromkeys(["unscaled_d_query", "head_chunks", "query_chunks"], "i64"),
+    "soft_cap": "f32",
+    "operands": "str",
+    "results": "str",
 }
 
 pytestmark = pytest.mark.usefixtures("hopper")
@@ -36,13 +65,60 @@ pytestmark = pytest.mark.usefixtures("hopper")
 
 def test_the_extension_has_these_handlers():
     names = [check.is_custom_call() for check in jax_fused.export_checks()]
-    assert sorted(names) == sorted(f"jax_fused_{name}" for name in SIGNATURES)
+    assert sorted(names) == sorted(f"jax_fused_{x}" for x in (*SIGNATURES, *BY_NAME, *RETIRED))
 
 
 def test_each_handler_is_called_with_its_signature():
     tour = Tour()
     calls = launches(tour.jitted(), tour.inputs)
-    assert {call.handler for call in calls} == set(SIGNATURES)
+    assert {call.handler for call in calls} == {*SIGNATURES, *BY_NAME}
     for call in calls:
-        signature = len(call.operand_shapes), len(call.result_shapes), call.attribute_types
-        assert signature == SIGNATURES[call.handler], call.handler
+        if call.handler in BY_NAME:
+            assert len(call.operands) == len(call.operand_shapes), call.handler
+            assert len(call.results) == len(call.result_shapes), call.handler
+            assert call.attribute_types.items() <= ATTRIBUTES.items(), call.handler
+        else:
+            signature = len(call.operand_shapes), len(call.result_shapes), call.attribute_types
+            assert signature == SIGNATURES[call.handler], call.handler
+
+
+def test_the_extension_knows_every_name():
+    known = extension.module()
+    assert set(known.attention_operands) >= OPERANDS
+    assert set(known.attention_results) >= RESULTS
+    assert set(known.attention_attributes) >= set(ATTRIBUTES)
+
+
+def test_python_sends_those_names_and_no_empty_buffer(force_chunks, monkeypatch):
+    def calls_of(problem):
+        calls = launches(with_gradients(problem.call), problem.arrays, problem.cotangent)
+        return [call for call in calls if call.handler in BY_NAME]
+
+    force_chunks(2, 1)
+    dropout = {"dropout_rate": 0.25, "dropout_rng": np.uint32([1, 2])}
+    problems = samples.fused_options().replace(**dropout), samples.packed(), samples.paged()
+    calls = [call for problem in problems for call in calls_of(problem)]
+    with split_queries_by_hand(monkeypatch, 2):
+        shape = (1, 32, 2, 8), (1, 32, 1, 8)
+        calls += calls_of(attention_problem(Random(), *shape, "float16", **dropout))
+    assert {name for call in calls for name in call.operands} == OPERANDS
+    assert {name for call in calls for name in call.results} == RESULTS
+    assert {pair for call in calls for pair in call.attribute_types.items()} == {
+        *ATTRIBUTES.items()
+    }
+    assert all(all(shape) for call in calls for shape in call.operand_shapes + call.result_shapes)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"), [("operands", "scale"), ("results", "output"), ("attributes", "splits")]
+)
+def test_python_refuses_to_send_a_name_that_the_extension_lacks(kind, name, monkeypatch):
+    known = getattr(extension.module(), f"attention_{kind}")
+    monkeypatch.setattr(extension.module(), f"attention_{kind}", [x for x in known if x != name])
+    x = jax.ShapeDtypeStruct((1, 200, 2, 8), "float16")
+    with pytest.raises(KeyError, match=f"no {kind} named.*{name}"):
+        launches(jax_fused.dot_product_attention, x, x, x)
+
+
+def test_both_languages_have_the_same_tiles_in_a_map():
+    assert extension.module().map_tile == tile_map.TILE

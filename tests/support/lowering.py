@@ -6,6 +6,15 @@ from typing import NamedTuple
 
 import jax
 
+# The first release's attention handlers. Only the programs that it exported call them.
+RETIRED = {
+    "attention",
+    "attention_backward",
+    "portable_attention",
+    "portable_attention_backward",
+    "decode",
+}
+
 
 class Launch(NamedTuple):
     handler: str
@@ -13,6 +22,9 @@ class Launch(NamedTuple):
     result_shapes: list[tuple[int, ...]]
     in_place: bool
     attribute_types: dict[str, str]
+    # The shapes again, for a handler that takes its buffers by name.
+    operands: dict[str, tuple[int, ...]]
+    results: dict[str, tuple[int, ...]]
 
 
 def lowered_text(function, *arguments, platform="cuda"):
@@ -32,11 +44,20 @@ def largest_array(text):
 
 def _attribute_types(attributes):
     ours = "".join(re.findall(r"backend_config = \{(.*?)\}", attributes))
+    ours = re.sub(r'"[^"]*"', "text : str", ours)
     return dict(re.findall(r"(\w+) = [^,:]+(?: : (\w+))?(?:,|$)", ours))
 
 
+def _by_name(kind, attributes, types):
+    names = re.search(rf'\b{kind} = "([^"]*)"', attributes)
+    return dict(zip(names[1].split(","), _shapes(types), strict=True)) if names else {}
+
+
 def launches(function, *arguments):
-    text = lowered_text(function, *arguments)
+    return launches_in(lowered_text(function, *arguments))
+
+
+def launches_in(text):
     calls = re.findall(r"custom_call @jax_fused_(\w+)(.*) : (.*) -> (.*)", text)
     return [
         Launch(
@@ -45,6 +66,8 @@ def launches(function, *arguments):
             _shapes(results),
             "output_operand_alias<" in attributes,
             _attribute_types(attributes),
+            _by_name("operands", attributes, operands),
+            _by_name("results", attributes, results),
         )
         for name, attributes, operands, results in calls
     ]
