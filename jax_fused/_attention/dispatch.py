@@ -50,9 +50,9 @@ def _attend(options: Options, x: Arrays, implementation: str | None, with_weight
     if choice and choice.name == _COMPOSED:
         x = _aligned(plain.gathered_pages(options, _aligned(x)) if "block_tables" in x else x)
         attend = composed.in_plain_jax if implementation == "xla" else composed.with_softmax_kernel
-        out = attend(options, x)
-        out["output"] = marked(out["output"], problem, choice, warns=implementation != "xla")
-        out = named_for_checkpoint(out)
+        # Every result and gradient needs the query, but a gradient may not need the output.
+        query = marked(x["query"], problem, choice, warns=implementation != "xla")
+        out = named_for_checkpoint(attend(options, x | {"query": query}))
     else:
         # Only the kernels need padded heads and a mask's map.
         operands = x if choice else tile_map.with_map(with_padded_heads(x))

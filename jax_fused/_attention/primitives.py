@@ -11,6 +11,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax_fused._attention import backends, dropout, packing, tile_map
 from jax_fused._attention.backends import composed, plain
 from jax_fused._attention.backends.base import Backend
+from jax_fused._attention.backends.blockwise import Blockwise
 from jax_fused._attention.problem import WHOLE, Options, Problem, forward_results, operand
 from jax_fused._core import checks
 from jax_fused._core.primitive import Arrays, Kernel, Op, Shapes, present
@@ -181,7 +182,7 @@ class AttentionBackward(AttentionPass, name="attention_backward"):
                 tuple(size == 1 for size in like.shape[: like.ndim - len(operand(name).axes)]),
             )
             for name, like in operands.items()
-            if name == "bias"
+            if name == "bias" or name.startswith("rule_score_table")
         )
         return cls(options, required, shared=shared)
 
@@ -195,7 +196,7 @@ class AttentionBackward(AttentionPass, name="attention_backward"):
                     x[name].dtype if name in narrow else real,
                 )
                 for name in dict.fromkeys([*_HEADS, *x])
-                if operand(name).has_gradient
+                if operand(name).has_gradient and jnp.issubdtype(x[name].dtype, jnp.floating)
             }
         )
 
@@ -210,7 +211,11 @@ class AttentionBackward(AttentionPass, name="attention_backward"):
         return shapes
 
     def solve(self, problem: Problem, backend: Backend, target: Target) -> Arrays:
-        if not backend.is_fused and not self.options.is_partial and "split_lse" in problem.x:
+        if (
+            isinstance(backend, Blockwise)
+            and not self.options.is_partial
+            and "split_lse" in problem.x
+        ):
             forward = problem.forward_pass()
             # One back end's `split_lse` fits only its own rounding, so another makes it anew.
             if self.choose(forward, target).backend is not backend:

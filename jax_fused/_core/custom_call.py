@@ -17,6 +17,7 @@ def call(
     name: str,
     operands: Sequence[jax.Array | None],
     results: Mapping[str, jax.ShapeDtypeStruct | None],
+    /,
     *,
     in_place: bool = False,
     **attributes: int | np.float32 | str,
