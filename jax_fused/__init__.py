@@ -1,6 +1,6 @@
 """Fast attention for JAX, and the CUDA kernels that surround it."""
 
-from jax_fused import reference
+from jax_fused import mods, reference
 from jax_fused._attention.api.append import append_pages
 from jax_fused._attention.api.dense import dot_product_attention
 from jax_fused._attention.api.packed import packed_attention
@@ -27,6 +27,7 @@ __all__ = [
     "from_zigzag",
     "masked_softmax",
     "merge_attention",
+    "mods",
     "packed_attention",
     "pad_heads",
     "paged_attention",

@@ -1,0 +1,65 @@
+"""What the ready-made rules share: checks of their sizes and arrays, and ways to index them."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from jax_fused._core import checks
+from jax_fused._core.logits import MAX_OFFSET
+
+Sizes = int | Sequence[int]
+
+
+def size(name: str, value: Any, *, least: int = 1) -> int:
+    """The upper limit keeps its sum with a position within int32."""
+    if not checks.is_integer(value):
+        raise TypeError(f"{name} must be a Python int, got {value!r}")
+    if not least <= value <= MAX_OFFSET:
+        raise ValueError(f"{name} must lie in [{least}, {MAX_OFFSET}], got {value}")
+    return int(value)
+
+
+def sizes(name: str, value: Any, count: int) -> tuple[int, ...]:
+    """One size for each of `count` axes. An int serves them all."""
+    each = value if isinstance(value, tuple | list) else [value] * count
+    if len(each) != count:
+        raise ValueError(f"{name} must be an int or a sequence of {count}, got {value!r}")
+    return tuple(size(name, own) for own in each)
+
+
+def grid(shape: Any) -> tuple[int, ...]:
+    rank = len(shape) if isinstance(shape, tuple | list) else 1
+    if not 1 <= rank <= 3:
+        raise ValueError(f"shape must have one to three axes, got {shape!r}")
+    checked = sizes("shape", shape, rank)
+    if math.prod(checked) > MAX_OFFSET:
+        raise ValueError(f"shape must have at most {MAX_OFFSET} positions, got {shape!r}")
+    return checked
+
+
+def coordinates(position: jax.Array, shape: tuple[int, ...]) -> list[jax.Array]:
+    """Of a position on a grid in row-major order. The first goes on beyond the grid."""
+    last_first = []
+    for length in reversed(shape[1:]):
+        last_first.append(position % length)
+        position = position // length
+    return [position, *reversed(last_first)]
+
+
+def shaped(name: str, array: jax.Array, *forms: str) -> jax.Array:
+    """An array that has as many axes as one of `forms`, such as "B, T", and some entries."""
+    if array.ndim not in [len(form.split()) for form in forms] or not array.size:
+        wanted = " or ".join(f"[{form}]" for form in forms)
+        raise ValueError(f"{name} must have shape {wanted} and not be empty, got {array.shape}")
+    return array
+
+
+def entry(array: jax.Array, *indices: jax.Array) -> jax.Array:
+    """The entry at as many of the last indices as the array has axes.
+
+    An axis of size 1 is read at 0, so that what is hoisted is not repeated along it.
+    """
+    pairs = zip(array.shape, indices[len(indices) - array.ndim :], strict=True)
+    return array[tuple(0 if length == 1 else index for length, index in pairs)]
