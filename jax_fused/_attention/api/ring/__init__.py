@@ -13,6 +13,9 @@ from jax_fused._attention.api import arguments
 from jax_fused._attention.api.ring import passes
 from jax_fused._attention.api.ring.schedule import Ring
 from jax_fused._attention.primitives import Attention, named_for_checkpoint
+from jax_fused._attention.rules.hoist import Hoisted
+from jax_fused._attention.rules.operands import trace_rules
+from jax_fused._attention.rules.trace import MaskMod, ScoreMod
 from jax_fused._core import sharding
 from jax_fused._core.logits import MAX_OFFSET, Window, WindowSize
 from jax_fused._core.primitive import Arrays
@@ -33,6 +36,8 @@ def ring_attention(
     alibi_slopes: ArrayLike | None = None,
     logits_soft_cap: float | None = None,
     sinks: ArrayLike | None = None,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
 ) -> jax.Array:
     """Exact attention over a sequence split along a mesh axis. Call it inside `jax.shard_map`.
 
@@ -48,6 +53,10 @@ def ring_attention(
         if it holds pieces `d` and `2n - 1 - d` of `2n`, as `to_zigzag` arranges them, which
         balances causal work.
       segment_ids: this device's integers `[*B, T]`, or a pair with `[*B, S]` for the keys.
+      score_mod: as for `dot_product_attention`. Its positions are those of the whole sequence in
+        either layout, and its batch and head are this device's. The arrays that it closes over
+        don't travel: a device reads its own for its queries, against all keys.
+      mask_mod: likewise. It doesn't shorten the keys' way, as `local_window_size` does.
 
     Returns:
       The output for this device's queries, `[*B, T, N, Hv]`.
@@ -64,7 +73,9 @@ def ring_attention(
         logits_soft_cap=logits_soft_cap,
         sinks=sinks,
     )
-    output: jax.Array = _attend(options, _check_ring(axis_name, layout, x, options.window), x)
+    ring = _check_ring(axis_name, layout, x, options.window)
+    options, x, traced = trace_rules(options, x, score_mod, mask_mod, is_on_ring=True)
+    output: jax.Array = _attend(options, ring, traced.rules, x, traced.arrays)
     return output
 
 
@@ -109,8 +120,14 @@ def _count_devices(axis_name: Any) -> int:
     return devices
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
-def _attend(options: problem.Options, ring: Ring, x: Arrays) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
+def _attend(
+    options: problem.Options,
+    ring: Ring,
+    rules: tuple[Hoisted, ...],
+    x: Arrays,
+    closed_over: list[jax.Array],
+) -> jax.Array:
     shape = (*x["query"].shape[:-1], x["value"].shape[-1])
     if 0 in shape or ring.keys == 0:
         return jnp.zeros_like(x["query"], shape=shape)
@@ -119,32 +136,48 @@ def _attend(options: problem.Options, ring: Ring, x: Arrays) -> jax.Array:
     # gradients of those that the devices share.
     operands = {"query": x["query"]} | x
     axes = Attention(options, required=False).labelled(operands)
+    index = jax.lax.axis_index(ring.axis_name)
+    varying = sharding.varying_axes(map(jax.typeof, [index, *x.values(), *closed_over]))
     operands = sharding.align(
-        operands | {"index": jax.lax.axis_index(ring.axis_name)},
+        operands | {"index": _varying_along(varying, index)},
         axes | {"index": sharding.Axes((), ())},
     )
     index = operands.pop("index")
-    return resize_rows(_differentiable(options, ring, operands, index), shape[-1])
+    # The rules' arrays have no labels to align, and keep their sharding.
+    operands |= passes.closed_over([_varying_along(varying, array) for array in closed_over])
+    return resize_rows(_differentiable(options, ring, rules, operands, index), shape[-1])
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _differentiable(options: problem.Options, ring: Ring, x: Arrays, index: jax.Array) -> jax.Array:
-    return passes.forward(options, ring, x, index)["output"]
+def _varying_along(axes: frozenset[str], x: jax.Array) -> jax.Array:
+    if missing := axes - sharding.varying_axes([jax.typeof(x)]):
+        x = jax.lax.pcast(x, tuple(sorted(missing)), to="varying")
+    return x
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def _differentiable(
+    options: problem.Options, ring: Ring, rules: tuple[Hoisted, ...], x: Arrays, index: jax.Array
+) -> jax.Array:
+    return passes.forward(options, ring, rules, x, index)["output"]
 
 
 def _forward(
-    options: problem.Options, ring: Ring, x: Arrays, index: jax.Array
+    options: problem.Options, ring: Ring, rules: tuple[Hoisted, ...], x: Arrays, index: jax.Array
 ) -> tuple[jax.Array, tuple[Arrays, jax.Array]]:
-    out = named_for_checkpoint(passes.forward(options, ring, x, index))
+    out = named_for_checkpoint(passes.forward(options, ring, rules, x, index))
     return out["output"], (x | out, index)
 
 
 def _backward(
-    options: problem.Options, ring: Ring, saved: tuple[Arrays, jax.Array], d_output: jax.Array
+    options: problem.Options,
+    ring: Ring,
+    rules: tuple[Hoisted, ...],
+    saved: tuple[Arrays, jax.Array],
+    d_output: jax.Array,
 ) -> tuple[dict[str, jax.Array | None], None]:
     x, index = saved
-    grads = passes.backward(options, ring, x | {"d_output": d_output}, index)
-    return {name: grads.get(name) for name in x if name not in ("output", "lse")}, None
+    grads = passes.backward(options, ring, rules, x | {"d_output": d_output}, index)
+    return {name: grads.get(name) for name in x if name not in ("output", "lse", "split_lse")}, None
 
 
 _differentiable.defvjp(_forward, _backward)

@@ -14,9 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_fused._attention.api.ring.schedule import HOME, Block, Ring
+from jax_fused._attention.api.ring.split import SplitAttention, SplitAttentionBackward
 from jax_fused._attention.primitives import Attention, AttentionBackward
-from jax_fused._attention.problem import Options
-from jax_fused._core import broadcast, checks, logits
+from jax_fused._attention.problem import Options, operand
+from jax_fused._attention.rules.hoist import Hoisted
+from jax_fused._attention.rules.operands import Traced, hoisted_values
+from jax_fused._core import broadcast, checks, logits, sharding
 from jax_fused._core.primitive import Arrays
 
 State = TypeVar("State")
@@ -33,13 +36,20 @@ _OF_QUERIES = {
 }
 _OF_KEYS = {"key": -3, "value": -3, "key_segments": -1}
 _TRAVELLING_GRADIENTS = ("d_key", "d_value")
+_CLOSED_OVER = "closed_over_"
+
+
+def closed_over(arrays: Sequence[jax.Array]) -> Arrays:
+    """The arrays that the rules read, named as operands of the passes. They don't travel."""
+    return {f"{_CLOSED_OVER}{number}": array for number, array in enumerate(arrays)}
 
 
 class _Device:
     """One device's place in the ring, and its operands in pieces."""
 
-    def __init__(self, ring: Ring, x: Arrays, index: jax.Array) -> None:
-        self.ring, self.x, self.index = ring, x, index
+    def __init__(self, ring: Ring, rules: tuple[Hoisted, ...], x: Arrays, index: jax.Array) -> None:
+        self.ring, self.rules, self.x, self.index = ring, rules, x, index
+        self.closed_over = {name: a for name, a in x.items() if name.startswith(_CLOSED_OVER)}
         self.queries, self.own_keys = self._pieces(_OF_QUERIES), self._pieces(_OF_KEYS)
 
     def _pieces(self, axes: dict[str, int]) -> Pieces:
@@ -50,10 +60,22 @@ class _Device:
         }
         return [{name: split[name][slot] for name in split} for slot in range(self.ring.slots)]
 
-    def _operands(self, block: Block, keys: Pieces, offset: jax.Array) -> Arrays:
+    def _operands(self, block: Block, keys: Pieces, shift: Any, offset: jax.Array) -> Arrays:
         shared: Arrays = {name: self.x[name] for name in ("scale", "slopes") if name in self.x}
         shared["offset"] = checks.with_rank(offset, self.x["scale"].ndim)
+        if self.rules:
+            shared["key_origin"] = self.ring.key_origin(block, self.index, shift)
         return self.queries[block.query_slot] | keys[block.key_slot] | shared
+
+    def with_rules(self, options: Options, operands: Arrays, moved: Arrays | None = None) -> Arrays:
+        """A block's operands as the primitives take them. `moved` replaces closed-over arrays."""
+        if not self.rules:
+            return operands
+        named = self.closed_over | (moved or {})
+        arrays = [named[f"{_CLOSED_OVER}{number}"] for number in range(len(named))]
+        x = operands | hoisted_values(Traced(self.rules, arrays), operands, options.reproducible)
+        del x["key_origin"]
+        return sharding.align(x, Attention(options, required=False).labelled(x))
 
     def diagonal(self) -> Iterator[Arrays]:
         """Each piece against its own keys. These blocks start the sums, and have the sinks."""
@@ -61,7 +83,7 @@ class _Device:
         for slot in range(self.ring.slots):
             block = Block(slot, slot)
             offset = self.ring.offset(block, self.index, 0)
-            yield self._operands(block, self.own_keys, offset) | sinks
+            yield self._operands(block, self.own_keys, 0, offset) | sinks
 
     def blocks(
         self, keys: Pieces, shift: Any, among: range
@@ -75,7 +97,7 @@ class _Device:
             if visible.any() and not (among == HOME and block.query_slot == block.key_slot):
                 offset = self.ring.offset(block, self.index, shift)
                 condition = None if visible.all() else self.ring.is_visible(offset)
-                yield block, self._operands(block, keys, offset), condition
+                yield block, self._operands(block, keys, shift, offset), condition
 
 
 def _when(
@@ -107,19 +129,44 @@ def _joined(pieces: Sequence[Arrays], name: str, axis: int) -> jax.Array:
     return jnp.concatenate([piece[name] for piece in pieces], axis)
 
 
-def forward(options: Options, ring: Ring, x: Arrays, index: jax.Array) -> Arrays:
-    """`output` and `lse` of this device's queries, over all keys."""
-    device, compute = _Device(ring, x, index), checks.compute_dtype(x["query"].dtype)
+def _merged(first: Arrays, second: Arrays) -> Arrays:
+    """The results over the keys of both. Without a `top`, `rest` is the whole log-sum-exp."""
+    rests = jnp.stack([first["rest"], second["rest"]], -1)
+    if "top" in first:
+        tops = jnp.stack([first["top"], second["top"]], -1)
+        top = tops.max(-1, keepdims=True)
+        rests += (tops - jnp.where(top == -jnp.inf, 0, top)) * first["log_of_base"][..., None]
+        first = first | {"top": top[..., 0]}
+    shares, rest = logits.normalise(rests)
+    output = shares[..., :1] * first["output"] + shares[..., 1:] * second["output"]
+    return first | {"output": output, "rest": rest[..., 0]}
+
+
+def _residuals(total: Arrays) -> Arrays:
+    if "top" not in total:
+        return {"lse": total["rest"]}
+    return {
+        "lse": total["top"] * total["log_of_base"] + total["rest"],
+        "split_lse": jnp.stack([total["top"], total["rest"]], -1),
+    }
+
+
+def forward(
+    options: Options, ring: Ring, rules: tuple[Hoisted, ...], x: Arrays, index: jax.Array
+) -> Arrays:
+    """`output` and `lse` of this device's queries over all keys, and `split_lse` if needed."""
+    device, compute = _Device(ring, rules, x, index), checks.compute_dtype(x["query"].dtype)
 
     def attend(operands: Arrays) -> Arrays:
+        operands = device.with_rules(options, operands)
+        if options.score_rule:
+            out = SplitAttention(options, required=False).bind(operands)
+            return out | {"output": out["output"].astype(compute)}
         out = Attention(options, required=False).bind(operands)
-        return {"output": out["output"].astype(compute), "lse": out["lse"]}
+        return {"output": out["output"].astype(compute), "rest": out["lse"]}
 
     def merge_in(total: Arrays, operands: Arrays) -> Arrays:
-        part = attend(operands)
-        shares, lse = logits.normalise(jnp.stack([total["lse"], part["lse"]], -1))
-        output = shares[..., :1] * total["output"] + shares[..., 1:] * part["output"]
-        return {"output": output, "lse": lse[..., 0]}
+        return _merged(total, attend(operands))
 
     def visit(totals: Pieces, keys: Pieces, shift: Any, among: range) -> Pieces:
         totals = list(totals)
@@ -133,13 +180,42 @@ def forward(options: Options, ring: Ring, x: Arrays, index: jax.Array) -> Arrays
     totals = visit(list(map(attend, device.diagonal())), device.own_keys, 0, HOME)
     for shifts, keys in sweeps:
         totals = _sweep(ring, shifts, keys, totals, visit)
-    return {
-        "output": _joined(totals, "output", -3).astype(x["query"].dtype),
-        "lse": _joined(totals, "lse", -2),
+    residuals = list(map(_residuals, totals))
+    return {"output": _joined(totals, "output", -3).astype(x["query"].dtype)} | {
+        name: _joined(residuals, name, _OF_QUERIES[name]) for name in residuals[0]
     }
 
 
-def backward(options: Options, ring: Ring, x: Arrays, index: jax.Array) -> Arrays:
+def _block_gradients(options: Options, device: _Device, operands: Arrays) -> Arrays:
+    """Those of the rules' operands are pulled back at once, as each block has its own."""
+    # As for a traced scale, a block's `d_query` is not rounded, and lacks that factor.
+    options = dataclasses.replace(options, traced_scale=True, is_partial=True)
+    if not options.score_rule:
+        return AttentionBackward(options, required=False).bind(device.with_rules(options, operands))
+
+    def differentiable(moved: Arrays) -> tuple[Arrays, Arrays]:
+        x = device.with_rules(options, operands, moved)
+        of_rules = {name: a for name, a in _floating(x).items() if name not in operands}
+        return {name: a for name, a in of_rules.items() if operand(name).has_gradient}, x
+
+    values, pull, x = jax.vjp(differentiable, _floating(device.closed_over), has_aux=True)
+    grads = SplitAttentionBackward.of(options, False, x).bind(x)
+    (pulled,) = pull(
+        {
+            name: broadcast.summed_to(grads.pop(f"d_{name}"), a.shape).astype(a.dtype)
+            for name, a in values.items()
+        }
+    )
+    return grads | {f"d_{name}": gradient for name, gradient in pulled.items()}
+
+
+def _floating(x: Arrays) -> Arrays:
+    return {name: a for name, a in x.items() if jnp.issubdtype(a.dtype, jnp.floating)}
+
+
+def backward(
+    options: Options, ring: Ring, rules: tuple[Hoisted, ...], x: Arrays, index: jax.Array
+) -> Arrays:
     """The operands' gradients. `x` also has the results of `forward`, and `d_output`.
 
     The gradients of keys and values follow them a step behind, and are then sent home.
@@ -147,19 +223,18 @@ def backward(options: Options, ring: Ring, x: Arrays, index: jax.Array) -> Array
     if "slopes" in x:
         top = x["lse"] * math.log2(math.e)
         x = x | {"split_lse": jnp.stack([top, jnp.zeros_like(top)], -1)}
-    device, compute = _Device(ring, x, index), checks.compute_dtype(x["query"].dtype)
-    # As for a traced scale, a block's `d_query` is then not rounded, and lacks that factor.
-    kernel = AttentionBackward(
-        dataclasses.replace(options, traced_scale=True, is_partial=True), required=False
-    )
+    device, compute = _Device(ring, rules, x, index), checks.compute_dtype(x["query"].dtype)
+
+    def widened(part: jax.Array) -> jax.Array:
+        return part if part.dtype == jnp.float64 else part.astype(compute)
 
     def shares_of(operands: Arrays) -> tuple[Arrays, Arrays]:
         """The gradients that stay, and those that travel."""
-        grads = kernel.bind(operands)
+        grads = _block_gradients(options, device, operands)
         return grads, {name: grads.pop(name) for name in _TRAVELLING_GRADIENTS}
 
     def added(total: Arrays, part: Arrays) -> Arrays:
-        return total | {name: total[name] + part[name].astype(compute) for name in part}
+        return total | {name: total[name] + widened(part[name]) for name in part}
 
     def run(staying: Arrays, operands: Arrays) -> tuple[Arrays, Arrays]:
         stays, travels = shares_of(operands)
@@ -181,7 +256,7 @@ def backward(options: Options, ring: Ring, x: Arrays, index: jax.Array) -> Array
         return staying, travelling
 
     sweeps = [(shifts, ring.send(device.own_keys, shifts.step)) for shifts in ring.sweeps()]
-    first = jax.tree.map(lambda part: part.astype(compute), [*map(shares_of, device.diagonal())])
+    first = jax.tree.map(widened, [*map(shares_of, device.diagonal())])
     staying, travelling = [stays for stays, _ in first], [travels for _, travels in first]
     staying, travelling = visit((staying, travelling), device.own_keys, 0, HOME)
     for shifts, keys in sweeps:
@@ -195,8 +270,8 @@ def backward(options: Options, ring: Ring, x: Arrays, index: jax.Array) -> Array
         "key": _joined(travelling, "d_key", -3),
         "value": _joined(travelling, "d_value", -3),
     }
-    for name in ("slopes", "sinks"):
-        if name in x:
+    for name in ("slopes", "sinks", *device.closed_over):
+        if f"d_{name}" in staying[0]:
             grads[name] = functools.reduce(jnp.add, (piece[f"d_{name}"] for piece in staying))
     return {
         name: broadcast.summed_to(gradient, x[name].shape).astype(x[name].dtype)

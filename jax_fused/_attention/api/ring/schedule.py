@@ -36,8 +36,11 @@ class Ring:
     def offset(self, block: Block, device: Any, shift: Any) -> Any:
         """The position of the block's first query among its keys. Takes NumPy or traced values."""
         query_piece = piece_held(device, block.query_slot, self.devices)
-        key_piece = piece_held((device - shift) % self.devices, block.key_slot, self.devices)
-        return query_piece * self.queries - key_piece * self.keys
+        return query_piece * self.queries - self.key_origin(block, device, shift)
+
+    def key_origin(self, block: Block, device: Any, shift: Any) -> Any:
+        """The position of the block's first key in the whole sequence."""
+        return piece_held((device - shift) % self.devices, block.key_slot, self.devices) * self.keys
 
     def is_visible(self, offset: Any) -> Any:
         """Whether the window lets any query of a block with this offset see any of its keys."""
