@@ -219,6 +219,20 @@ def test_a_rule_may_close_over_the_devices_index():
     check(on_cpus(rules, devices=2), oracle, inputs())
 
 
+def test_loops_in_a_rule_take_positions_that_vary_along_the_ring():
+    def rules(x, wrap=lambda rule: rule):
+        def score_mod(z, b, h, i, j):
+            return z * jax.lax.fori_loop(0, 3, lambda n, a: jnp.sin(a * x["gain"][n]), 0.1 * j)
+
+        def mask_mod(b, h, i, j):
+            return jnp.searchsorted(x["starts"], i) == jnp.searchsorted(x["starts"], j)
+
+        return {"score_mod": wrap(score_mod), "mask_mod": wrap(mask_mod)}
+
+    x = inputs(gain=Random(2).uniform(3, 1, 2), starts=np.arange(0, 700, 7, dtype="int32"))
+    check(on_cpus(rules, devices=2), lambda x: formula(x, **rules(x, jnp.vectorize)), x)
+
+
 def test_a_table_that_is_wider_than_the_logits():
     x = inputs(table=Random(2).normal((HEADS, 11), "float64"))
     with jax.enable_x64(True):
