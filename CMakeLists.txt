@@ -36,6 +36,19 @@ list(REMOVE_ITEM sources ${hopper_sources})
 nanobind_add_module(_ffi STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
 target_link_libraries(_ffi PRIVATE options)
 
+# The module carries the kernels' headers, with which NVRTC compiles users' rules.
+file(GLOB_RECURSE headers CONFIGURE_DEPENDS ffi/kernels/*.h ffi/kernels/*.cuh ffi/nvrtc/*)
+set(embedded "${CMAKE_CURRENT_BINARY_DIR}/generated/kernel_headers.inc")
+add_custom_command(
+  OUTPUT "${embedded}"
+  COMMAND "${CMAKE_COMMAND}" "-DFFI=${CMAKE_CURRENT_SOURCE_DIR}/ffi" "-DOUTPUT=${embedded}" -P
+          "${CMAKE_CURRENT_SOURCE_DIR}/cmake/embed_headers.cmake"
+  DEPENDS ${headers} cmake/embed_headers.cmake
+  VERBATIM)
+target_sources(_ffi PRIVATE "${embedded}")
+set_property(SOURCE ffi/rule_support.cc APPEND PROPERTY INCLUDE_DIRECTORIES
+                                                        "${CMAKE_CURRENT_BINARY_DIR}/generated")
+
 # wgmma exists only as machine code for sm_90a, which no other card runs.
 if(CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)90a?-")
   add_library(hopper OBJECT ${hopper_sources})

@@ -5,6 +5,7 @@
 #include "attention_facts.h"
 #include "handlers/handlers.h"
 #include "kernels/common/modules.h"
+#include "rule_support.h"
 
 namespace nb = nanobind;
 
@@ -23,6 +24,7 @@ NB_MODULE(_ffi, module) {
   module.def("count_loaded_kernels", jax_fused::count_loaded_kernels);
 
   jax_fused::bind_attention_facts(module);
+  jax_fused::bind_rule_support(module);
 
   module.def("handlers", [] {
     nb::dict handlers;

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_fused._attention import dispatch
 from jax_fused._attention.api import arguments
+from jax_fused._attention.rules import operands as rule_operands
 from jax_fused._core import checks, logits
 
 __all__ = ["dot_product_attention", "make_attention_fn"]
@@ -20,7 +21,8 @@ Rope = Callable[[jax.Array, jax.Array | None], jax.Array]
 
 _FROM_THE_MODULE = {"query", "key", "value", "mask"}
 _FROM_THE_MODULE |= {"dropout_rate", "dropout_rng", "broadcast_dropout"}
-_BINDABLE = {*inspect.signature(arguments.check_options).parameters, "implementation"}
+_RULES = ("score_mod", "mask_mod")
+_BINDABLE = {*inspect.signature(arguments.check_options).parameters, "implementation", *_RULES}
 _BINDABLE -= {"keys", *_FROM_THE_MODULE}
 
 
@@ -86,6 +88,7 @@ class _AttentionFn:
             options["query_offset"] = offset
         if self.rope is not None:
             x |= _rotated(self.rope, x, offset, input_positions)
+        rules = [options.pop(name, None) for name in _RULES]
         checked = arguments.check(
             **x,
             mask=mask,
@@ -94,7 +97,9 @@ class _AttentionFn:
             broadcast_dropout=broadcast_dropout,
             **options,
         )
-        out = dispatch.attend(*checked, implementation, with_weights=module is not None)
+        out = dispatch.attend(
+            *rule_operands.attach(*checked, *rules), implementation, with_weights=module is not None
+        )
         if module is not None:
             dtype = jnp.float32 if force_fp32_for_softmax else out["output"].dtype
             _sow(module, out["weights"].astype(dtype))
@@ -114,11 +119,15 @@ class _AttentionFn:
             visible = jnp.where(seen.astype(bool), logits.indices(keys, -1, seen.ndim), 0)
             return visible.max((-3, -2, -1))
         window = logits.check_window(options["is_causal"], options.get("local_window_size"))
-        if not window.is_open or "alibi_slopes" in options or self.rope is not None:
+        if (
+            not window.is_open
+            or options.keys() & {"alibi_slopes", *_RULES}
+            or self.rope is not None
+        ):
             raise ValueError(
-                f"is_causal, a window, ALiBi and rope need the position of one query among {keys} "
-                "keys, which Flax doesn't pass: use make_attention_fn(decode=True), or bind "
-                "query_offset"
+                "is_causal, a window, ALiBi, score_mod, mask_mod and rope need the position of one "
+                f"query among {keys} keys, which Flax doesn't pass: use "
+                "make_attention_fn(decode=True), or bind query_offset"
             )
         return None
 

@@ -69,6 +69,12 @@ def compile_quickly_for_a_cpu():
         jax.config.update("jax_disable_most_optimizations", True)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_kernel_cache(tmp_path_factory):
+    """The user's cache is left alone, unless the environment names one."""
+    os.environ.setdefault("JAX_FUSED_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
+
+
 @pytest.fixture
 def force_chunks(monkeypatch):
     """Fixes how the fused backward pass splits its work, which would depend on the GPU."""

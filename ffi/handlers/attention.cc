@@ -1,13 +1,29 @@
 #include "handlers/attention_inputs.h"
+#include "handlers/rule_call.h"
 #include "kernels/attention/launchers.h"
+#include "kernels/common/per_device.h"
 
 namespace jax_fused {
 namespace {
 
 constexpr int kMaxSplits = 1 << 16;
 
-using ForwardLauncher = cudaError_t (*)(const AttentionParams&, cudaStream_t);
-using BackwardLauncher = cudaError_t (*)(const AttentionBackwardParams&, cudaStream_t);
+using ForwardLauncher = cudaError_t (*)(const AttentionParams&, const RuleKernel*, cudaStream_t);
+using BackwardLauncher = cudaError_t (*)(const AttentionBackwardParams&, const RuleKernel*,
+                                         cudaStream_t);
+
+template <typename Launcher, typename Params>
+ffi::Error finish(AttentionCall& call, Launcher launcher, const Params& params,
+                  cudaStream_t stream) {
+  const std::optional<RuleKernel> rule = read_rule(call, params.inputs.shape);
+  call.require_all_read();
+  return call.launch(
+      [&](const Params&, cudaStream_t) {
+        JF_RETURN_IF_ERROR(zero_rule_gradients(call, stream));
+        return launcher(params, rule ? &*rule : nullptr, stream);
+      },
+      params, stream);
+}
 
 ffi::Error forward(AttentionCall& call, ForwardLauncher launcher, cudaStream_t stream) {
   call.read_shape(Output::output);
@@ -25,8 +41,7 @@ ffi::Error forward(AttentionCall& call, ForwardLauncher launcher, cudaStream_t s
   params.splits = splits;
   params.workspace = call[Output::workspace].untyped_data();
   params.workspace_bytes = call[Output::workspace].size_bytes();
-  call.require_all_read();
-  return call.launch(launcher, params, stream);
+  return finish(call, launcher, params, stream);
 }
 
 ffi::Error backward(AttentionCall& call, BackwardLauncher launcher, cudaStream_t stream) {
@@ -42,8 +57,8 @@ ffi::Error backward(AttentionCall& call, BackwardLauncher launcher, cudaStream_t
                "bad chunks");
   params.output = call.input(Operand::output, {queries, heads, value_size}, call.dtype());
   params.lse = call.input(Operand::lse, {queries, heads}, DType::kF32);
-  params.split_lse = call.input_if(params.inputs.has_terms(), Operand::split_lse,
-                                   {queries, heads, 2}, DType::kF32);
+  params.split_lse = call.input_if(params.inputs.has_terms() || call.attributes().has_score_rule,
+                                   Operand::split_lse, {queries, heads, 2}, DType::kF32);
   params.d_output = call.input(Operand::d_output, {queries, heads, value_size}, call.dtype());
   params.d_lse =
       call.input_if(call.has(Operand::d_lse), Operand::d_lse, {queries, heads}, DType::kF32);
@@ -68,8 +83,7 @@ ffi::Error backward(AttentionCall& call, BackwardLauncher launcher, cudaStream_t
         call.result<float>(Output::chunks, {keys, parts, 2, key_heads, larger}, DType::kF32);
   params.workspace = call[Output::workspace].untyped_data();
   params.workspace_bytes = call[Output::workspace].size_bytes();
-  call.require_all_read();
-  return call.launch(launcher, params, stream);
+  return finish(call, launcher, params, stream);
 }
 
 // The first release's handlers take the same buffers in a fixed order, with empty ones for those

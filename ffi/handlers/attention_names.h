@@ -2,6 +2,8 @@
 //
 // A call lists the names of its buffers in the attributes `operands` and `results`, and leaves out
 // what it doesn't have. Exported programs hold these names, so one may be added but never changed.
+// A name that starts with `rule_` is a list: it stands once for each of a rule's operands, with an
+// empty buffer where that operand has no such array.
 // Python reads the lists from the extension, and checks each call against them.
 #pragma once
 
@@ -12,13 +14,14 @@
   X(key_lengths) X(key_starts) X(key_segments) X(key_ranges)                   \
   X(mask_classes) X(mask_bits) X(bias) X(slopes) X(sinks)                      \
   X(seed) X(examples) X(head_ids) X(first_query) X(block_tables)               \
-  X(output) X(lse) X(split_lse) X(d_output) X(d_lse)
+  X(output) X(lse) X(split_lse) X(d_output) X(d_lse)                           \
+  X(rule_arrays) X(rule_ranges)
 
 #define JF_ATTENTION_RESULTS(X)                                                \
   X(output) X(lse) X(split_lse)                                                \
   X(d_query) X(d_key) X(d_value) X(d_bias) X(d_slopes) X(delta) X(chunks)      \
-  X(workspace)
+  X(workspace) X(rule_gradients)
 
 // These are the attributes beside the options of kernels/attention/options.h.
-#define JF_ATTENTION_TEXTS(X) X(operands) X(results)
+#define JF_ATTENTION_TEXTS(X) X(operands) X(results) X(program) X(digest)
 // clang-format on

@@ -3,16 +3,18 @@
 #include <algorithm>
 #include <utility>
 
+#include "handlers/rule_call.h"
+
 namespace jax_fused {
 
-ffi::Error load_modules(std::initializer_list<Module> modules) {
+ffi::Error load_kernels(std::initializer_list<Module> modules, ffi::Dictionary attributes) {
   for (const Module module : modules) {
     if (const cudaError_t status = load_module(module); status != cudaSuccess) {
       return ffi::Error::Internal(std::string("jax_fused could not load its kernels: ") +
                                   cudaGetErrorName(status) + ", " + cudaGetErrorString(status));
     }
   }
-  return ffi::Error::Success();
+  return load_program(attributes);
 }
 
 DType Call::dtype(const Buffer& buffer, DTypes allowed) {

@@ -37,14 +37,16 @@ auto bind_buffers() {
   return with_buffers<kInputs, kResults>(ffi::Ffi::Bind().Ctx<ffi::PlatformStream<cudaStream_t>>());
 }
 
-ffi::Error load_modules(std::initializer_list<Module> modules);
+// Loads the modules, and the call's program if it has one.
+ffi::Error load_kernels(std::initializer_list<Module> modules, ffi::Dictionary attributes);
 
 // XLA runs this stage on every device, and waits for them all, before it starts any collective.
 template <Module... kModules>
 XLA_FFI_Handler* module_loader() {
-  static constexpr auto load = +[](ffi::RemainingArgs, ffi::RemainingRets, ffi::Dictionary) {
-    return load_modules({kModules...});
-  };
+  static constexpr auto load =
+      +[](ffi::RemainingArgs, ffi::RemainingRets, ffi::Dictionary attributes) {
+        return load_kernels({kModules...}, attributes);
+      };
   XLA_FFI_DEFINE_HANDLER(handler, load,
                          ffi::Ffi::BindInitialize().RemainingArgs().RemainingRets().Attrs(),
                          {ffi::Traits::kCmdBufferCompatible});
@@ -97,9 +99,8 @@ class Call {
   bool has_fault() const { return !fault_.empty(); }
   ffi::Error fault() const;
 
-  template <typename Params>
-  ffi::Error launch(cudaError_t (*launcher)(const Params&, cudaStream_t), const Params& params,
-                    cudaStream_t stream) const {
+  template <typename Launcher, typename Params>
+  ffi::Error launch(Launcher launcher, const Params& params, cudaStream_t stream) const {
     return has_fault() ? fault() : outcome(launcher(params, stream));
   }
 

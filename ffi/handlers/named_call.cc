@@ -62,9 +62,13 @@ void NamedCall::sort(std::string_view names, const std::string_view (&known)[kCo
     names.remove_prefix(std::min(name.size() + 1, names.size()));
     const size_t index = std::find(known, known + kCount, name) - known;
     const std::optional<Buffer> buffer = get(i);
-    if (require(buffer && !name.empty(), "a buffer has no name") &&
-        require(index < kCount, kUnknown, name) &&
-        require(!slots[index].buffer, "two buffers have the name ", name) && is_given(*buffer)) {
+    if (!require(buffer && !name.empty(), "a buffer has no name") ||
+        !require(index < kCount, kUnknown, name))
+      return;
+    if (name.substr(0, 5) == "rule_") {
+      slots[index].list.push_back(*buffer);
+    } else if (require(!slots[index].buffer, "two buffers have the name ", name) &&
+               is_given(*buffer)) {
       slots[index].buffer = buffer;
     }
   }
@@ -74,7 +78,8 @@ void NamedCall::sort(std::string_view names, const std::string_view (&known)[kCo
 void NamedCall::require_all_read() {
   const auto check = [&](const auto& slots, const std::string_view* names) {
     for (const Slot& own : slots)
-      require(!own.buffer || own.is_read, "this handler doesn't take ", names[&own - slots]);
+      require(own.is_read || (!own.buffer && own.list.empty()), "this handler doesn't take ",
+              names[&own - slots]);
   };
   check(operands_, kOperandNames);
   check(results_, kResultNames);

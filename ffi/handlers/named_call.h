@@ -3,6 +3,7 @@
 
 #include <optional>
 #include <string_view>
+#include <vector>
 
 #include "handlers/attention_names.h"
 #include "handlers/buffers.h"
@@ -48,12 +49,20 @@ class NamedCall : public Call {
     return slot(name).buffer.has_value();
   }
 
+  template <typename Name>
+  const std::vector<Buffer>& list(Name name) {
+    Slot& own = slot(name);
+    own.is_read = true;
+    return own.list;
+  }
+
   // A buffer that nothing has read would be an option that is silently ignored.
   void require_all_read();
 
  private:
   struct Slot {
     std::optional<Buffer> buffer;
+    std::vector<Buffer> list;
     bool is_read = false;
   };
 

@@ -30,9 +30,13 @@ def _starts(name: str, offsets: Any, total: int) -> jax.Array:
     return jnp.pad(jax.lax.cummax(later), (0, 1), constant_values=total)
 
 
-def _sequence_of_each(starts: jax.Array, rows: int) -> jax.Array:
-    row = logits.indices(rows, -2, starts.ndim + 1)
-    return (starts[..., None, 1:-1] <= row).sum(-1, jnp.int32)
+def numbering(x: Arrays, side: str, rows: int) -> tuple[jax.Array, jax.Array]:
+    """The sequence of each query or key, and its position among that sequence's keys."""
+    starts = x[f"{side}_starts"]
+    row = logits.indices(rows, -1, starts.ndim)
+    sequence = (starts[..., None, 1:-1] <= row[..., None]).sum(-1, jnp.int32)
+    firsts = starts[..., :-1] - (_offsets(x) if side == "query" else 0)
+    return sequence, row - jnp.take_along_axis(firsts, sequence, -1)
 
 
 def _offsets(x: Arrays) -> jax.Array:
@@ -61,7 +65,7 @@ def as_segments(x: Arrays) -> Arrays:
     more = {}
     for side in ("query", "key"):
         starts, rows = x[f"{side}_starts"], x[side].shape[-3]
-        sequence = _sequence_of_each(starts, rows)
+        sequence, more[f"{side}_positions"] = numbering(x, side, rows)
         more[f"{side}_segments"] = sequence
         more[f"{side}_lengths"] = starts[..., -2]
         more[f"{side}_places"] = logits.indices(rows, -1, starts.ndim) - jnp.take_along_axis(

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_fused._attention.dropout import Dropout
+from jax_fused._attention.rules.hoist import Rule
 from jax_fused._core import checks
 from jax_fused._core.logits import Window
 from jax_fused._core.sharding import Arrays
@@ -62,6 +63,8 @@ OPERANDS = {
     "positions": Operand("nts"),
     "query_places": Operand("t"),
     "key_places": Operand("s"),
+    "query_positions": Operand("t"),
+    "key_positions": Operand("s"),
     # Results of the forward pass. `split_lse` is the log-sum-exp as a row's top and the rest, which
     # a large bias can't blur. The kernels keep it in base 2, and the plain back ends in base e.
     "output": Operand("tnv"),
@@ -69,6 +72,8 @@ OPERANDS = {
     "split_lse": Operand("tn2"),
     "max_logit": Operand("tn"),
 }
+# The operands of rules are named `rule_<score or mask>_<kind>_<number>`.
+_RULE_AXES = {"head": "nb", "query": "nt", "key": "ns", "diagonal": "nw", "table": "nw"}
 WHOLE = "shvbw2"  # the axes that no back end can shard
 
 
@@ -76,6 +81,9 @@ def operand(name: str) -> Operand:
     """The row of an operand or result, or of the gradient of one."""
     if name.startswith("d_"):
         return Operand(operand(name[2:]).axes)
+    if name.startswith("rule_"):
+        _, role, kind, _ = name.split("_")
+        return Operand(_RULE_AXES[kind], f"what {role}_mod reads", has_gradient=role == "score")
     return OPERANDS[name]
 
 
@@ -90,10 +98,16 @@ class Options:
     precision: Any = None
     reproducible: bool = False
     with_max_logit: bool = False
+    score_rule: Rule | None = None
+    mask_rule: Rule | None = None
     # With pages, `key` and `value` are the pool `[1, pages * page_size, K, H]`.
     page_size: int = 0
     # The keys are only some of those that `output` and `lse` cover, as in a ring's backward pass.
     is_partial: bool = False
+
+    @property
+    def rules(self) -> list[Rule]:
+        return [rule for rule in (self.mask_rule, self.score_rule) if rule]
 
     def attributes(self) -> dict[str, Any]:
         """As ffi/kernels/attention/options.h names them. One that isn't in use is left out."""
@@ -102,6 +116,8 @@ class Options:
             "dropout_threshold": self.dropout and self.dropout.threshold,
             "exact_top": self.with_max_logit,
             "page_size": self.page_size,
+            "has_score_rule": self.score_rule is not None,
+            "has_mask_rule": self.mask_rule is not None,
         }
         return self.window.attributes() | {name: a for name, a in attributes.items() if a}
 
@@ -181,7 +197,7 @@ def forward_results(options: Options, x: Arrays) -> dict[str, tuple[tuple[int, .
     """The trailing shape and the type of all that a forward pass can give."""
     rows, real = x["query"].shape[-3:-1], checks.compute_dtype(x["query"].dtype)
     results = {"output": ((*rows, x["value"].shape[-1]), x["query"].dtype), "lse": (rows, real)}
-    if "bias" in x or "slopes" in x:
+    if "bias" in x or "slopes" in x or options.score_rule:
         results["split_lse"] = ((*rows, 2), real)
     if options.with_max_logit:
         results["max_logit"] = (rows, jnp.float32)

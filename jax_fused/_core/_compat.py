@@ -1,13 +1,15 @@
 """Every name of JAX's that is private, or that differs between the supported releases."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 from jax._src import core as _core
 from jax._src import dispatch as _dispatch
 from jax._src import sharding_impls as _sharding_impls
+from jax._src import source_info_util as _source_info_util
 from jax._src import xla_bridge as _xla_bridge
 from jax._src.custom_partitioning_sharding_rule import sdy_sharding_rule_to_mlir
 from jax._src.interpreters import mlir as _mlir
@@ -15,6 +17,8 @@ from jax._src.lib import xla_client as _xla_client
 from jax.extend.core import Primitive
 from jax.interpreters import mlir, partial_eval
 from jax.sharding import AbstractMesh
+
+_NO_NAMES = _core.DebugInfo("rule", "rule", None, None)
 
 HloSharding = _xla_client.HloSharding
 OpSharding = _xla_client.OpSharding
@@ -41,6 +45,58 @@ def define_dead_result_rule(
 def without_dead_code(closed: Any) -> Any:
     """The jaxpr that `jax.jit` would lower, given one from `jax.make_jaxpr`."""
     return partial_eval.dce_jaxpr(closed.jaxpr, [True] * len(closed.out_avals), instantiate=True)[0]
+
+
+def source_line(equation: Any) -> str:
+    """The user's file, line and function."""
+    return _source_info_util.summarize(equation.source_info)
+
+
+def bind_again(equation: Any, arguments: Sequence[Any]) -> list[Any]:
+    """The results of a jaxpr's equation for other arguments."""
+    # A constant has no place among a jaxpr's inputs, so each argument gets a variable.
+    variables = [_core.Var(atom.aval) for atom in equation.invars]
+    jaxpr = _core.Jaxpr(
+        [], variables, equation.outvars, [equation.replace(invars=variables)], debug_info=_NO_NAMES
+    )
+    return list(_core.eval_jaxpr(jaxpr, [], *arguments))
+
+
+class _GatheringTrace(_core.Trace):
+    """Passes all on to the trace below it, but first gathers an array that is being indexed."""
+
+    def __init__(self, below: Any) -> None:
+        super().__init__()
+        self.below = below
+        self.requires_low = below.requires_low
+
+    def process_primitive(self, primitive: Primitive, args: Any, params: Any, /) -> Any:
+        with _core.set_current_trace(self.below):
+            if primitive.name in ("dynamic_slice", "gather", "slice") and any(
+                jax.typeof(args[0]).sharding.spec
+            ):
+                args = (jax.sharding.reshard(args[0], jax.P()), *args[1:])
+            return self.below.process_primitive(primitive, args, params)
+
+    def __getattribute__(self, name: str) -> Any:
+        is_passed_on = name != "process_primitive" and name.startswith(
+            ("process_", "stage_", "cur_")
+        )
+        return (
+            getattr(object.__getattribute__(self, "below"), name)
+            if is_passed_on
+            else object.__getattribute__(self, name)
+        )
+
+
+@contextlib.contextmanager
+def reading_sharded_arrays() -> Iterator[None]:
+    """Lets a function that is only being traced index arrays that an explicit mesh splits."""
+    if not jax.sharding.get_abstract_mesh().explicit_axes:
+        yield
+        return
+    with _core.take_current_trace() as below, _core.set_current_trace(_GatheringTrace(below)):
+        yield
 
 
 def register_partitioner(target: str, partition: Callable[..., Any]) -> None:

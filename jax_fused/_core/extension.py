@@ -63,13 +63,19 @@ def compute_capability(device: jax.Device) -> tuple[int, ...]:
     return _numbers(device.compute_capability)
 
 
-def _runs_on(architecture: str, capability: tuple[int, ...]) -> bool:
+def runs_on(architecture: str, capability: tuple[int, ...]) -> bool:
     number, _, kind = architecture.partition("-")
     built = divmod(_numbers(number)[0], 10)
     if not number.isdigit():  # a target such as 90a serves that one chip
         return built == capability
     # Machine code serves later minor versions; PTX serves every later card.
     return built <= capability and (kind != "real" or built[0] == capability[0])
+
+
+def built_for(capability: tuple[int, ...]) -> tuple[int, ...]:
+    """The architecture whose code a card runs, of those that the extension has."""
+    usable = [own for own in module().architectures.split(",") if runs_on(own, capability)]
+    return max((divmod(_numbers(own)[0], 10) for own in usable), default=capability)
 
 
 def why_unusable(device: jax.Device | None) -> str | None:
@@ -90,7 +96,7 @@ def why_unusable(device: jax.Device | None) -> str | None:
     if device is None:
         return None
     capability = compute_capability(device)
-    if not any(_runs_on(built, capability) for built in _extension.architectures.split(",")):
+    if not any(runs_on(built, capability) for built in _extension.architectures.split(",")):
         number = "".join(map(str, capability))
         remedy = (
             "they need sm_80 or newer"

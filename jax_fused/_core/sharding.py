@@ -204,6 +204,32 @@ def like_first(function: Callable[..., Any], *arrays: jax.Array) -> Any:
         )
 
 
+def untyped(
+    function: Callable[..., Arrays],
+    arguments: tuple[Any, ...],
+    main: jax.Array,
+    of_main: Axes,
+    axes: Callable[[str, tuple[int, ...]], Axes],
+) -> Arrays:
+    """Calls a function that an explicit mesh can't type, and splits its results as `main` is."""
+    mesh = mesh_of(map(jax.typeof, [main, *jax.tree.leaves(arguments)]))
+    if not mesh.explicit_axes:
+        return function(*arguments)
+    split = explicit_split([of_main], [jax.typeof(main)])
+    with jax.sharding.use_abstract_mesh(mesh):
+        whole = jax.sharding.auto_axes(
+            function, axes=mesh.explicit_axes, out_sharding=PartitionSpec()
+        )
+        specs = {
+            name: axes(name, like.shape).spec(split)
+            for name, like in jax.eval_shape(whole, *arguments).items()
+        }
+        results: Arrays = jax.sharding.auto_axes(
+            function, axes=mesh.explicit_axes, out_sharding=specs
+        )(*arguments)
+    return results
+
+
 def align(operands: Arrays, axes: Mapping[str, Axes]) -> Arrays:
     """Gives operands one explicit sharding and one set of varying axes.
 

@@ -23,6 +23,7 @@ class Target:
     why_not_hopper: str | None = None
     capability: tuple[int, ...] = (9, 0)
     multiprocessors: int = 132
+    is_exported: bool = False  # It may then run on any card.
 
     @property
     def is_gpu(self) -> bool:
@@ -61,7 +62,9 @@ def of_default_devices() -> Target:
 
 def of_lowering(ctx: mlir.LoweringRuleContext, cuda: bool) -> Target:
     if cuda:
-        return of_gpus(_cuda_devices(ctx.module_context))
+        context = ctx.module_context
+        is_exported = context.lowering_parameters.for_export
+        return dataclasses.replace(of_gpus(_cuda_devices(context)), is_exported=is_exported)
     return of_platforms(ctx.platforms or ctx.module_context.platforms)
 
 

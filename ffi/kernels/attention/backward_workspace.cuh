@@ -5,6 +5,12 @@
 #include "kernels/attention/sequence.cuh"
 #include "kernels/common/fragment.cuh"
 
+// Whether dQ has the layout for adding vectors. A kernel that is compiled at run time is told, as
+// it must agree with the built kernels around it.
+#ifndef JF_ADDS_VECTORS
+#define JF_ADDS_VECTORS (__CUDA_ARCH__ >= 900)
+#endif
+
 namespace jax_fused {
 
 // The part of a query tile's dQ that one group of warps makes.
@@ -58,7 +64,7 @@ struct DqPart {
       for (int c = 0; c < Dq::kPerRow; ++c) atomicAdd(&scalar(c), dq.at(0, c));
       return;
     }
-#if __CUDA_ARCH__ >= 900
+#if JF_ADDS_VECTORS
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
       const float4 v = vector_of(dq, i);
@@ -79,7 +85,7 @@ struct DqPart {
       for (int c = 0; c < Dq::kPerRow; ++c) dq.at(0, c) = scalar(c);
       return;
     }
-#if __CUDA_ARCH__ >= 900
+#if JF_ADDS_VECTORS
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
       const float4 loaded = vector(i);

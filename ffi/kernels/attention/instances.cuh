@@ -32,11 +32,18 @@ struct MainKernel {
             kBytes};
   }
 
+  // Launches `rule` instead, unless that is null.
   template <typename Job>
-  cudaError_t launch(int64_t blocks, int threads, cudaStream_t stream, const Job& job) const {
-    const WithOperands<Job, NoOperands> argument = {job};
-    const void* arguments[] = {&argument};
-    return launch_untyped(function, {blocks, dim3(threads), 1, shared_bytes}, stream, arguments);
+  cudaError_t launch(const RuleKernel* rule, int64_t blocks, int threads, cudaStream_t stream,
+                     const Job& job) const {
+    const auto start = [&](const void* kernel, int bytes, const auto& argument) {
+      const void* arguments[] = {&argument};
+      return launch_untyped(kernel, {blocks, dim3(threads), 1, bytes}, stream, arguments);
+    };
+    if (rule == nullptr) return start(function, shared_bytes, WithOperands<Job, NoOperands>{job});
+    const WithOperands<Job, RuleOperands> argument = {job, rule->operands};
+    if (rule->compiled.parameter_bytes != sizeof(argument)) return cudaErrorInvalidKernelImage;
+    return start(rule->compiled.function, rule->compiled.shared_bytes, argument);
   }
 };
 

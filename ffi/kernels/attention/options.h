@@ -13,6 +13,8 @@
   X(soft_cap, float, 0)                                                        \
   X(dropout_threshold, int64_t, 256)                                           \
   X(exact_top, int64_t, 0)                                                     \
+  X(has_score_rule, int64_t, 0)                                                \
+  X(has_mask_rule, int64_t, 0)                                                 \
   X(page_size, int64_t, 0)                                                     \
   X(splits, int64_t, 1)                                                        \
   X(reproducible, int64_t, 0)                                                  \

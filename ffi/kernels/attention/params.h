@@ -103,7 +103,8 @@ struct AttentionInputs {
 
   // Whether the window alone decides what is visible.
   bool is_banded() const {
-    return !queries.lengths.data && !keys.lengths.data && !sequences && !has_map();
+    return !queries.lengths.data && !keys.lengths.data && !sequences && !has_map() &&
+           !options.has_mask_rule;
   }
 
   // Whether all tiles take the same time.

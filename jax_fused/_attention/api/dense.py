@@ -8,6 +8,8 @@ from jax.typing import ArrayLike
 
 from jax_fused._attention import dispatch
 from jax_fused._attention.api import arguments
+from jax_fused._attention.rules import operands as rule_operands
+from jax_fused._attention.rules.trace import MaskMod, ScoreMod
 from jax_fused._core import checks
 from jax_fused._core.logits import WindowSize
 
@@ -36,6 +38,8 @@ def dot_product_attention(
     broadcast_dropout: bool = False,
     precision: jax.lax.PrecisionLike = None,
     reproducible: bool = False,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
     return_max_logit: bool = False,
 ) -> Any:
     """Scaled dot-product attention: a drop-in for `jax.nn.dot_product_attention`.
@@ -71,6 +75,10 @@ def dot_product_attention(
       broadcast_dropout: shares one dropout pattern over the batch and the heads.
       precision: of float32 products, as for `jax.lax.dot`.
       reproducible: makes the gradients bit-identical from run to run.
+      score_mod: `score_mod(logit, batch, head, p, j)`, a JAX function of scalars that gives the
+        final logit. It may read arrays that it closes over, which then get gradients.
+      mask_mod: `mask_mod(batch, head, p, j)`, which says whether the key is visible. Tiles that it
+        hides are skipped.
       return_max_logit: also returns each query's greatest visible logit, as QK-clip needs it.
 
     Returns:
@@ -105,6 +113,7 @@ def dot_product_attention(
     options = dataclasses.replace(
         options, with_max_logit=checks.flag("return_max_logit", return_max_logit)
     )
+    options, x = rule_operands.attach(options, x, score_mod, mask_mod)
     out = dispatch.attend(options, x, implementation)
     extras = [out["lse"]] * return_residual + ([out["max_logit"]] if return_max_logit else [])
     return (out["output"], *extras) if extras else out["output"]

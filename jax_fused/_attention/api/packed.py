@@ -8,6 +8,8 @@ from jax.typing import ArrayLike
 
 from jax_fused._attention import dispatch, packing
 from jax_fused._attention.api import arguments
+from jax_fused._attention.rules import operands as rule_operands
+from jax_fused._attention.rules.trace import MaskMod, ScoreMod
 from jax_fused._core import checks
 from jax_fused._core.logits import WindowSize
 
@@ -32,13 +34,16 @@ def packed_attention(
     broadcast_dropout: bool = False,
     precision: jax.lax.PrecisionLike = None,
     reproducible: bool = False,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
     return_max_logit: bool = False,
 ) -> Any:
     """Attention within each of several sequences that are laid end to end.
 
     Positions count within a sequence, and its queries are its last positions. Rows from the last
     offset on reach nothing, even if they are NaN, and get zeros. The keywords are those of
-    `dot_product_attention`, with `alibi_slopes` of shape `[N]`.
+    `dot_product_attention`, with `alibi_slopes` of shape `[N]`. A rule's `batch` is the sequence's
+    number.
 
     Args:
       query: `[total, N, H]`.
@@ -74,6 +79,7 @@ def packed_attention(
     options = dataclasses.replace(
         options, with_max_logit=checks.flag("return_max_logit", return_max_logit)
     )
+    options, x = rule_operands.attach(options, x, score_mod, mask_mod)
     out = dispatch.attend(options, x, implementation)
     extras = [out["lse"]] * return_residual + ([out["max_logit"]] if return_max_logit else [])
     return (out["output"], *extras) if extras else out["output"]

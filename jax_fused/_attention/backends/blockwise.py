@@ -17,6 +17,7 @@ import jax.numpy as jnp
 from jax_fused._attention.backends import plain
 from jax_fused._attention.backends.base import Backend, ceil_div
 from jax_fused._attention.problem import Options, Problem, operand
+from jax_fused._attention.rules import operands as rule_operands
 from jax_fused._core import checks, logits
 from jax_fused._core.sharding import Arrays
 from jax_fused._core.target import Target
@@ -24,9 +25,10 @@ from jax_fused._core.target import Target
 State = TypeVar("State")
 
 # The scores in a block, over the batch and the heads. A CPU wants them in its cache, and an
-# accelerator wants few launches.
+# accelerator wants products that fill it. Where blocks can be skipped, smaller ones waste less.
 _SCORES_ON_A_CPU = 2**20
-_SCORES_ON_AN_ACCELERATOR = 2**25
+_SCORES_ON_AN_ACCELERATOR = 2**27
+_SHRINKING_TO_SKIP = 4
 _LEAST_SIDE = 128
 
 
@@ -76,10 +78,14 @@ class Side(NamedTuple):
 def choose_sides(problem: Problem, target: Target) -> tuple[Side, Side]:
     sizes = problem.sizes
     budget = _SCORES_ON_A_CPU if target.platform == "cpu" else _SCORES_ON_AN_ACCELERATOR
+    may_skip = problem.options.mask_rule or problem.x.keys() & {"query_starts", "query_segments"}
+    if target.platform != "cpu" and (may_skip or not problem.options.window.is_open):
+        budget //= _SHRINKING_TO_SKIP
     area = max(budget // (sizes.batch * sizes.heads), _LEAST_SIDE**2)
 
     def even(length: int, most: int) -> int:
-        return ceil_div(length, ceil_div(length, most))
+        # Products are faster on rows that start at a multiple of 16 bytes.
+        return min(length, 4 * ceil_div(length, 4 * ceil_div(length, most)))
 
     queries = even(sizes.queries, max(math.isqrt(area), area // sizes.keys))
     return Side("t", sizes.queries, queries), Side(
@@ -126,8 +132,9 @@ class _Grid:
         own["positions"] -= self.keys.start(column)
         return own
 
-    def logits(self, own: Arrays, column: Any) -> jax.Array:
-        z = logits.logits(plain.softmax_operands(self.options, own), self.options.window)
+    def logits(self, operands: Arrays, column: Any) -> jax.Array:
+        """Takes those of `plain.softmax_operands`."""
+        z = logits.logits(operands, self.options.window)
         if self.keys.length % self.keys.size:
             z = jnp.where(self.keys.is_new(column, -1, z.ndim), z, -jnp.inf)
         return z
@@ -170,6 +177,8 @@ class _Grid:
             )
         if "mask" in own:
             tests.append(own["mask"].astype(bool).any())
+        if self.options.mask_rule:
+            tests.append(rule_operands.on_scores(self.options.mask_rule, own, in_order=False).any())
         return logits.all_of(tests)
 
 
@@ -185,8 +194,11 @@ def _forward(grid: _Grid, x: Arrays) -> Arrays:
     size, compute = x["value"].shape[-1], x["query"].dtype
 
     def absorb(state: Arrays, own: Arrays, column: Any) -> Arrays:
-        z = grid.logits(own, column)
-        top = jnp.maximum(state["top"], z.max(-1, keepdims=True))
+        operands = plain.softmax_operands(grid.options, own)
+        top = jnp.maximum(state["top"], grid.logits(operands, column).max(-1, keepdims=True))
+        # The barrier has XLA make the logits again from the scores, which is cheaper than storing.
+        operands["scores"], top = jax.lax.optimization_barrier((operands["scores"], top))
+        z = grid.logits(operands, column)
         weights, decay = jnp.exp(z - _base(top)), jnp.exp(state["top"] - _base(top))
         return {
             "top": top,
@@ -256,7 +268,10 @@ def _backward(grid: _Grid, x: Arrays, problem: Problem) -> Arrays:
                 for name, a in before.items()
             }
             value = moving.pop("value")
-            z, pull_logits = jax.vjp(lambda moved: grid.logits(own | moved, column), moving)
+            z, pull_logits = jax.vjp(
+                lambda moved: grid.logits(plain.softmax_operands(options, own | moved), column),
+                moving,
+            )
             top, rest, delta = (
                 a.mT[..., None]
                 for a in (own["split_lse"][..., 0], own["split_lse"][..., 1], own["d_lse"])

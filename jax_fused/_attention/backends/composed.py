@@ -15,7 +15,7 @@ from jax_fused._core.target import Target
 from jax_fused._ops.softmax import Softmax
 
 # The most weights that it keeps.
-_WEIGHTS_ON_A_CPU = 2**24
+_WEIGHTS_ON_A_CPU = 2**22
 _WEIGHTS_ON_AN_ACCELERATOR = 2**26
 _WEIGHTS_IN_PLACE_OF_A_KERNEL = 2**28  # where it is chosen for its speed
 
@@ -32,6 +32,8 @@ class Composed(Backend):
     def refusal(self, problem: Problem, target: Target) -> str | None:
         if problem.why_symbolic:
             return None
+        if problem.options.rules:
+            return "it would evaluate the rules for all T x S scores, hidden or not"
         most = _WEIGHTS_ON_A_CPU if target.platform == "cpu" else _WEIGHTS_ON_AN_ACCELERATOR
         if not (target.why_no_kernels or why_unsuited(problem)):
             most = _WEIGHTS_IN_PLACE_OF_A_KERNEL

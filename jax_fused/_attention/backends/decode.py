@@ -25,6 +25,8 @@ class Decode(FusedBackend):
             return f"the decode kernel takes up to {most} queries"
         if problem.sizes.sequences or problem.options.dropout:
             return "the decode kernel takes neither packed sequences nor dropout"
+        if problem.options.rules:
+            return "the decode kernel takes neither score_mod nor mask_mod"
         return None
 
     def cost(self, problem: Problem, target: Target) -> float:

@@ -11,6 +11,7 @@ from jax_fused._attention import tile_map
 from jax_fused._attention.backends import chunks, plain
 from jax_fused._attention.backends.base import Backend, ceil_div, keys_in_reach
 from jax_fused._attention.problem import Problem, Sizes, Types
+from jax_fused._attention.rules import launch, program
 from jax_fused._core import broadcast, custom_call, extension
 from jax_fused._core.sharding import Arrays
 from jax_fused._core.target import Target
@@ -48,6 +49,8 @@ def why_unsuited(problem: Problem) -> str | None:
         return "the fused kernel takes float16, bfloat16 and float32, not float64"
     if dtype == jnp.float32 and not _allows_tf32(options.precision):
         return f"the fused kernel's float32 products are TF32, and precision is {options.precision}"
+    if reason := launch.why_uncompilable(problem):
+        return reason
     if extension.why_unusable(None):
         return None  # There is no kernel to ask about its limits.
     size = jax.core.max_dim(problem.sizes.head_size, problem.sizes.value_size)
@@ -110,6 +113,7 @@ class FusedBackend(Backend):
             or target.why_no_kernels
             or _why_too_large(problem)
             or _why_unordered(problem)
+            or launch.refusal(problem)
         )
 
     def handler(self, problem: Problem) -> str:
@@ -145,7 +149,11 @@ class FusedBackend(Backend):
         split = chunks.choose(
             sizes, problem.options.window, tile.queries, tile.keys, target.multiprocessors
         )
-        results = {name: like for name, like in wanted.items() if name != "d_sinks"}
+        results = {
+            name: like
+            for name, like in wanted.items()
+            if not name.startswith(("d_sinks", "d_rule_"))
+        } | launch.gradient_buffers(problem)
         if "d_bias" in wanted:
             results["d_bias"] = jax.eval_shape(
                 lambda like: broadcast.indexable(_in_groups(like), batch), wanted["d_bias"]
@@ -175,26 +183,34 @@ class FusedBackend(Backend):
             grads["d_bias"] = _ungrouped(grads["d_bias"], wanted["d_bias"].shape)
         if "d_sinks" in wanted:
             grads["d_sinks"] = plain.sinks_gradient(x["sinks"], x["lse"], grads["delta"])
-        return grads
+        return grads | launch.gradients(problem, grads)
 
     def _call(self, problem: Problem, target: Target, results: Types, **attributes: Any) -> Arrays:
         handler = self.handler(problem)
         if size := _workspace_bytes(handler, problem.sizes, attributes.get("splits", 1)):
             results = results | {"workspace": _floats(ceil_div(size, 4))}
-        return _call_by_name(
-            handler, _laid_out(problem), results, problem.options.attributes() | attributes
-        )
+        if problem.options.rules:
+            tile = self.tile(problem)
+            instance = launch.instance(self.name, problem, tile.head_size, tile.value_size)
+            attributes |= program.attributes(instance, target)
+        operands = _laid_out(problem) | launch.operands(problem)
+        return _call_by_name(handler, operands, results, problem.options.attributes() | attributes)
 
 
 def _call_by_name(
-    handler: str, operands: Arrays, results: Types, attributes: dict[str, Any]
+    handler: str, operands: dict[str, Any], results: Types, attributes: dict[str, Any]
 ) -> Arrays:
-    """The names must be those of ffi/handlers/attention_names.h."""
+    """The names must be those of ffi/handlers/attention_names.h. One that stands for a list has a
+    colon and a number after it."""
     known = extension.module()
-    for kind, names in (("operands", operands), ("results", results), ("attributes", attributes)):
+    buffers = {
+        kind: [name.partition(":")[0] for name in names]
+        for kind, names in (("operands", operands), ("results", results))
+    }
+    for kind, names in (*buffers.items(), ("attributes", list(attributes))):
         if unknown := sorted(set(names) - set(getattr(known, f"attention_{kind}"))):
             raise KeyError(f"the attention handlers have no {kind} named {unknown}")
-    lists: dict[str, Any] = {"operands": ",".join(operands), "results": ",".join(results)}
+    lists: dict[str, Any] = {kind: ",".join(names) for kind, names in buffers.items()}
     return custom_call.call(handler, list(operands.values()), results, **attributes, **lists)
 
 
@@ -219,7 +235,8 @@ def _floats(*shape: int) -> jax.ShapeDtypeStruct:
 
 def _laid_out(problem: Problem) -> Arrays:
     """The operands as the kernels read them, with the query first."""
-    x = {"query": problem.x["query"]} | problem.x
+    x = {"query": problem.x["query"]}
+    x |= {name: array for name, array in problem.x.items() if not name.startswith("rule_")}
     if "bias" in x:
         x["bias"] = _in_groups(x["bias"])
     if "query_starts" in x:

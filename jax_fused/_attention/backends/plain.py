@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jax_fused._attention import dropout, packing, tile_map
 from jax_fused._attention.problem import Options
+from jax_fused._attention.rules import operands as rule_operands
 from jax_fused._core import checks, logits, sharding
 from jax_fused._core.primitive import present
 from jax_fused._core.sharding import Arrays
@@ -17,7 +18,12 @@ def unpacked(options: Options, x: Arrays) -> Arrays:
     """The operands with no map, pages or packed sequences, and with each query's position."""
     x = packing.as_segments(tile_map.with_mask(gathered_pages(options, x)))
     if "positions" not in x:
-        x = x | {"positions": logits.query_positions(x["offset"], x["query"].shape[-3])}
+        positions = logits.query_positions(x["offset"], x["query"].shape[-3])
+        x = x | {
+            "positions": positions,
+            "query_positions": positions[..., 0, :, 0],
+            "key_positions": logits.indices(x["key"].shape[-3], -1, positions.ndim - 2),
+        }
     return x
 
 
@@ -88,12 +94,18 @@ def softmax_operands(options: Options, x: Arrays) -> Arrays:
     if options.soft_cap is not None:
         scores = jnp.tanh(scores * (scale / options.soft_cap))
         scale = jnp.full((1,) * scores.ndim, options.soft_cap, scores.dtype)
+    bias = x.get("bias")
+    if options.score_rule:
+        ruled = rule_operands.on_scores(options.score_rule, x, options.reproducible, scale * scores)
+        ruled = jnp.where(ruled <= logits.HIDING_BIAS, -jnp.inf, ruled)
+        # The rule need not depend on every axis of the scores.
+        scores, scale, bias = jnp.zeros_like(scores) + ruled, jnp.ones_like(scale), None
     return present(
         scores=scores,
         scale=scale,
-        bias=x.get("bias"),
+        bias=bias,
         mask=x.get("mask"),
-        second_mask=same_sequence(x),
+        second_mask=logits.all_of(_other_masks(options, x)),
         slopes=x.get("slopes"),
         positions=x["positions"] if "slopes" in x or not options.window.is_open else None,
     )
@@ -162,8 +174,8 @@ def zero_beyond(rows: jax.Array, lengths: jax.Array | None) -> jax.Array:
     return _fill_beyond(rows, lengths, 0)
 
 
-def same_sequence(x: Arrays) -> jax.Array | None:
-    """Lengths and segments as one mask, shared by the heads."""
+def _other_masks(options: Options, x: Arrays) -> list[jax.Array]:
+    """Those of the lengths, the segments and `mask_mod`."""
     queries, keys = x["query"].shape[-3], x["key"].shape[-3]
     rules = []
     if "query_lengths" in x:
@@ -174,4 +186,6 @@ def same_sequence(x: Arrays) -> jax.Array | None:
         rules.append(
             x["query_segments"][..., None, :, None] == x["key_segments"][..., None, None, :]
         )
-    return logits.all_of(rules)
+    if options.mask_rule:
+        rules.append(rule_operands.on_scores(options.mask_rule, x, in_order=False))
+    return rules

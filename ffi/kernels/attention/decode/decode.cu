@@ -5,10 +5,11 @@
 
 namespace jax_fused {
 
-cudaError_t launch_decode(const AttentionParams& params, cudaStream_t stream) {
+cudaError_t launch_decode(const AttentionParams& params, const RuleKernel* rule,
+                          cudaStream_t stream) {
   const AttentionInputs& in = params.inputs;
   const AttentionShape& shape = in.shape;
-  if (shape.queries > kMapTile || in.has_dropout() || in.sequences != 0 ||
+  if (rule != nullptr || shape.queries > kMapTile || in.has_dropout() || in.sequences != 0 ||
       decoding::workspace_bytes(shape, params.splits) > params.workspace_bytes)
     return cudaErrorInvalidValue;
   const int group = shape.heads / shape.key_heads;
@@ -27,8 +28,8 @@ cudaError_t launch_decode(const AttentionParams& params, cudaStream_t stream) {
         using Kernel = decoding::Decode<T, decoding::Traits<decltype(sizes), sizeof(T)>,
                                         BuiltinPolicy<Features::kAny>>;
         const auto kernel = MainKernel::built_in<Module::kDecode, Kernel, block_per_tile<Kernel>>();
-        return kernel.launch(planes * shape.key_heads * row_tiles, Kernel::kWarps * kWarpSize,
-                             stream, work);
+        return kernel.launch(nullptr, planes * shape.key_heads * row_tiles,
+                             Kernel::kWarps * kWarpSize, stream, work);
       });
   if (launched != cudaSuccess || params.splits == 1) return launched;
   const BroadcastIndex each = {Divisor(1), Divisor(shape.batch)};

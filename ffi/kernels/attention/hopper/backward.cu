@@ -16,7 +16,8 @@ MainKernel choose_kernel(const AttentionInputs& inputs) {
 }
 
 template <typename T, typename Traits>
-cudaError_t launch_backward(const AttentionBackwardParams& params, cudaStream_t stream) {
+cudaError_t launch_backward(const AttentionBackwardParams& params, const RuleKernel* rule,
+                            cudaStream_t stream) {
   const AttentionInputs& in = params.inputs;
   const AttentionShape& shape = in.shape;
   int blocks;
@@ -36,8 +37,8 @@ cudaError_t launch_backward(const AttentionBackwardParams& params, cudaStream_t 
   const bool counts = params.reproducible || job.scheduler.tiles() > blocks;
   job.counter = counts ? job.workspace.counter : nullptr;
   return around_main_kernel<T, Module::kHopperBackward>(params, job.workspace, stream, [&] {
-    return choose_kernel<T, Traits>(in).launch(lesser(blocks, job.scheduler.tiles()), kThreads,
-                                               stream, job);
+    return choose_kernel<T, Traits>(in).launch(rule, lesser(blocks, job.scheduler.tiles()),
+                                               kThreads, stream, job);
   });
 }
 
@@ -45,9 +46,9 @@ cudaError_t launch_backward(const AttentionBackwardParams& params, cudaStream_t 
 }  // namespace jax_fused::hopper
 
 cudaError_t jax_fused::launch_hopper_backward(const AttentionBackwardParams& params,
-                                              cudaStream_t stream) {
+                                              const RuleKernel* rule, cudaStream_t stream) {
   return with_type_and_sizes<f16, bf16>(params.inputs, [&](auto type, auto sizes) {
-    return hopper::launch_backward<decltype(type), hopper::BackwardTraits<decltype(sizes)>>(params,
-                                                                                            stream);
+    return hopper::launch_backward<decltype(type), hopper::BackwardTraits<decltype(sizes)>>(
+        params, rule, stream);
   });
 }

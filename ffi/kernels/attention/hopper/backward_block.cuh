@@ -30,7 +30,8 @@ struct BackwardBlock {
   static constexpr int kOutputStages = Traits::kOutputStages;
   static constexpr int kExchanges = Traits::kExchanges;
   static constexpr bool kStagesDq = Traits::kStagesDq;
-  static constexpr int kProducerRegisters = Traits::producer_registers(Policy::Logits::kPrefetches);
+  static constexpr bool kMayBeBanded = !Policy::Mask::kHasRule;
+  static constexpr int kProducerRegisters = Traits::producer_registers(Policy::Mask::kHasRule);
 
   using Keys = sm90::SharedTile<T, kKeys, Traits::kHeadSize>;
   using Values = sm90::SharedTile<T, kKeys, Traits::kValueSize>;
@@ -157,6 +158,10 @@ struct BackwardBlock {
       const int key = next().index * kKeys;
       Policy(job_).prefetch(step.terms, sequence, head, {query, query + kQueries},
                             {key, key + kKeys}, tile_class);
+      if (Policy::Logits::kHasRule && lane_index() < kQueries / 8) {
+        const float* tops = job_.workspace.tops + int64_t{step.index} * kQueries + 8 * lane_index();
+        asm volatile("prefetch.global.L1 [%0];" ::"l"(tops));
+      }
       const RowsPlace place = {sequence.batch, head, query, sequence.queries.start,
                                sequence.band.rows};
       shared_.queries.wait_empty(query_at_);

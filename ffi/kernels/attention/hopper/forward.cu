@@ -15,7 +15,8 @@ MainKernel choose_kernel(const AttentionInputs& inputs) {
 }
 
 template <typename T, typename Traits>
-cudaError_t launch_forward(const AttentionParams& params, cudaStream_t stream) {
+cudaError_t launch_forward(const AttentionParams& params, const RuleKernel* rule,
+                           cudaStream_t stream) {
   const AttentionInputs& in = params.inputs;
   const AttentionShape& shape = in.shape;
   int blocks;
@@ -34,17 +35,18 @@ cudaError_t launch_forward(const AttentionParams& params, cudaStream_t stream) {
     job.counter = static_cast<int*>(params.workspace);
     JF_RETURN_IF_ERROR(cudaMemsetAsync(job.counter, 0, sizeof(int), stream));
   }
-  return choose_kernel<T, Traits>(in).launch(lesser(blocks, job.scheduler.tiles()), kThreads,
+  return choose_kernel<T, Traits>(in).launch(rule, lesser(blocks, job.scheduler.tiles()), kThreads,
                                              stream, job);
 }
 
 }  // namespace
 }  // namespace jax_fused::hopper
 
-cudaError_t jax_fused::launch_hopper_forward(const AttentionParams& params, cudaStream_t stream) {
+cudaError_t jax_fused::launch_hopper_forward(const AttentionParams& params, const RuleKernel* rule,
+                                             cudaStream_t stream) {
   if (params.inputs.pages.tables.data != nullptr) return cudaErrorInvalidValue;
   return with_type_and_sizes<f16, bf16>(params.inputs, [&](auto type, auto sizes) {
-    return hopper::launch_forward<decltype(type), hopper::ForwardTraits<decltype(sizes)>>(params,
-                                                                                          stream);
+    return hopper::launch_forward<decltype(type), hopper::ForwardTraits<decltype(sizes)>>(
+        params, rule, stream);
   });
 }

@@ -25,6 +25,7 @@ struct ForwardBlock {
   static constexpr int kQueryStages = Traits::kQueryStages;
   static constexpr int kStages = Traits::kStages;
   static constexpr int kDescriptions = Traits::kDescriptions;
+  static constexpr bool kMayBeBanded = !Policy::Mask::kHasRule;
   static constexpr int kProducerRegisters =
       Traits::producer_registers(Policy::Logits::kPrefetches || Policy::Mask::kHasRule);
 

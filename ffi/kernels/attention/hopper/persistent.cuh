@@ -73,7 +73,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   auto& shared = shared_storage<typename Kernel::Shared>();
   const int warp = uniform(threadIdx.x / kWarpSize);
   if (warp < 4) sm90::shrink_registers<Kernel::kProducerRegisters>();
-  if (warp == 0 && !job.is_banded)
+  if (warp == 0 && (!Kernel::kMayBeBanded || !job.is_banded))
     return typename Kernel::template Producer<false>(job, shared).run();
   if (warp > 0) {
     const int thread = threadIdx.x - kWarpSize;

@@ -48,7 +48,9 @@ struct BackwardTraits : Sizes {
   // A buffer of dS is written again only after the other warpgroup has sent a later one.
   static constexpr int kExchanges = kDelaysDq ? 3 : 2;
 
-  static JF_HOST_DEVICE constexpr int producer_registers(bool) { return 40; }
+  static JF_HOST_DEVICE constexpr int producer_registers(bool classifies) {
+    return classifies ? 56 : 40;
+  }
 
   // Each warpgroup makes half of a query tile's dQ: half of the rows, or of the columns.
   static constexpr bool kSplitsDqRows = kQueries > kGroupRows;

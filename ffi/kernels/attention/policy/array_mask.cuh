@@ -32,7 +32,7 @@ class ArrayMask {
   JF_DEVICE explicit ArrayMask(const Job& job) : inputs_(job.params.inputs) {}
 
   JF_DEVICE Head describe(const Sequence&, int) const { return {}; }
-  JF_DEVICE void prefetch(const Head&, const Sequence&, Span, Span, int) const {}
+  JF_DEVICE void prefetch(const Head&, const Sequence&, int, Span, Span, int) const {}
 
   // Whether `classify` can say anything but kVisible.
   JF_DEVICE bool skips_tiles() const { return inputs_.has_map(); }

@@ -57,7 +57,7 @@ struct Policy {
   JF_DEVICE void prefetch(const Head& terms, const Sequence& sequence, int head, Span queries,
                           Span keys, int tile_class) const {
     logits.prefetch(terms.logits, sequence, head, queries, keys);
-    mask.prefetch(terms.mask, sequence, queries, keys, tile_class);
+    mask.prefetch(terms.mask, sequence, head, queries, keys, tile_class);
   }
 
   // The keys for which the rows from `first` on need no `is_edge` in `finish_logits`.

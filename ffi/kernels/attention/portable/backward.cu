@@ -5,7 +5,8 @@
 
 namespace jax_fused {
 
-cudaError_t launch_portable_backward(const AttentionBackwardParams& params, cudaStream_t stream) {
+cudaError_t launch_portable_backward(const AttentionBackwardParams& params, const RuleKernel* rule,
+                                     cudaStream_t stream) {
   int multiprocessors;
   JF_RETURN_IF_ERROR(count_multiprocessors(&multiprocessors));
   return with_type_and_sizes<f16, bf16, float>(params.inputs, [&](auto type, auto sizes) {
@@ -17,7 +18,7 @@ cudaError_t launch_portable_backward(const AttentionBackwardParams& params, cuda
     BackwardWork<Traits> work;
     if (!work.template plan<T>(params, multiprocessors)) return cudaErrorInvalidValue;
     return around_main_kernel<T, Module::kPortableBackward>(params, work.workspace, stream, [&] {
-      return kernel.launch(work.scheduler.tiles(), Traits::kWarps * kWarpSize, stream, work);
+      return kernel.launch(rule, work.scheduler.tiles(), Traits::kWarps * kWarpSize, stream, work);
     });
   });
 }

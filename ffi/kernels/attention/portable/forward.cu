@@ -4,7 +4,8 @@
 
 namespace jax_fused {
 
-cudaError_t launch_portable_forward(const AttentionParams& params, cudaStream_t stream) {
+cudaError_t launch_portable_forward(const AttentionParams& params, const RuleKernel* rule,
+                                    cudaStream_t stream) {
   int multiprocessors;
   JF_RETURN_IF_ERROR(count_multiprocessors(&multiprocessors));
   return with_type_and_sizes<f16, bf16, float>(params.inputs, [&](auto type, auto sizes) {
@@ -15,7 +16,7 @@ cudaError_t launch_portable_forward(const AttentionParams& params, cudaStream_t 
         MainKernel::built_in<Module::kPortableForward, Kernel, block_per_tile<Kernel>>();
     ForwardWork work;
     work.plan<T, Traits>(params, 2 * multiprocessors);
-    return kernel.launch(work.scheduler.tiles(), Traits::kWarps * kWarpSize, stream, work);
+    return kernel.launch(rule, work.scheduler.tiles(), Traits::kWarps * kWarpSize, stream, work);
   });
 }
 

@@ -1,0 +1,74 @@
+"""All that decides a generated kernel, in a form that an exported program can store."""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+
+from jax_fused._attention.rules import expression as e
+from jax_fused._attention.rules.expression import Node
+from jax_fused._attention.rules.hoist import Role, Rule
+
+
+@dataclasses.dataclass(frozen=True)
+class Instance:
+    """Exported programs hold these fields by name, so a new one needs a default."""
+
+    family: str  # "hopper" or "portable"
+    is_backward: bool
+    dtype: str
+    head_size: int  # as the kernel pads it, like the next
+    value_size: int
+    score: Rule | None = None
+    mask: Rule | None = None
+    is_packed: bool = False
+    has_map: bool = False  # of a mask or of segment ids
+    has_cap: bool = False
+    has_slopes: bool = False
+    has_dropout: bool = False
+    bias_dtype: str | None = None
+    wants_bias_gradient: bool = False
+    wanted_gradients: tuple[int, ...] = ()  # by their operands' places
+
+    @property
+    def rules(self) -> list[Rule]:
+        return [rule for rule in (self.mask, self.score) if rule]
+
+    def places(self, rule: Rule) -> dict[Node, int]:
+        """Of a rule's operands among the kernel's, where the mask's come first."""
+        first = len(self.mask.operands) if self.mask and rule.role == "score" else 0
+        return {node: place for place, node in enumerate(rule.operands, first)}
+
+    def to_json(self) -> dict[str, Any]:
+        return vars(self) | {rule.role: _stored(rule) for rule in self.rules}
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Instance":
+        roles: tuple[Role, ...] = ("score", "mask")
+        rules: dict[str, Rule] = {
+            role: _restored(role, fields[role]) for role in roles if fields.get(role)
+        }
+        return cls(**{name: rules.get(name) or _frozen(value) for name, value in fields.items()})
+
+
+def _stored(rule: Rule) -> dict[str, Any]:
+    numbers = {node: number for number, node in enumerate(e.walk(*rule.operands, rule.root))}
+    return {
+        "nodes": [[n.op, n.dtype.name, [numbers[arg] for arg in n.args], n.param] for n in numbers],
+        "root": numbers[rule.root],
+        "operands": [numbers[node] for node in rule.operands],
+        "diagonal_origin": rule.diagonal_origin and numbers[rule.diagonal_origin],
+    }
+
+
+def _restored(role: Role, stored: dict[str, Any]) -> Rule:
+    nodes: list[Node] = []
+    for op, dtype, args, param in stored["nodes"]:
+        nodes.append(Node(op, jnp.dtype(dtype), [nodes[arg] for arg in args], _frozen(param)))
+    origin = stored["diagonal_origin"]
+    operands = tuple(nodes[number] for number in stored["operands"])
+    return Rule(role, nodes[stored["root"]], operands, None if origin is None else nodes[origin])
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value

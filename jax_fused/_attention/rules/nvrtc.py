@@ -1,0 +1,115 @@
+"""NVIDIA's run-time compiler, which comes with JAX's CUDA wheels and needs no GPU."""
+
+import contextlib
+import ctypes
+import functools
+import importlib.util
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jax_fused._core import extension
+
+_FOLDERS = {13: "cu13/lib", 12: "cuda_nvrtc/lib"}  # within the package `nvidia`
+
+
+class Compiled(NamedTuple):
+    code: bytes  # a cubin for an architecture "sm_...", and PTX for "compute_..."
+    names: list[str]  # mangled
+    log: str
+
+
+def _candidates() -> Iterator[Path]:
+    """A driver that runs the extension also loads the code of an older major version."""
+    wheels = importlib.util.find_spec("nvidia")
+    roots = list(wheels.submodule_search_locations or ()) if wheels else []
+    for major, folder in _FOLDERS.items():
+        if major <= extension.module().runtime_version // 1000:
+            name = f"libnvrtc.so.{major}"
+            yield from (Path(root, folder, name) for root in roots)
+            yield Path(name)
+
+
+@functools.cache
+def _library() -> ctypes.CDLL | None:
+    for path in _candidates():
+        with contextlib.suppress(OSError):
+            # NVRTC opens its other half by name, which the loader wouldn't find in a wheel.
+            for builtins in (
+                path.parent.glob("libnvrtc-builtins.so.*") if path.is_absolute() else ()
+            ):
+                ctypes.CDLL(str(builtins))
+            return ctypes.CDLL(str(path))
+    return None
+
+
+def why_missing() -> str | None:
+    if _library() is None:
+        return "rules are compiled by NVRTC, which was not found: pip install nvidia-cuda-nvrtc"
+    return None
+
+
+def _call(name: str, *arguments: Any) -> None:
+    library = _library()
+    if library is None:
+        raise RuntimeError(why_missing())
+    if status := getattr(library, f"nvrtc{name}")(*arguments):
+        library.nvrtcGetErrorString.restype = ctypes.c_char_p
+        raise RuntimeError(f"nvrtc{name} failed: {library.nvrtcGetErrorString(status).decode()}")
+
+
+def version() -> tuple[int, int]:
+    major, minor = ctypes.c_int(), ctypes.c_int()
+    _call("Version", ctypes.byref(major), ctypes.byref(minor))
+    return major.value, minor.value
+
+
+def architectures() -> list[int]:
+    """Those that it has machine code for, such as 80."""
+    count = ctypes.c_int()
+    _call("GetNumSupportedArchs", ctypes.byref(count))
+    numbers = (ctypes.c_int * count.value)()
+    _call("GetSupportedArchs", numbers)
+    return list(numbers)
+
+
+def compile_source(
+    source: str, headers: Mapping[str, str], names: Sequence[str], flags: Sequence[str]
+) -> Compiled:
+    """`names` are the C++ expressions to instantiate. The last flag is the architecture."""
+    program = ctypes.c_void_p()
+    included = len(headers), _strings([*headers.values()]), _strings([*headers])
+    _call("CreateProgram", ctypes.byref(program), source.encode(), b"rule.cu", *included)
+    try:
+        for name in names:
+            _call("AddNameExpression", program, name.encode())
+        try:
+            _call("CompileProgram", program, len(flags), _strings(flags))
+        except RuntimeError as error:
+            raise RuntimeError(f"{error}\n{_log(program)}") from None
+        code = _output(program, "PTX" if "compute_" in flags[-1] else "CUBIN")
+        return Compiled(code, [_mangled(program, name) for name in names], _log(program))
+    finally:
+        _call("DestroyProgram", ctypes.byref(program))
+
+
+def _strings(texts: Sequence[str]) -> Any:
+    return (ctypes.c_char_p * len(texts))(*(text.encode() for text in texts))
+
+
+def _output(program: ctypes.c_void_p, kind: str) -> bytes:
+    size = ctypes.c_size_t()
+    _call(f"Get{kind}Size", program, ctypes.byref(size))
+    buffer = ctypes.create_string_buffer(size.value)
+    _call(f"Get{kind}", program, buffer)
+    return buffer.raw
+
+
+def _log(program: ctypes.c_void_p) -> str:
+    return _output(program, "ProgramLog").rstrip(b"\0").decode()
+
+
+def _mangled(program: ctypes.c_void_p, name: str) -> str:
+    mangled = ctypes.c_char_p()
+    _call("GetLoweredName", program, name.encode(), ctypes.byref(mangled))
+    return (mangled.value or b"").decode()
