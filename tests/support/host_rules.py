@@ -172,7 +172,8 @@ class HostRule:
         self._keywords, self.library, self.number = keywords, None, None
 
     def _problem(self, arrays):
-        function = functools.partial(self.function, SimpleNamespace(**arrays))
+        closed_over = SimpleNamespace(**jax.tree.map(jnp.asarray, arrays))
+        function = functools.partial(self.function, closed_over)
         mods = (function, None) if self.role == "score" else (None, function)
         options, x, traced = operands.trace_rules(
             *self.layout.check(**self._keywords),
