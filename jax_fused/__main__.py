@@ -19,6 +19,7 @@ from jax.typing import DTypeLike
 
 import jax_fused
 from jax_fused import reference
+from jax_fused._attention.rules import nvrtc
 from jax_fused._core import extension, target
 
 # A result may be off by this many roundings of its type, relative to its row's largest entry.
@@ -212,6 +213,7 @@ def print_installation() -> None:
     }
     if build:
         rows["built with"] = f"CUDA {build.cuda_version}, headers of jaxlib {build.jaxlib_version}"
+        rows["NVRTC"] = nvrtc.why_missing() or ".".join(map(str, nvrtc.version()))
     for name, value in rows.items():
         print(f"{name:<14} {value}")
 

@@ -10,6 +10,7 @@ from support.problem import Mapped, with_gradients
 from support.strategies import attention_problem, offsets_of, packed_problem
 
 import jax_fused
+from jax_fused._attention.backends import blockwise
 
 QUERIES, KEYS = 101, 130
 
@@ -59,6 +60,12 @@ class TestValues:
     @pytest.mark.parametrize("dtype", ["bfloat16", "float64"])
     def test_types(self, dtype):
         problem_with("band", dtype).check()
+
+    @pytest.mark.parametrize("name", ["band", "lengths", "masks", "dropout"])
+    def test_the_merging_of_normalised_blocks(self, name, monkeypatch):
+        """This is the way of a GPU, which the softmax's plain form lets a CPU take."""
+        monkeypatch.setattr(blockwise, "_absorb", blockwise._absorb_by_kernel)
+        problem_with(name).check()
 
     def test_vmap_with_shared_operands(self):
         Mapped(problem_with("terms"), {"key": 0}, size=2).check()

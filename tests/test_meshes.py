@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax.sharding import PartitionSpec as P
-from support import parts, ring, samples
+from support import parts, ring, rules, samples
 from support.examples import load_example
 from support.meshes import AUTO, EXPLICIT, absent_gpus, make_mesh, shapes_on, specs_of
 from support.problem import with_gradients
@@ -131,6 +131,36 @@ def test_queries_stay_split_with_dropout(card):
 def test_packed_queries_stay_split(with_positions, card):
     axes = {"query": "n..", "key": "", "value": "", "alibi_slopes": "", "output": ("n..", "n.")}
     check_a_quarter_of_the_queries(parts.packed(with_positions), card, **axes)
+
+
+@each_card
+@pytest.mark.parametrize(
+    ("split", "mode"), [*((split, AUTO) for split in rules.SPLITS), ("batch and heads", EXPLICIT)]
+)
+def test_rules_stay_split(split, mode, card):
+    def loss(x):
+        table = x.pop("tables")["of_distance"]
+        return jax_fused.dot_product_attention(
+            **x,
+            score_mod=lambda s, b, h, i, j: s + table[h, jnp.clip(j - i, -50, 50) + 50],
+            mask_mod=rules.is_visible,
+        ).sum()
+
+    arrays = rules.heads(queries=512, keys=512) | {"tables": rules.tables()}
+    mesh = make_mesh(mode, devices=absent_gpus(card))
+    with jax.set_mesh(mesh):
+        text = compiled_text(jax.grad(loss), shapes_on(arrays, rules.SPLITS[split], mesh))
+    family, quarter = "hopper" if card == 90 else "portable", arrays["query"].size // 4
+    assert kernels_in(text) == [(f"{family}_forward", quarter), (f"{family}_backward", quarter)]
+    assert not re.findall(r"f16\[\S* all-gather|all-to-all", text)
+
+
+def test_blocks_stay_split():
+    mesh = make_mesh(AUTO, devices=absent_gpus(90))
+    x = shapes_on(jax.ShapeDtypeStruct((2, 9001, 4, 64), jnp.float32), P("b", None, "n"), mesh)
+    text = compiled_text(jax.grad(lambda x: causal(x, precision="highest").var()), x)
+    assert "jax_fused_softmax" in text
+    assert "all-gather" not in text
 
 
 def test_arguments_may_be_on_two_meshes():

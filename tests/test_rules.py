@@ -146,6 +146,28 @@ def test_wild_indices_wrap_once_and_are_then_clamped():
     assert_agree(with_gradients(actual, arrays), with_gradients(expected, arrays))
 
 
+def test_branches_are_compilable():
+    def term(t, b, h, i, j):
+        turn, gain = (i + j) % 3, t["gain"][h]
+        chosen = jax.lax.switch(turn, [lambda: gain, lambda: 1.0, lambda: gain * gain])
+        return chosen + jnp.select([i * j < 900, i + j < 400], [gain, 2.0], -gain)
+
+    def on_grids(t, b, h, i, j):
+        turn, gain = (i + j) % 3, t["gain"][h]
+        chosen = jnp.where(turn == 0, gain, jnp.where(turn == 1, 1, gain * gain))
+        return chosen + jnp.where(i * j < 900, gain, jnp.where(i + j < 400, 2, -gain))
+
+    def attend(tables, **x):
+        score_mod = lambda s, *at: s + term(tables, *at)  # noqa: E731
+        return jax_fused.dot_product_attention(**x, score_mod=score_mod, mask_mod=rules.is_visible)
+
+    arrays = rules.heads() | {"tables": {"gain": 5 * SLOPES}}
+    (entry,) = jax_fused.explain(attend, **arrays)
+    assert "compiled" not in str(entry.refusals)
+    expected = with_gradients(functools.partial(rules.by_arrays, term=on_grids), arrays)
+    assert_agree(with_gradients(attend, arrays), expected)
+
+
 def test_a_half_precision_table_gets_the_sum_of_all_its_reads():
     value = jnp.ones((1, 2048, 1, 8), jnp.float16).at[:, -1].set(0)
 

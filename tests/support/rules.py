@@ -27,6 +27,20 @@ def tables():
     return {name: normal(seed, *shape) for seed, (name, shape) in enumerate(shapes.items(), 10)}
 
 
+def _split(query, key, **of_tables):
+    specs = dict.fromkeys(tables(), jax.P()) | of_tables
+    return {"query": query, "key": key, "value": key, "tables": specs}
+
+
+# Ways to shard the heads and the tables over a mesh with the axes b and n.
+SPLITS = {
+    "batch and heads": _split(
+        *[jax.P("b", None, "n")] * 2, of_query=jax.P("b"), of_key=jax.P("n"), gain=jax.P("n")
+    ),
+    "batch and queries": _split(jax.P("b", "n"), jax.P("b")),
+}
+
+
 def term(t, b, h, i, j):
     place = jnp.abs(i)
     return (
@@ -63,7 +77,7 @@ def with_gradients(function, arrays):
 
     def both(arrays):
         out, pull = jax.vjp(lambda x: function(**x).astype(jnp.float32), arrays)
-        return out, pull(jnp.asarray(normal(99, *out.shape)))[0]
+        return out, pull(jnp.zeros_like(out) + normal(99, *out.shape))[0]
 
     return jax.jit(both)(arrays)
 

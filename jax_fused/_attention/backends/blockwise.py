@@ -7,6 +7,7 @@ and total for each query. The backward pass makes each block's weights again fro
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -21,6 +22,7 @@ from jax_fused._attention.rules import operands as rule_operands
 from jax_fused._core import checks, logits
 from jax_fused._core.sharding import Arrays
 from jax_fused._core.target import Target
+from jax_fused._ops.softmax import Softmax
 
 State = TypeVar("State")
 
@@ -47,7 +49,13 @@ class Blockwise(Backend):
         x = x | {name: x[name].astype(compute) for name in ("query", "key", "value")}
         x["query"] = jnp.broadcast_to(x["query"], problem.batch + x["query"].shape[-3:])
         grid = _Grid(problem.options, *choose_sides(problem, target))
-        out = _backward(grid, x, problem) if problem.is_backward else _forward(grid, x)
+        if problem.is_backward:
+            out = _backward(grid, x, problem)
+        else:
+            # The softmax kernel passes over a block once, where XLA passes twice, but it doesn't
+            # split the log-sum-exp.
+            is_plain = target.why_no_kernels or "split_lse" in problem.results
+            out = _forward(grid, x, _absorb if is_plain else _absorb_by_kernel)
         return {name: out[name].astype(like.dtype) for name, like in problem.results.items()}
 
 
@@ -189,23 +197,43 @@ def _fold(count: int, visit: Callable[[Any, State], State], state: State) -> Sta
     return folded
 
 
-def _forward(grid: _Grid, x: Arrays) -> Arrays:
+def _absorb(grid: _Grid, state: Arrays, own: Arrays, column: Any) -> Arrays:
+    operands = plain.softmax_operands(grid.options, own)
+    top = jnp.maximum(state["top"], grid.logits(operands, column).max(-1, keepdims=True))
+    # The barrier has XLA make the logits again from the scores, which is cheaper than storing.
+    operands["scores"], top = jax.lax.optimization_barrier((operands["scores"], top))
+    weights = jnp.exp(grid.logits(operands, column) - _base(top))
+    sums = plain.weighted_values(grid.options, own, weights)
+    return _added(state, top, weights.sum(-1, keepdims=True), sums)
+
+
+def _absorb_by_kernel(grid: _Grid, state: Arrays, own: Arrays, column: Any) -> Arrays:
+    """A block's log-sum-exp stands in for its greatest logit."""
+    softmax = Softmax(grid.options.window, False, with_lse=True, is_within_attention=True)
+    operands = plain.softmax_operands(grid.options, own)
+    if grid.keys.length % grid.keys.size:
+        is_new = grid.keys.is_new(column, -1, operands["scores"].ndim)
+        operands["second_mask"] = is_new & operands.get("second_mask", True)
+    out = softmax(operands)
+    top = jnp.maximum(state["top"], out["lse"])
+    total = jnp.exp(out["lse"] - _base(top))
+    sums = total.swapaxes(-2, -3) * plain.weighted_values(grid.options, own, out["weights"])
+    return _added(state, top, total, sums)
+
+
+def _added(state: Arrays, top: jax.Array, total: jax.Array, sums: jax.Array) -> Arrays:
+    decay = jnp.exp(state["top"] - _base(top))
+    return {
+        "top": top,
+        "total": decay * state["total"] + total,
+        "sums": decay.swapaxes(-2, -3) * state["sums"] + sums,
+    }
+
+
+def _forward(grid: _Grid, x: Arrays, absorb: Callable[..., Arrays]) -> Arrays:
     *batch, queries, heads, _ = x["query"].shape
     size, compute = x["value"].shape[-1], x["query"].dtype
-
-    def absorb(state: Arrays, own: Arrays, column: Any) -> Arrays:
-        operands = plain.softmax_operands(grid.options, own)
-        top = jnp.maximum(state["top"], grid.logits(operands, column).max(-1, keepdims=True))
-        # The barrier has XLA make the logits again from the scores, which is cheaper than storing.
-        operands["scores"], top = jax.lax.optimization_barrier((operands["scores"], top))
-        z = grid.logits(operands, column)
-        weights, decay = jnp.exp(z - _base(top)), jnp.exp(state["top"] - _base(top))
-        return {
-            "top": top,
-            "total": decay * state["total"] + weights.sum(-1, keepdims=True),
-            "sums": decay.swapaxes(-2, -3) * state["sums"]
-            + plain.weighted_values(grid.options, own, weights),
-        }
+    absorb = functools.partial(absorb, grid)
 
     def finish_row(row: Any, out: Arrays) -> Arrays:
         zeros = jnp.zeros((*batch, heads, grid.queries.size, 1), compute)

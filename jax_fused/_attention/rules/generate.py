@@ -109,8 +109,9 @@ def _groups_in_a_run(instance: Instance, rule: Rule) -> int:
     along_columns = ("query" if instance.is_backward else "key", "diagonal")
     loads = 2 * sum(node.param[0] in along_columns for node in rule.operands) + 4 * _gathers(rule)
     if loads <= _MOST_LOADS_UNDIVIDED:
-        return 16
-    return 2 ** int(math.log2(max(_LOADS_IN_A_RUN // loads, 1)))
+        # The sums of gradients take registers too, which the widest fragments can't spare.
+        return 8 if instance.wanted_gradients and rule.role == "score" else 16
+    return int(2 ** int(math.log2(max(_LOADS_IN_A_RUN // loads, 1))))
 
 
 def _shared(instance: Instance, rule: Rule) -> list[str]:

@@ -254,6 +254,11 @@ def _rearranged(
             lambda *pair: e.apply("mul", *(e.convert(x, out.dtype) for x in pair)), *args
         )
         return _rearranged("reduce_sum", {"axes": (0,)}, out, products)
+    if name == "argmax" and args[0].ndim == 1 and args[0][0].dtype == e.BOOL:  # as in jnp.select
+        first = e.const(0, out.dtype)
+        for place, holds in reversed(list(enumerate(args[0]))):
+            first = e.select(holds, e.const(place, out.dtype), first)
+        return scalar(first)
     if name in _REDUCTIONS:
         combine, folded = (
             np.frompyfunc(functools.partial(e.apply, _REDUCTIONS[name]), 2, 1),
@@ -313,6 +318,11 @@ class Interpreter:
             return args
         if name in _INLINED:
             return self.run(params[_INLINED[name]], args)
+        if name == "cond" and all(map(_is_small, outs)):
+            # Every branch is computed, which is safe as reads are clamped and nothing traps.
+            choose = functools.partial(_elementwise, "select_n", {}, None)
+            branches = [map(entries, self.run(own, args[1:])) for own in params["branches"]]
+            return [_each(choose, entries(args[0]), *own) for own in zip(*branches, strict=True)]  # type: ignore[arg-type]
         if (
             isinstance(args[0] if args else None, View)
             and (part := self._part(equation, args)) is not None

@@ -73,7 +73,7 @@ def _check_signature(name: str, function: Callable[..., Any], count: int) -> Non
 
 
 def _checked_result(name: str, result: Any) -> jax.Array:
-    if not jnp.isscalar(result):
+    if isinstance(result, str | bytes) or not jnp.isscalar(result):
         got = f"shape {result.shape}" if hasattr(result, "shape") else type(result).__name__
         raise TypeError(f"{name} must return one scalar, {_FORMS[name]}, got {got}")
     value = jnp.asarray(result)

@@ -155,8 +155,9 @@ struct Forward : ForwardBlock<T, Traits, Policy> {
       shared_.keys.release(key_at());
       if (--steps_left_ == 0) shared_.queries.release(query_at());
       OnlineSoftmax::Correction correction;
-      const bool tries_polynomial = Logits::kHasPolynomial && !step.is_edge &&
-                                    !(Policy::Mask::kHasRule && step.tile_class & kMixedRule);
+      const bool is_whole =
+          !step.is_edge && !(Policy::Mask::kHasRule && step.tile_class & kMixedRule);
+      const bool tries_polynomial = Logits::kHasPolynomial && is_whole;
       const float2 tops = tries_polynomial ? OnlineSoftmax::tops_of(scores_) : float2{};
       if (tries_polynomial && step.cap.covers(scores_, tops)) {
         correction = policy().template absorb<kFirst>(softmax_, scores_, tops, step.cap);
@@ -164,8 +165,11 @@ struct Forward : ForwardBlock<T, Traits, Policy> {
         // Once the previous tile's product has ended, the registers of its weights are free.
         policy().logits.apply(scores_, tile().terms.logits, origin(step.key),
                               [&] { sm90::finish_products<0>(scores_); });
-        policy().finish_logits(scores_, tile().terms, origin(step.key), step.tile_class,
-                               step.is_edge);
+        // Testing here keeps the origin's loads out of the common path.
+        if (!is_whole) {
+          policy().finish_logits(scores_, tile().terms, origin(step.key), step.tile_class,
+                                 step.is_edge);
+        }
         correction = policy().template absorb<kFirst>(softmax_, scores_, factor_);
       }
       if (policy().logits.has_dropout()) step.kept.zero_others(scores_);

@@ -87,7 +87,7 @@ struct Policy {
   JF_DEVICE OnlineSoftmax::Correction absorb(OnlineSoftmax& softmax, Fragment& scores, float2 tops,
                                              const LogitLess& logit_less) const {
     // With no slack, the top of the split log-sum-exp is the row's greatest logit.
-    const float slack = inputs.options.exact_top ? 0 : OnlineSoftmax::kSlack;
+    const float slack = static_cast<int>(inputs.options.exact_top) ? 0 : OnlineSoftmax::kSlack;
     return softmax.absorb<kFirst, Logits::kMayHide>(scores, tops, logit_less, slack);
   }
 
