@@ -9,7 +9,8 @@ import numpy as np
 
 from jax_fused._attention.rules import expression as e
 from jax_fused._attention.rules.expression import Node
-from jax_fused._attention.rules.interpret import Interpreter, entries, scalar
+from jax_fused._attention.rules.interpret import Interpreter
+from jax_fused._attention.rules.values import entries, scalar
 
 # These have an infinite slope at the edge of their domain.
 _STEEP = {"sqrt", "rsqrt", "cbrt", "pow", "log", "asin", "acos", "acosh"}

@@ -50,7 +50,7 @@ class Node:
       bitcast        the same bits, as the node's type
       custom         the first argument, with a derivative of its own: the others are pairs of a
                      value and the partial derivative by it
-      call           anything else, as a jaxpr; `param` is a trace.Call and an entry of its result
+      call           anything else, as a jaxpr; `param` is a values.Call and an entry of its result
     """
 
     def __init__(self, op: str, dtype: Any, args: Iterable["Node"] = (), param: Any = None) -> None:

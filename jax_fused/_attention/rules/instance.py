@@ -45,10 +45,10 @@ class Instance:
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Instance":
         roles: tuple[Role, ...] = ("score", "mask")
-        rules: dict[str, Rule] = {
-            role: _restored(role, fields[role]) for role in roles if fields.get(role)
-        }
-        return cls(**{name: rules.get(name) or _frozen(value) for name, value in fields.items()})
+        restored = {name: _frozen(value) for name, value in fields.items()}
+        for role in filter(fields.get, roles):
+            restored[role] = _restored(role, fields[role])
+        return cls(**restored)
 
 
 def _stored(rule: Rule) -> dict[str, Any]:

@@ -10,7 +10,8 @@ from jax.typing import ArrayLike
 
 from jax_fused._attention.rules import expression as e
 from jax_fused._attention.rules.expression import Node
-from jax_fused._attention.rules.interpret import Interpreter, entries, scalar
+from jax_fused._attention.rules.interpret import Interpreter
+from jax_fused._attention.rules.values import entries, scalar
 from jax_fused._core import _compat
 
 ScoreMod = Callable[[jax.Array, jax.Array, jax.Array, jax.Array, jax.Array], ArrayLike]
