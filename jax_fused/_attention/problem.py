@@ -53,6 +53,12 @@ OPERANDS = {
     "key_starts": Operand("b", "cu_seqlens_kv"),
     "sequence_offsets": Operand("b"),
     "block_tables": Operand("b", "block_tables"),
+    # Ragged queries over pages have these two, with `query_starts` and `sequence_offsets`.
+    "sequence_lengths": Operand("b", "seq_lengths"),
+    "sequence_tables": Operand("bw", "block_tables"),
+    # What the pages' entries are multiplied by, for each query head.
+    "key_scales": Operand("nts", "key_scale"),
+    "value_scales": Operand("nts", "value_scale"),
     # Dropout.
     "seed": Operand("2"),
     "examples": Operand(""),
@@ -104,6 +110,8 @@ class Options:
     page_size: int = 0
     # The keys are only some of those that `output` and `lse` cover, as in a ring's backward pass.
     is_partial: bool = False
+    # In a latent cache `value` is the pool of keys, and the values are so many of its entries.
+    value_size: int = 0
 
     @property
     def rules(self) -> list[Rule]:
@@ -154,6 +162,26 @@ class Problem:
         return "d_output" in self.x
 
     @property
+    def is_paged(self) -> bool:
+        return "block_tables" in self.x or "sequence_tables" in self.x
+
+    @property
+    def serving_features(self) -> list[str]:
+        """What a paged call needs, in the user's words, beyond a table between it and its keys."""
+        x, options = self.x, self.options
+        features = {
+            "ragged queries (cu_seqlens)": "sequence_tables" in x,
+            "float8 pages": x["key"].dtype != x["query"].dtype,
+            "key_scale": "key_scales" in x,
+            "value_scale": "value_scales" in x and not (options.value_size and "key_scales" in x),
+            "a latent cache (value_size)": options.value_size,
+            "score_mod over pages": options.score_rule,
+            "mask_mod over pages": options.mask_rule,
+            "reproducible=True over pages": options.reproducible,
+        }
+        return [name for name, is_used in features.items() if is_used and self.is_paged]
+
+    @property
     def batch(self) -> tuple[int, ...]:
         return self.results["d_query" if self.is_backward else "output"].shape[:-3]
 
@@ -162,8 +190,9 @@ class Problem:
         x = self.x
         queries, heads, head_size = x["query"].shape[-3:]
         keys, key_heads, value_size = x["value"].shape[-3:]
-        if "block_tables" in x:
-            keys = x["block_tables"].shape[-1] * self.options.page_size
+        if self.is_paged:
+            tables = x["block_tables" if "block_tables" in x else "sequence_tables"]
+            keys = tables.shape[-1] * self.options.page_size
         sequences = x["query_starts"].shape[-1] - 1 if "query_starts" in x else 0
         return Sizes(
             math.prod(self.batch),
@@ -172,7 +201,7 @@ class Problem:
             heads,
             key_heads,
             head_size,
-            value_size,
+            self.options.value_size or value_size,
             sequences,
             x["query"].dtype.itemsize,
         )
@@ -196,11 +225,12 @@ class Problem:
 def forward_results(options: Options, x: Arrays) -> dict[str, tuple[tuple[int, ...], Any]]:
     """The trailing shape and the type of all that a forward pass can give."""
     rows, real = x["query"].shape[-3:-1], checks.compute_dtype(x["query"].dtype)
-    results = {"output": ((*rows, x["value"].shape[-1]), x["query"].dtype), "lse": (rows, real)}
+    size = options.value_size or x["value"].shape[-1]
+    results = {"output": ((*rows, size), x["query"].dtype), "lse": (rows, real)}
     if "bias" in x or "slopes" in x or options.score_rule:
         results["split_lse"] = ((*rows, 2), real)
     if options.with_max_logit:
-        results["max_logit"] = (rows, jnp.float32)
+        results["max_logit"] = (rows, jnp.dtype(jnp.float32))
     return results
 
 
