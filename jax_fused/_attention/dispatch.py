@@ -2,7 +2,7 @@
 
 Most problems become the primitives, and get their back end when the platform is known. One that the
 composed back end takes even on the best GPU is traced as it is, so that JAX differentiates it with
-the weights at hand and needn't make them again.
+the weights at hand and needn't make them again. Pages have no gradient to gain by that.
 """
 
 import functools
@@ -11,8 +11,8 @@ from typing import Any
 
 import jax
 
-from jax_fused._attention import backends, tile_map
-from jax_fused._attention.backends import composed, fused, plain
+from jax_fused._attention import backends, paging, tile_map
+from jax_fused._attention.backends import composed, fused
 from jax_fused._attention.marker import marked
 from jax_fused._attention.primitives import Attention, named_for_checkpoint
 from jax_fused._attention.problem import WHOLE, Options, Problem, forward_problem, operand
@@ -22,6 +22,7 @@ from jax_fused._core.target import Target
 from jax_fused._ops.pad import resize_rows
 
 _COMPOSED = composed.Composed.name
+_HEADS = ("query", "key", "value")
 
 
 def check_implementation(implementation: Any) -> None:
@@ -44,22 +45,61 @@ def attend(
 @functools.partial(jax.jit, static_argnums=(0, 2, 3), inline=True)
 def _attend(options: Options, x: Arrays, implementation: str | None, with_weights: bool) -> Arrays:
     problem = forward_problem(options, x)
-    choice = _choice_on_any_platform(problem, implementation, with_weights)
-    if choice and implementation == "cuda":
-        choice.require_fused()
-    if choice and choice.name == _COMPOSED:
-        x = _aligned(plain.gathered_pages(options, _aligned(x)) if "block_tables" in x else x)
-        attend = composed.in_plain_jax if implementation == "xla" else composed.with_softmax_kernel
-        # Every result and gradient needs the query, but a gradient may not need the output.
-        query = marked(x["query"], problem, choice, warns=implementation != "xla")
-        out = named_for_checkpoint(attend(options, x | {"query": query}))
+    if problem.is_paged and implementation != "xla" and not problem.why_symbolic:
+        if implementation == "cuda" and fused.why_unsuited(problem):
+            backends.choose(problem, _best_target()).require_fused()
+        operands = with_padded_heads(x) if _pads_pages(problem, implementation) else x
+        out = _by_primitive(problem, operands, implementation)
     else:
-        # Only the kernels need padded heads and a mask's map.
-        operands = x if choice else tile_map.with_map(with_padded_heads(x))
-        out = Attention(options, implementation == "cuda")(operands)
-        out["output"] = resize_rows(out["output"], x["value"].shape[-1])
+        choice = _choice_on_any_platform(problem, implementation, with_weights)
+        if choice and implementation == "cuda":
+            choice.require_fused()
+        if choice and choice.name == _COMPOSED:
+            out = _traced_as_it_is(problem, choice, implementation)
+        else:
+            # Only the kernels need padded heads and a mask's map.
+            operands = x if choice else tile_map.with_map(with_padded_heads(x))
+            out = _by_primitive(problem, operands, implementation)
     unwanted = {"split_lse"} if with_weights else {"split_lse", "weights"}
     return {name: array for name, array in out.items() if name not in unwanted}
+
+
+def _by_primitive(problem: Problem, operands: Arrays, implementation: str | None) -> Arrays:
+    out = Attention(problem.options, implementation == "cuda")(operands)
+    return out | {"output": resize_rows(out["output"], problem.sizes.value_size)}
+
+
+def _traced_as_it_is(
+    problem: Problem, choice: backends.Choice, implementation: str | None
+) -> Arrays:
+    options, x = problem.options, _aligned(problem.x)
+    dense = _aligned(paging.gathered(options, paging.as_batch(x))) if problem.is_paged else x
+    attend = composed.in_plain_jax if implementation == "xla" else composed.with_softmax_kernel
+    # Every result and gradient needs the query, but a gradient may not need the output.
+    query = marked(dense["query"], problem, choice, warns=implementation != "xla")
+    return named_for_checkpoint(paging.as_ragged(attend(options, dense | {"query": query}), x))
+
+
+def _best_target() -> Target:
+    return Target(why_no_kernels=extension.why_unusable(None))
+
+
+def _pads_pages(problem: Problem, implementation: str | None) -> bool:
+    """Padding copies the pool, so it is done only for a kernel that would then take the call."""
+    if problem.serving_features or fused.why_too_wide(problem):
+        return False
+    padded = {
+        name: jax.ShapeDtypeStruct((*a.shape[:-1], _padded_size(a)), a.dtype)
+        for name, a in problem.x.items()
+        if name in _HEADS
+    }
+    if all(like.shape == problem.x[name].shape for name, like in padded.items()):
+        return False
+    shapes: dict[str, Any] = problem.x | padded
+    choice = _choice_on_any_platform(
+        forward_problem(problem.options, shapes), implementation, False
+    )
+    return choice is None
 
 
 def _choice_on_any_platform(
@@ -70,7 +110,7 @@ def _choice_on_any_platform(
         return backends.only(_COMPOSED, "implementation is 'xla'")
     if with_weights:
         return backends.only(_COMPOSED, "sow_weights needs the weights in memory")
-    best = Target(why_no_kernels=extension.why_unusable(None))
+    best = _best_target()
     is_unsuited = fused.why_unsuited(problem)
     if not is_unsuited and (best.why_no_kernels or any(a.size == 0 for a in problem.x.values())):
         return None
@@ -80,10 +120,11 @@ def _choice_on_any_platform(
 
 def with_padded_heads(x: Arrays) -> Arrays:
     """The kernels need heads that start every 16 bytes. The scale was taken from the true size."""
-    return x | {
-        name: resize_rows(x[name], -(-x[name].shape[-1] // 8) * 8)
-        for name in ("query", "key", "value")
-    }
+    return x | {name: resize_rows(x[name], _padded_size(x[name])) for name in _HEADS}
+
+
+def _padded_size(rows: jax.Array) -> int:
+    return -(-rows.shape[-1] // 8) * 8
 
 
 def _aligned(x: Arrays) -> Arrays:

@@ -57,8 +57,8 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
       **kwargs: likewise.
 
     Returns:
-      A tuple with an entry for each call: `backend` is "decode", "hopper", "portable", "composed"
-      or "blockwise", and `refusals` has each preferred back end's reason by name.
+      A tuple with an entry for each call: `backend` is "decode", "hopper", "portable", "composed",
+      "blockwise" or "pagewise", and `refusals` has each preferred back end's reason by name.
     """
     if not callable(function):
         raise TypeError(f"function must be callable, got {function!r}")

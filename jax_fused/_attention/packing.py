@@ -10,12 +10,11 @@ from jax_fused._core.primitive import Arrays
 
 
 def check(cu_seqlens: Any, cu_seqlens_kv: Any, x: Arrays) -> Arrays:
-    """Offsets that surely rise from 0, with the unused rows as one more sequence."""
     of_keys = (
         ("cu_seqlens", cu_seqlens) if cu_seqlens_kv is None else ("cu_seqlens_kv", cu_seqlens_kv)
     )
-    queries = _starts("cu_seqlens", cu_seqlens, x["query"].shape[0])
-    keys = _starts(*of_keys, x["key"].shape[0])
+    queries = check_starts("cu_seqlens", cu_seqlens, x["query"].shape[0])
+    keys = check_starts(*of_keys, x["key"].shape[0])
     if keys.shape != queries.shape:
         raise ValueError(
             f"cu_seqlens_kv must have as many offsets as cu_seqlens, {queries.size - 1}, "
@@ -24,7 +23,8 @@ def check(cu_seqlens: Any, cu_seqlens_kv: Any, x: Arrays) -> Arrays:
     return {"query_starts": queries, "key_starts": keys}
 
 
-def _starts(name: str, offsets: Any, total: int) -> jax.Array:
+def check_starts(name: str, offsets: Any, total: int) -> jax.Array:
+    """`[B + 2]`: offsets that surely rise from 0, with the unused rows as one more sequence."""
     checked = checks.offsets(name, offsets, total)
     later = jnp.where(logits.indices(checked.size, 0, 1) == 0, 0, checked)
     return jnp.pad(jax.lax.cummax(later), (0, 1), constant_values=total)

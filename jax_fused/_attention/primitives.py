@@ -62,8 +62,9 @@ class AttentionPass(Kernel):
         return operand(name).axes
 
     def argument(self, name: str) -> str | None:
-        is_pool = self.options.page_size and name in ("key", "value")
-        return f"{name}_pages" if is_pool else operand(name).argument
+        if self.options.page_size and name in ("key", "value"):
+            return "key_pages" if self.options.value_size else f"{name}_pages"
+        return operand(name).argument
 
     def without(self, unused: set[str]) -> Kernel:
         always = {"output", *(f"d_{name}" for name in _HEADS)}

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_fused._attention import packing
 from jax_fused._core import checks, logits, sharding
 
 
@@ -15,37 +16,52 @@ class PageTable(NamedTuple):
     ids: jax.Array  # [*B, max_pages]
     lengths: jax.Array  # these two broadcast to [*B]
     new_lengths: jax.Array | None
+    starts: jax.Array | None  # of ragged rows, as `packing.check_starts` gives them
     capacity: int  # the most tokens that a sequence can have
 
-
-def check_pages(name: str, pages: Any, rows_name: str, rows: jax.Array) -> jax.Array:
-    axes = "[pages, page_size, K, H]"
-    x = checks.main_array(name, pages, axes, rank=4)
-    if x.ndim != 4:
-        raise ValueError(f"{name} must have shape {axes}, got {x.shape}")
-    if x.dtype != rows.dtype:
-        raise TypeError(f"{name} must have the dtype of {rows_name}, {rows.dtype}, got {x.dtype}")
-    return x
+    def ragged_operands(self, lengths: jax.Array) -> dict[str, jax.Array]:
+        """Where ragged rows stand, if they are the last of sequences of these lengths."""
+        assert self.starts is not None
+        lengths = jnp.pad(jnp.broadcast_to(lengths, self.ids.shape[:1]), (0, 1))
+        return {
+            "query_starts": self.starts,
+            "sequence_offsets": lengths - jnp.diff(self.starts),
+            "sequence_lengths": lengths,
+            "sequence_tables": self.ids,
+        }
 
 
 def check(
     block_tables: Any,
     seq_lengths: Any,
     query_seq_lengths: Any,
+    cu_seqlens: Any,
     pages: jax.Array,
     rows: jax.Array,
     reach: int | None,
 ) -> PageTable:
-    """`rows` is `[*B, T, heads, H]`: the queries, or the new keys or values.
+    """`rows` is the queries, or the new keys or values: `[*B, T, heads, H]`, or ragged.
 
     The call uses the pages of the new tokens and of the `reach` tokens before them, or of all.
     """
     batch, (count, page_size) = rows.shape[:-3], pages.shape[:2]
+    starts = None
+    if cu_seqlens is not None:
+        if query_seq_lengths is not None:
+            raise ValueError(
+                "cu_seqlens and query_seq_lengths both count the new tokens, so give only one: "
+                "cu_seqlens for sequences laid end to end, query_seq_lengths for padded ones"
+            )
+        starts = packing.check_starts("cu_seqlens", cu_seqlens, rows.shape[0])
+        batch = (starts.size - 2,)
     ids = checks.integers("block_tables", block_tables)
     if ids.ndim == 0 or ids.shape[:-1] != batch:
-        raise ValueError(
-            f"block_tables must be [*B, max_pages] with *B = {batch}, got shape {ids.shape}"
+        wanted = (
+            f"[*B, max_pages] with *B = {batch}"
+            if starts is None
+            else f"[B, max_pages] with the B = {batch[0]} sequences of cu_seqlens"
         )
+        raise ValueError(f"block_tables must be {wanted}, got shape {ids.shape}")
     if count == 0:
         ids = ids[..., :0]  # there is no page to clamp an id to
     capacity = jax.core.min_dim(ids.shape[-1] * page_size, logits.MAX_OFFSET)
@@ -55,31 +71,55 @@ def check(
     new_lengths = None
     if query_seq_lengths is not None:
         new_lengths = _lengths("query_seq_lengths", query_seq_lengths, batch, rows.shape[-3])
-        if checks.on_host((seq_lengths, query_seq_lengths)):
-            _check_counted(*np.broadcast_arrays(seq_lengths, query_seq_lengths))
-    if checks.on_host((ids, seq_lengths, query_seq_lengths)):
-        ends = np.asarray(seq_lengths, np.int64)[..., None]
-        new = np.asarray(rows.shape[-3] if new_lengths is None else query_seq_lengths, np.int64)[
-            ..., None
-        ]
-        starts = 0 if reach is None else ends - new - reach
-        firsts = np.arange(ids.shape[-1]) * page_size
-        in_use = (new > 0) & (firsts < ends) & (firsts + page_size > starts)
-        checks.within("block_tables", ids[np.broadcast_to(in_use, ids.shape)], 0, count - 1)
-    ids = sharding.gathered("block_tables", _as_int32(ids), [ids.ndim - 1])
-    return PageTable(ids, lengths, new_lengths, capacity)
+    if checks.on_host((seq_lengths, query_seq_lengths, cu_seqlens)):
+        ends = np.asarray(seq_lengths, np.int64)
+        if cu_seqlens is not None:
+            new = _counted(ends, np.diff(cu_seqlens), "the sequence's rows in cu_seqlens")
+        elif query_seq_lengths is not None:
+            new = _counted(ends, query_seq_lengths, "query_seq_lengths")
+        else:
+            new = rows.shape[-3]
+        if checks.on_host(ids):
+            checks.within("block_tables", _in_use(ids, ends, new, reach, page_size), 0, count - 1)
+
+    # Ragged sequences are no batch axis, so every device needs all of them.
+    whole = [ids.ndim - 1] if starts is None else [0, 1]
+    ids = sharding.gathered("block_tables", _as_int32(ids), whole)
+    if starts is not None:
+        lengths = sharding.gathered("seq_lengths", lengths, [0])
+    return PageTable(ids, lengths, new_lengths, starts, capacity)
+
+
+def check_rows(name: str, rows: jax.Array, cu_seqlens: Any, heads: str) -> None:
+    if cu_seqlens is not None and rows.ndim != 3:
+        raise ValueError(
+            f"with cu_seqlens, {name} must have shape [total, {heads}, H], got {rows.shape}"
+        )
 
 
 def _lengths(name: str, lengths: Any, batch: tuple[int, ...], limit: int) -> jax.Array:
     return checks.broadcastable(name, checks.within(name, lengths, 0, limit), batch, "[*B]")
 
 
-def _check_counted(lengths: np.ndarray, new_lengths: np.ndarray) -> None:
-    if (short := lengths < new_lengths).any():
+def _counted(ends: np.ndarray, new_lengths: Any, source: str) -> Any:
+    """The numbers of new tokens, which the sequences' lengths must include."""
+    ends, new = np.broadcast_arrays(ends, np.asarray(new_lengths, np.int64))
+    if (short := ends < new).any():
         raise ValueError(
-            "seq_lengths counts the new tokens, so it must be at least query_seq_lengths, "
-            f"{new_lengths[short][0]}, got {lengths[short][0]}"
+            f"seq_lengths counts the new tokens, so it must be at least {source}, "
+            f"{new[short][0]}, got {ends[short][0]}"
         )
+    return new
+
+
+def _in_use(
+    ids: np.ndarray, ends: np.ndarray, new: Any, reach: int | None, page_size: int
+) -> np.ndarray:
+    ends, new = ends[..., None], np.asarray(new, np.int64)[..., None]
+    starts = 0 if reach is None else ends - new - reach
+    firsts = np.arange(ids.shape[-1]) * page_size
+    is_used = (new > 0) & (firsts < ends) & (firsts + page_size > starts)
+    return ids[np.broadcast_to(is_used, ids.shape)]
 
 
 def _as_int32(ids: Any) -> jax.Array:

@@ -9,8 +9,10 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_fused._attention import dispatch
-from jax_fused._attention.api import arguments, page_table
+from jax_fused._attention.api import arguments, page_format, page_table
 from jax_fused._attention.problem import Options
+from jax_fused._attention.rules import operands as rule_operands
+from jax_fused._attention.rules.trace import MaskMod, ScoreMod
 from jax_fused._core import checks, logits, sharding
 from jax_fused._core.logits import WindowSize
 from jax_fused._core.primitive import Arrays, present
@@ -34,57 +36,119 @@ _attend_without_derivative.defjvp(_refuse_derivative)
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
 def _attend_to_pages(options: Options, implementation: Any, x: Arrays) -> Arrays:
     """`key` and `value` are still pages: flattening them outside `jit` would copy them."""
-    options = dataclasses.replace(options, page_size=x["key"].shape[1])
     pools = {
         name: checks.with_rank(jax.lax.collapse(x[name], 0, 2), x["query"].ndim)
         for name in ("key", "value")
+        if name in x
     }
+    pools.setdefault("value", pools["key"])
     attend = _attend if implementation == "xla" else _attend_without_derivative
     out: Arrays = attend(options, implementation, x | pools)
     return out
 
 
 def _check_inputs(query: Any, key_pages: Any, value_pages: Any) -> Arrays:
+    """A latent cache has no `value`."""
     query = checks.main_array("query", query, "[*B, T, N, H]", rank=3)
-    key = page_table.check_pages("key_pages", key_pages, "query", query)
-    value = page_table.check_pages("value_pages", value_pages, "query", query)
+    key = page_format.check_pages("key_pages", key_pages)
+    page_format.check_type("key_pages", key, "query", query)
     if key.shape[-1] != query.shape[-1]:
         raise ValueError(
             f"key_pages must be [pages, page_size, K, H] with the H of query {query.shape}, "
             f"got {key.shape}"
         )
     arguments.check_groups("key_pages", query, key)
-    if value.shape[:-1] != key.shape[:-1]:
-        raise ValueError(
-            "value_pages must be [pages, page_size, K, Hv] with the first three sizes of "
-            f"key_pages {key.shape}, got {value.shape}"
-        )
+    pools = {"key": key}
+    if value_pages is not None:
+        value = pools["value"] = page_format.check_pages("value_pages", value_pages)
+        if value.dtype != key.dtype:
+            raise TypeError(
+                f"value_pages must have the dtype of key_pages, {key.dtype}, got {value.dtype}"
+            )
+        if value.shape[:-1] != key.shape[:-1]:
+            raise ValueError(
+                "value_pages must be [pages, page_size, K, Hv] with the first three sizes of "
+                f"key_pages {key.shape}, got {value.shape}"
+            )
     # Any sequence may use any page.
-    key, value = (
-        sharding.gathered("key_pages", key, [0, 1]),
-        sharding.gathered("value_pages", value, [0, 1]),
+    return {"query": query} | {
+        name: sharding.gathered(f"{name}_pages", pool, [0, 1]) for name, pool in pools.items()
+    }
+
+
+def _check_value_size(value_size: Any, x: Arrays) -> int:
+    """0 unless the cache is latent."""
+    if "value" in x:
+        if value_size is not None:
+            raise ValueError(
+                "value_size is for a latent cache, whose values are part of its keys, so "
+                f"value_pages must be None, got value_pages of shape {x['value'].shape}"
+            )
+        return 0
+    if value_size is None:
+        raise TypeError("value_pages must be an array, got None. A latent cache needs value_size.")
+    size, most = checks.count("value_size", value_size), x["key"].shape[-1]
+    if not 1 <= size <= most:
+        raise ValueError(f"value_size must lie in [1, {most}], the H of key_pages, got {size}")
+    return size
+
+
+def _check_scales(key_scale: Any, value_scale: Any, x: Arrays) -> Arrays:
+    query, key_heads = x["query"], x["key"].shape[-2]
+
+    def of_query_heads(name: str, scale: Any) -> jax.Array | None:
+        if scale is None:
+            return None
+        each = page_format.check_scale(name, scale, key_heads, checks.compute_dtype(query.dtype))
+        if each.size > 1:
+            each = jax.lax.collapse(jnp.tile(each[:, None], (1, query.shape[-2] // key_heads)), 0)
+        return checks.with_rank(each[:, None, None], query.ndim)
+
+    of_keys = of_query_heads("key_scale", key_scale)
+    # A latent cache's values are the same stored numbers as its keys.
+    is_shared = value_scale is None and "value" not in x
+    of_values = of_keys if is_shared else of_query_heads("value_scale", value_scale)
+    return present(key_scales=of_keys, value_scales=of_values)
+
+
+def _places(table: page_table.PageTable, queries: int) -> Arrays:
+    lengths = jnp.minimum(table.lengths, table.capacity)
+    if table.starts is not None:
+        return table.ragged_operands(lengths)
+    return present(
+        offset=lengths - (queries if table.new_lengths is None else table.new_lengths),
+        key_lengths=lengths,
+        query_lengths=table.new_lengths,
+        block_tables=table.ids,
     )
-    return {"query": query, "key": key, "value": value}
 
 
 def paged_attention(
     query: ArrayLike,
     key_pages: ArrayLike,
-    value_pages: ArrayLike,
+    value_pages: ArrayLike | None,
     block_tables: ArrayLike,
     seq_lengths: ArrayLike,
     *,
     query_seq_lengths: ArrayLike | None = None,
+    cu_seqlens: ArrayLike | None = None,
+    is_causal: bool = True,
+    key_scale: ArrayLike | None = None,
+    value_scale: ArrayLike | None = None,
+    value_size: int | None = None,
     scale: ArrayLike | None = None,
     local_window_size: WindowSize = None,
     alibi_slopes: ArrayLike | None = None,
     logits_soft_cap: float | None = None,
     sinks: ArrayLike | None = None,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
     return_residual: bool = False,
     implementation: Literal["cuda", "xla"] | None = None,
     precision: jax.lax.PrecisionLike = None,
+    reproducible: bool = False,
 ) -> Any:
-    """Causal attention of each sequence's newest tokens over a paged cache, for inference.
+    """Attention of each sequence's newest tokens over a paged cache, for inference.
 
     Key `j` of sequence `b` is `key_pages[block_tables[b, j // page_size], j % page_size]`. Write
     the new tokens' keys and values with `append_pages` first. Slots and table entries past a
@@ -92,44 +156,53 @@ def paged_attention(
     derivatives. The keywords not listed here are those of `dot_product_attention`.
 
     Args:
-      query: `[*B, T, N, H]`: each sequence's last `T` positions. Those before position 0 see no
-        key, so a length of 0 marks an idle row.
-      key_pages: `[pages, page_size, K, H]`, with any page size.
-      value_pages: `[pages, page_size, K, Hv]`.
+      query: `[*B, T, N, H]`: each sequence's last `T` positions. Under causality those before
+        position 0 see no key, and a length of 0 marks an idle row. With `cu_seqlens`,
+        `[total, N, H]`.
+      key_pages: `[pages, page_size, K, H]`, with any page size, of the query's type or
+        `float8_e4m3fn`.
+      value_pages: `[pages, page_size, K, Hv]`, of the keys' type. None for a latent cache.
       block_tables: integers `[*B, max_pages]`: each sequence's pages, in order.
       seq_lengths: integers `[*B]`, counting the new tokens.
-      query_seq_lengths: integers `[*B]`: how many of the `T` rows are new tokens, which mixes
-        prefill with decoding. Later rows get zeros.
+      query_seq_lengths: integers `[*B]`: how many of the `T` rows are new tokens. Later rows get
+        zeros.
+      cu_seqlens: `[B + 1]` offsets, from 0, of queries that are laid end to end, which mixes
+        prefill with decoding without padding. Rows from the last offset on get zeros. A rule's
+        `batch` is the sequence's number, and `alibi_slopes` is `[N]`.
+      is_causal: false lets every query see its whole sequence.
+      key_scale: a scalar or `[K]`, traced or not. A true key is the stored one times this.
+      value_scale: the same for the values. A latent cache's default is `key_scale`.
+      value_size: with `value_pages=None`, the values are the keys' first `value_size` entries.
+      reproducible: a decoded token's bits then don't depend on the rest of the batch, the batch's
+        size or the table's width. `implementation="xla"` can't promise that, and ignores it.
 
     Returns:
-      The output `[*B, T, N, Hv]`. With `return_residual`, a pair of that and the log-sum-exp
-      `[*B, T, N]`.
+      The output `[*B, T, N, Hv]` or `[total, N, Hv]`, in the query's type. With `return_residual`,
+      a pair of that and the log-sum-exp, which lacks the last axis.
     """
     return_residual = checks.flag("return_residual", return_residual)
     x = _check_inputs(query, key_pages, value_pages)
-    reach = logits.check_window(True, local_window_size).left
+    value_size = _check_value_size(value_size, x)
+    page_table.check_rows("query", x["query"], cu_seqlens, "N")
+    reach = logits.check_window(is_causal, local_window_size).left
     table = page_table.check(
-        block_tables, seq_lengths, query_seq_lengths, x["key"], x["query"], reach
+        block_tables, seq_lengths, query_seq_lengths, cu_seqlens, x["key"], x["query"], reach
     )
     options, terms = arguments.check_options(
         x["query"],
         table.capacity,
         scale=scale,
-        is_causal=True,
+        is_causal=is_causal,
         local_window_size=local_window_size,
         alibi_slopes=alibi_slopes,
         logits_soft_cap=logits_soft_cap,
         sinks=sinks,
         precision=precision,
+        reproducible=reproducible,
     )
-    lengths = jnp.minimum(table.lengths, table.capacity)
-    new_lengths = x["query"].shape[-3] if table.new_lengths is None else table.new_lengths
-    x |= terms | present(
-        offset=lengths - new_lengths,
-        key_lengths=lengths,
-        query_lengths=table.new_lengths,
-        block_tables=table.ids,
-    )
+    options = dataclasses.replace(options, page_size=x["key"].shape[1], value_size=value_size)
+    x |= terms | _places(table, x["query"].shape[-3]) | _check_scales(key_scale, value_scale, x)
+    options, x = rule_operands.attach(options, x, score_mod, mask_mod, capacity=table.capacity)
     dispatch.check_implementation(implementation)
     out = _attend_to_pages(options, implementation, x)
     return (out["output"], out["lse"]) if return_residual else out["output"]

@@ -7,6 +7,7 @@ from jax_fused._attention.backends.blockwise import Blockwise
 from jax_fused._attention.backends.composed import Composed
 from jax_fused._attention.backends.decode import Decode
 from jax_fused._attention.backends.hopper import Hopper
+from jax_fused._attention.backends.pagewise import Pagewise
 from jax_fused._attention.backends.portable import Portable
 from jax_fused._attention.problem import Problem
 from jax_fused._core import extension
@@ -15,7 +16,8 @@ from jax_fused._core.warn import warn_once
 
 # In order of preference, which settles ties.
 BACKENDS: dict[str, Backend] = {
-    backend.name: backend for backend in (Decode(), Hopper(), Portable(), Composed(), Blockwise())
+    backend.name: backend
+    for backend in (Decode(), Hopper(), Portable(), Composed(), Blockwise(), Pagewise())
 }
 # This kernel takes all that any does, so its refusal says why a call isn't fused.
 _MOST_GENERAL = Portable.name

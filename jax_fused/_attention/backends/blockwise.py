@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 
-from jax_fused._attention.backends import plain
+from jax_fused._attention.backends import pagewise, plain, running
 from jax_fused._attention.backends.base import Backend, ceil_div
 from jax_fused._attention.problem import Options, Problem, operand
 from jax_fused._attention.rules import operands as rule_operands
@@ -38,7 +38,7 @@ class Blockwise(Backend):
     name = "blockwise"
 
     def refusal(self, problem: Problem, target: Target) -> str | None:
-        return problem.why_symbolic
+        return problem.why_symbolic or pagewise.why_not_copied(problem, target)
 
     def cost(self, problem: Problem, target: Target) -> float:
         return math.inf  # It is the last resort.
@@ -202,9 +202,9 @@ def _absorb(grid: _Grid, state: Arrays, own: Arrays, column: Any) -> Arrays:
     top = jnp.maximum(state["top"], grid.logits(operands, column).max(-1, keepdims=True))
     # The barrier has XLA make the logits again from the scores, which is cheaper than storing.
     operands["scores"], top = jax.lax.optimization_barrier((operands["scores"], top))
-    weights = jnp.exp(grid.logits(operands, column) - _base(top))
+    weights = jnp.exp(grid.logits(operands, column) - running.base(top))
     sums = plain.weighted_values(grid.options, own, weights)
-    return _added(state, top, weights.sum(-1, keepdims=True), sums)
+    return running.added(state, top, weights.sum(-1, keepdims=True), sums)
 
 
 def _absorb_by_kernel(grid: _Grid, state: Arrays, own: Arrays, column: Any) -> Arrays:
@@ -216,18 +216,9 @@ def _absorb_by_kernel(grid: _Grid, state: Arrays, own: Arrays, column: Any) -> A
         operands["second_mask"] = is_new & operands.get("second_mask", True)
     out = softmax(operands)
     top = jnp.maximum(state["top"], out["lse"])
-    total = jnp.exp(out["lse"] - _base(top))
+    total = jnp.exp(out["lse"] - running.base(top))
     sums = total.swapaxes(-2, -3) * plain.weighted_values(grid.options, own, out["weights"])
-    return _added(state, top, total, sums)
-
-
-def _added(state: Arrays, top: jax.Array, total: jax.Array, sums: jax.Array) -> Arrays:
-    decay = jnp.exp(state["top"] - _base(top))
-    return {
-        "top": top,
-        "total": decay * state["total"] + total,
-        "sums": decay.swapaxes(-2, -3) * state["sums"] + sums,
-    }
+    return running.added(state, top, total, sums)
 
 
 def _forward(grid: _Grid, x: Arrays, absorb: Callable[..., Arrays]) -> Arrays:
@@ -236,23 +227,9 @@ def _forward(grid: _Grid, x: Arrays, absorb: Callable[..., Arrays]) -> Arrays:
     absorb = functools.partial(absorb, grid)
 
     def finish_row(row: Any, out: Arrays) -> Arrays:
-        zeros = jnp.zeros((*batch, heads, grid.queries.size, 1), compute)
-        sums = jnp.zeros((*batch, grid.queries.size, heads, size), compute)
-        state = grid.over_keys(
-            x, row, absorb, {"top": zeros - jnp.inf, "total": zeros, "sums": sums}
-        )
-        top, total, decay = state["top"], state["total"], zeros + 1
-        if "sinks" in x:
-            top = jnp.maximum(top, x["sinks"])
-            decay = jnp.exp(state["top"] - _base(top))
-            total = decay * total + jnp.exp(x["sinks"] - _base(top))
-        factor = jnp.where(total == 0, 0, decay / total)
-        own = grid.operands(x, row, 0)
-        split = jnp.stack([plain.by_query(own, top), plain.by_query(own, jnp.log(total))], -1)
-        output = plain.zero_beyond(
-            factor.swapaxes(-2, -3) * state["sums"], own.get("query_lengths")
-        )
-        return grid.put(out, {"output": output, "split_lse": split}, row, None)
+        state = running.empty((*batch, grid.queries.size, heads, size), compute)
+        state = grid.over_keys(x, row, absorb, state)
+        return grid.put(out, running.finished(state, grid.operands(x, row, 0)), row, None)
 
     widths = {"output": size, "split_lse": 2}
     out = _fold(
@@ -264,11 +241,6 @@ def _forward(grid: _Grid, x: Arrays, absorb: Callable[..., Arrays]) -> Arrays:
         },
     )
     return out | {"lse": out["split_lse"].sum(-1)}
-
-
-def _base(top: jax.Array) -> jax.Array:
-    """What to subtract from logits whose maximum is `top`: -inf - -inf would be NaN."""
-    return jnp.where(top == -jnp.inf, 0, top)
 
 
 def _backward(grid: _Grid, x: Arrays, problem: Problem) -> Arrays:
@@ -284,7 +256,7 @@ def _backward(grid: _Grid, x: Arrays, problem: Problem) -> Arrays:
         split = jnp.stack([x["lse"], jnp.zeros_like(x["lse"])], -1)
     # The rows' terms are sliced like the results whose shapes they have.
     d_output = jnp.broadcast_to(d_output, problem.batch + d_output.shape[-3:])
-    x = x | {"d_output": d_output, "d_lse": delta, "split_lse": _base(split)}
+    x = x | {"d_output": d_output, "d_lse": delta, "split_lse": running.base(split)}
     wanted = {name: like for name, like in problem.results.items() if name != "d_sinks"}
 
     def add_row(row: Any, grads: Arrays) -> Arrays:

@@ -5,9 +5,10 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from jax_fused._attention.backends import plain
+from jax_fused._attention import paging
+from jax_fused._attention.backends import pagewise, plain
 from jax_fused._attention.backends.base import QUERY_TILE, Backend, time_in_tiles
-from jax_fused._attention.backends.fused import why_unsuited
+from jax_fused._attention.backends.fused import why_too_wide, why_unsuited
 from jax_fused._attention.problem import Options, Problem
 from jax_fused._core import logits
 from jax_fused._core.sharding import Arrays
@@ -32,10 +33,12 @@ class Composed(Backend):
     def refusal(self, problem: Problem, target: Target) -> str | None:
         if problem.why_symbolic:
             return None
+        if reason := pagewise.why_not_copied(problem, target):
+            return reason
         if problem.options.rules:
             return "it would evaluate the rules for all T x S scores, hidden or not"
         most = _WEIGHTS_ON_A_CPU if target.platform == "cpu" else _WEIGHTS_ON_AN_ACCELERATOR
-        if not (target.why_no_kernels or why_unsuited(problem)):
+        if not (target.why_no_kernels or why_unsuited(problem) or why_too_wide(problem)):
             most = _WEIGHTS_IN_PLACE_OF_A_KERNEL
         if problem.sizes.scores > most:
             return f"it would keep {problem.sizes.scores:,} weights in memory"
@@ -53,7 +56,11 @@ class Composed(Backend):
         )
 
     def solve(self, problem: Problem, target: Target) -> Arrays:
-        return solve(problem, in_plain_jax if target.why_no_kernels else with_softmax_kernel)
+        if target.why_no_kernels:
+            return solve(problem, in_plain_jax)
+        if problem.is_paged and set(problem.results) == {"output"} and "sinks" not in problem.x:
+            return solve(problem, _output_alone)
+        return solve(problem, with_softmax_kernel)
 
 
 def in_plain_jax(options: Options, x: Arrays) -> Arrays:
@@ -64,8 +71,18 @@ def with_softmax_kernel(options: Options, x: Arrays) -> Arrays:
     return _attend(options, x, _softmax(options))
 
 
-def _softmax(options: Options) -> Softmax:
-    return Softmax(options.window, options.traced_scale, with_lse=True, is_within_attention=True)
+def _output_alone(options: Options, x: Arrays) -> Arrays:
+    """Spares the kernel its log-sum-exp, as JAX removes no dead results once it is lowering."""
+    x = plain.unpacked(options, x)
+    weights = _softmax(options, with_lse=False)(plain.softmax_operands(options, x))["weights"]
+    output = plain.weighted_values(options, x, weights).astype(x["value"].dtype)
+    return {"output": plain.zero_beyond(output, x.get("query_lengths"))}
+
+
+def _softmax(options: Options, with_lse: bool = True) -> Softmax:
+    return Softmax(
+        options.window, options.traced_scale, with_lse=with_lse, is_within_attention=True
+    )
 
 
 def _attend(options: Options, x: Arrays, softmax: Callable[[Arrays], Arrays]) -> Arrays:
@@ -97,10 +114,8 @@ def solve(problem: Problem, attend: Attend = in_plain_jax) -> Arrays:
     if problem.is_backward:
         return _backward(problem, attend)
     query = problem.x["query"]
-    return attend(
-        problem.options,
-        problem.x | {"query": jnp.broadcast_to(query, problem.batch + query.shape[-3:])},
-    )
+    x = problem.x | {"query": jnp.broadcast_to(query, problem.batch + query.shape[-3:])}
+    return paging.as_ragged(attend(problem.options, paging.as_batch(x)), x)
 
 
 def _backward(problem: Problem, attend: Attend) -> Arrays:

@@ -52,11 +52,30 @@ def why_unsuited(problem: Problem) -> str | None:
     if reason := launch.why_uncompilable(problem):
         return reason
     if extension.why_unusable(None):
-        return None  # There is no kernel to ask about its limits.
-    size = jax.core.max_dim(problem.sizes.head_size, problem.sizes.value_size)
-    if not problem.why_symbolic and size > (most := extension.module().max_head_size):
+        return None
+    # Which heads can be served over pages is settled for each back end, once the card is known.
+    return problem.why_symbolic or (None if problem.is_paged else why_too_wide(problem))
+
+
+def why_too_wide(problem: Problem) -> str | None:
+    if extension.why_unusable(None) or problem.why_symbolic:
+        return None  # There is no kernel to ask about its limits, or no size to hold to them.
+    size = max(problem.sizes.head_size, problem.sizes.value_size)
+    if size > (most := extension.module().max_head_size):
         return f"the fused kernel takes head sizes up to {most}, not {size}"
-    return problem.why_symbolic
+    return None
+
+
+def _why_not_over_pages(problem: Problem) -> str | None:
+    if not problem.is_paged:
+        return None
+    if features := problem.serving_features:
+        return f"the fused kernel doesn't take {' or '.join(features)}"
+    if reason := why_too_wide(problem):
+        return reason
+    if problem.sizes.head_size % 8 or problem.sizes.value_size % 8:
+        return "the fused kernel reads pages whose head sizes are multiples of 8"
+    return None
 
 
 def _allows_tf32(precision: Any) -> bool:
@@ -71,10 +90,9 @@ def _why_too_large(problem: Problem) -> str | None:
     sizes, limits = problem.sizes, extension.module()
     queries = max(sizes.queries, sizes.sequences * limits.map_tile)
     # The batch shares a pool of pages, so that counts only once.
-    is_paged = "block_tables" in problem.x
     key_rows = (
         math.prod(problem.x["value"].shape[:-1])
-        if is_paged
+        if problem.is_paged
         else sizes.batch * sizes.keys * sizes.key_heads
     )
     if (
@@ -111,6 +129,7 @@ class FusedBackend(Backend):
         return (
             why_unsuited(problem)
             or target.why_no_kernels
+            or _why_not_over_pages(problem)
             or _why_too_large(problem)
             or _why_unordered(problem)
             or launch.refusal(problem)

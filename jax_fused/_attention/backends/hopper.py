@@ -18,7 +18,7 @@ class Hopper(FusedBackend):
             return reason
         if problem.sizes.entry_bytes != 2:
             return "the Hopper kernel takes float16 and bfloat16, not float32"
-        if "block_tables" in problem.x:
+        if problem.is_paged:
             return "the Hopper kernel's copies can't follow a page table"
         return None
 

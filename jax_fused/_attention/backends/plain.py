@@ -6,17 +6,17 @@ import math
 import jax
 import jax.numpy as jnp
 
-from jax_fused._attention import dropout, packing, tile_map
+from jax_fused._attention import dropout, packing, paging, tile_map
 from jax_fused._attention.problem import Options
 from jax_fused._attention.rules import operands as rule_operands
-from jax_fused._core import checks, logits, sharding
+from jax_fused._core import checks, logits
 from jax_fused._core.primitive import present
 from jax_fused._core.sharding import Arrays
 
 
 def unpacked(options: Options, x: Arrays) -> Arrays:
     """The operands with no map, pages or packed sequences, and with each query's position."""
-    x = packing.as_segments(tile_map.with_mask(gathered_pages(options, x)))
+    x = packing.as_segments(tile_map.with_mask(paging.gathered(options, x)))
     if "positions" not in x:
         positions = logits.query_positions(x["offset"], x["query"].shape[-3])
         x = x | {
@@ -25,45 +25,6 @@ def unpacked(options: Options, x: Arrays) -> Arrays:
             "key_positions": logits.indices(x["key"].shape[-3], -1, positions.ndim - 2),
         }
     return x
-
-
-def gathered_pages(options: Options, x: Arrays) -> Arrays:
-    """The same problem with each sequence's keys and values copied out of the pool."""
-    if "block_tables" not in x:
-        return x
-    x = dict(x)
-    ids = x.pop("block_tables")
-    for name in ("key", "value"):
-        rows = _gather(x[name], ids, options.page_size)
-        if options.window.left is not None:
-            # Pages behind the window may hold NaN, which a zero weight would not keep out.
-            ahead = x["offset"][..., None, None, None] - logits.indices(
-                rows.shape[-3], -3, rows.ndim
-            )
-            rows = jnp.where(ahead > options.window.left, 0, rows)
-        x[name] = rows
-    return x
-
-
-def _gather(pool: jax.Array, ids: jax.Array, page_size: int) -> jax.Array:
-    def gather(pool: jax.Array, ids: jax.Array) -> jax.Array:
-        count = pool.shape[-3] // max(page_size, 1)
-        pages = pool.reshape(*pool.shape[:-3], count, page_size, *pool.shape[-2:])
-        ids = ids.clip(0, count - 1)[..., None, None, None]
-        rows = jnp.take_along_axis(pages, ids, -4, mode="promise_in_bounds")
-        return jax.lax.collapse(rows, rows.ndim - 4, rows.ndim - 2)
-
-    of_pool, of_ids = jax.typeof(pool).sharding, jax.typeof(ids).sharding
-    if not any((*of_pool.spec, *of_ids.spec)):
-        return gather(pool, ids)
-    # On an explicit mesh, JAX wants to be told a gather's sharding.
-    spec = jax.P(*of_ids.spec[:-1], None, of_pool.spec[-2], None)
-    mesh = sharding.mesh_of(map(jax.typeof, (pool, ids)))
-    with jax.sharding.use_abstract_mesh(mesh):
-        rows: jax.Array = jax.sharding.auto_axes(
-            gather, axes=mesh.explicit_axes, out_sharding=spec
-        )(pool, ids)
-    return rows
 
 
 def _product(options: Options, equation: str, *arrays: jax.Array) -> jax.Array:
@@ -91,6 +52,8 @@ def softmax_operands(options: Options, x: Arrays) -> Arrays:
     key = zero_beyond(x["key"], x.get("key_lengths"))
     grouped = _product(options, "...tkgh,...skh->...kgts", _split(query, -2, _groups(x)), key)
     scores, scale = _merge(grouped, -4), x["scale"][..., None, None, None]
+    if "key_scales" in x:
+        scores *= x["key_scales"]
     if options.soft_cap is not None:
         scores = jnp.tanh(scores * (scale / options.soft_cap))
         scale = jnp.full((1,) * scores.ndim, options.soft_cap, scores.dtype)
@@ -117,7 +80,8 @@ def weighted_values(options: Options, x: Arrays, weights: jax.Array) -> jax.Arra
         weights = dropout.apply(weights, x, options.dropout)
     value = zero_beyond(x["value"], x.get("key_lengths"))
     grouped = _split(weights.astype(value.dtype), -3, _groups(x))
-    return _merge(_product(options, "...kgts,...skh->...tkgh", grouped, value), -3)
+    sums = _merge(_product(options, "...kgts,...skh->...tkgh", grouped, value), -3)
+    return sums * x["value_scales"].swapaxes(-2, -3) if "value_scales" in x else sums
 
 
 def with_sinks(lse: jax.Array, sinks: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -29,6 +29,7 @@ class Geometry(NamedTuple):
     examples: int | None  # None for packed sequences, whose number is no axis of the operands
     heads: int
     is_on_ring: bool = False
+    is_paged: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -151,8 +152,14 @@ def _kind(node: Node, geometry: Geometry) -> str | None:
     if _is_cheap(node):
         return None
     positions = node.inputs & {"i", "j"}
-    if len(positions) == 1:
-        return "query" if "i" in positions else "key"
+    if positions == {"i"}:
+        return "query"
+    # Over pages, a vector for each sequence would take time by the table's width, not by the live
+    # keys. A padded batch's diagonals are such vectors, as they start from each example's offset.
+    if positions == {"j"}:
+        return None if geometry.is_paged and "b" in node.inputs else "key"
+    if geometry.is_paged and geometry.examples is not None:
+        return None
     # A diagonal for each packed sequence would not be linear in the number of tokens.
     return (
         "diagonal"

@@ -20,7 +20,7 @@ from jax_fused._attention.tile_map import TILE
 from jax_fused._core import checks, logits, sharding
 from jax_fused._core.sharding import Arrays
 
-_PLACES = ("offset", "query_starts", "key_starts", "key_origin")
+_PLACES = ("offset", "query_starts", "key_starts", "sequence_offsets", "key_origin")
 
 
 class Traced(NamedTuple):
@@ -30,20 +30,29 @@ class Traced(NamedTuple):
     arrays: list[jax.Array]
 
 
-def attach(options: Options, x: Arrays, score_mod: Any, mask_mod: Any) -> tuple[Options, Arrays]:
-    """The problem with its rules, if it has any."""
-    options, x, traced = trace_rules(options, x, score_mod, mask_mod)
-    return options, x | hoisted_values(traced, x, options.reproducible)
+def attach(
+    options: Options, x: Arrays, score_mod: Any, mask_mod: Any, *, capacity: int | None = None
+) -> tuple[Options, Arrays]:
+    """The problem with its rules, if it has any. Pages come with their table's `capacity`."""
+    options, x, traced = trace_rules(options, x, score_mod, mask_mod, is_paged=capacity is not None)
+    return options, x | hoisted_values(traced, x, options.reproducible, capacity)
 
 
 def trace_rules(
-    options: Options, x: Arrays, score_mod: Any, mask_mod: Any, *, is_on_ring: bool = False
+    options: Options,
+    x: Arrays,
+    score_mod: Any,
+    mask_mod: Any,
+    *,
+    is_on_ring: bool = False,
+    is_paged: bool = False,
 ) -> tuple[Options, Arrays, Traced]:
     """The score's rule takes over the cap and ALiBi, and adds the bias itself."""
     if score_mod is None and mask_mod is None:
         return options, x, Traced((), [])
     *batch, _, heads, _ = x["query"].shape
-    geometry = Geometry(None if "query_starts" in x else math.prod(batch), heads, is_on_ring)
+    examples = None if "query_starts" in x else math.prod(batch)
+    geometry = Geometry(examples, heads, is_on_ring, is_paged)
     interpreter, rules = Interpreter(), []
     if mask_mod is not None:
         rules.append(hoist.hoist("mask", trace.mask_rule(interpreter, mask_mod), geometry))
@@ -85,11 +94,11 @@ def _builtin_logit(options: Options, x: Arrays, interpreter: Interpreter) -> Nod
     return z
 
 
-def hoisted_values(traced: Traced, x: Arrays, in_order: bool) -> Arrays:
+def hoisted_values(traced: Traced, x: Arrays, in_order: bool, keys: int | None = None) -> Arrays:
     """The rules' operands by name, for the queries and keys of `x`."""
     if not traced.rules:
         return {}
-    keys = x["key"].shape[-3]
+    keys = x["key"].shape[-3] if keys is None else keys
     places = {name: x[name] for name in _PLACES if name in x}
     values: Arrays = _hoisted_values(
         traced.rules, keys, in_order, traced.arrays, places, x["query"]
@@ -210,6 +219,8 @@ class _Grid:
             return inputs | {
                 "b": logits.indices(places["query_starts"].shape[-1] - 1, -1, self.rank)
             }, length
+        if kind == "key" and self.geometry.is_paged:
+            return inputs | {"j": along}, length
         sequence, position = (a[..., None, :] for a in packing.numbering(places, kind, length))
         return inputs | {"b": sequence, "i": position, "j": position}, length
 

@@ -1,0 +1,49 @@
+"""Checks how a cache stores its entries: the pages' type and their scales."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from jax_fused._core import checks
+
+FLOAT8 = np.dtype(jnp.float8_e4m3fn)
+
+
+def check_pages(name: str, pages: Any) -> jax.Array:
+    x = checks.array(name, pages)
+    if x.dtype not in (*checks.FLOATS, FLOAT8):
+        raise TypeError(
+            f"{name} must be float16, bfloat16, float32, float64 or {FLOAT8}, got {x.dtype}"
+        )
+    if x.ndim != 4:
+        raise ValueError(f"{name} must have shape [pages, page_size, K, H], got {x.shape}")
+    return x
+
+
+def check_type(name: str, pages: jax.Array, rows_name: str, rows: jax.Array) -> None:
+    if pages.dtype not in (rows.dtype, FLOAT8):
+        raise TypeError(
+            f"{name} must have the dtype of {rows_name}, {rows.dtype}, or be {FLOAT8}, "
+            f"got {pages.dtype}"
+        )
+
+
+def check_scale(name: str, scale: Any, key_heads: int, dtype: DTypeLike) -> jax.Array:
+    """The result is `[K]` or `[1]`."""
+    x = checks.real(name, scale)
+    if x.shape not in ((), (key_heads,)):
+        raise ValueError(
+            f"{name} must be a scalar or have shape [K] = ({key_heads},), got {x.shape}"
+        )
+    if checks.on_host(scale) and not np.isfinite(as_stored(scale, dtype)).all():
+        raise ValueError(f"{name} must be finite in {np.dtype(dtype)}, got {scale}")
+    return checks.with_rank(x.astype(dtype), 1)
+
+
+def as_stored(scale: Any, dtype: DTypeLike) -> np.ndarray:
+    """A scale on the host, rounded as the device will see it."""
+    with np.errstate(over="ignore"):
+        return np.asarray(scale).astype(dtype)

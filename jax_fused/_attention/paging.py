@@ -1,0 +1,102 @@
+"""A paged problem as a dense one, for the back ends that copy every page in the table."""
+
+import jax
+import jax.numpy as jnp
+
+from jax_fused._attention.problem import Options, operand
+from jax_fused._core import logits, sharding
+from jax_fused._core.sharding import Arrays
+
+_OF_RAGGED_QUERIES = ("query_starts", "sequence_offsets", "sequence_lengths", "sequence_tables")
+
+
+def gathered(options: Options, x: Arrays) -> Arrays:
+    """The same problem with each sequence's keys and values copied out of the pool.
+
+    They then have the query's type, but are still to be multiplied by their scales.
+    """
+    if "block_tables" not in x:
+        return x
+    x = dict(x)
+    ids = x.pop("block_tables")
+    for name in ("key", "value"):
+        rows = _gather(x[name], ids, options.page_size).astype(x["query"].dtype)
+        if name == "value" and options.value_size:
+            rows = rows[..., : options.value_size]
+        if options.window.left is not None:
+            # Pages behind the window may hold NaN, which a zero weight would not keep out.
+            first = x["offset"] + x.get("first_query", 0)
+            ahead = first[..., None, None, None] - logits.indices(rows.shape[-3], -3, rows.ndim)
+            rows = jnp.where(ahead > options.window.left, 0, rows)
+        x[name] = rows
+    return x
+
+
+def _gather(pool: jax.Array, ids: jax.Array, page_size: int) -> jax.Array:
+    def gather(pool: jax.Array, ids: jax.Array) -> jax.Array:
+        count = pool.shape[-3] // max(page_size, 1)
+        pages = pool.reshape(*pool.shape[:-3], count, page_size, *pool.shape[-2:])
+        ids = ids.clip(0, count - 1)[..., None, None, None]
+        rows = jnp.take_along_axis(pages, ids, -4, mode="promise_in_bounds")
+        return jax.lax.collapse(rows, rows.ndim - 4, rows.ndim - 2)
+
+    of_pool, of_ids = jax.typeof(pool).sharding, jax.typeof(ids).sharding
+    if not any((*of_pool.spec, *of_ids.spec)):
+        return gather(pool, ids)
+    # On an explicit mesh, JAX wants to be told a gather's sharding.
+    spec = jax.P(*of_ids.spec[:-1], None, of_pool.spec[-2], None)
+    mesh = sharding.mesh_of(map(jax.typeof, (pool, ids)))
+    with jax.sharding.use_abstract_mesh(mesh):
+        rows: jax.Array = jax.sharding.auto_axes(
+            gather, axes=mesh.explicit_axes, out_sharding=spec
+        )(pool, ids)
+    return rows
+
+
+def as_batch(x: Arrays) -> Arrays:
+    """Ragged queries as one more batch axis, on which each sequence has all the rows.
+
+    No row moves, as the longest sequence could need them all. Those of other sequences are zero.
+    """
+    if "sequence_tables" not in x:
+        return x
+
+    def with_sequences(name: str, array: jax.Array) -> jax.Array:
+        if name.startswith("rule_") and operand(name).axes == "nb" and array.shape[-1] > 1:
+            return array[..., :-1].mT[..., None]
+        return jnp.expand_dims(array, array.ndim - len(operand(name).axes))
+
+    batch = {
+        name: with_sequences(name, a) for name, a in x.items() if name not in _OF_RAGGED_QUERIES
+    }
+    firsts, is_own = x["query_starts"][..., :-2], _owners(x)
+    return batch | {
+        "query": jnp.where(is_own[..., None, None], batch["query"], 0),
+        "mask": is_own[..., None, :, None],
+        "first_query": firsts,
+        "offset": x["sequence_offsets"][..., :-1] - firsts,
+        "key_lengths": x["sequence_lengths"][..., :-1],
+        "block_tables": x["sequence_tables"],
+    }
+
+
+def as_ragged(out: Arrays, x: Arrays) -> Arrays:
+    """The results for the operands `x`, from those for `as_batch(x)`."""
+    if "sequence_tables" not in x:
+        return out
+    is_own = _owners(x)
+
+    def own_rows(name: str, fill: float) -> jax.Array:
+        others = tuple(range(1 - len(operand(name).axes), 0))
+        is_taken, axis = jnp.expand_dims(is_own, others), is_own.ndim - 2
+        return jnp.where(is_taken.any(axis), jnp.where(is_taken, out[name], 0).sum(axis), fill)
+
+    fills = {"output": 0, "lse": -jnp.inf, "split_lse": -jnp.inf}
+    return {name: own_rows(name, fill) for name, fill in fills.items() if name in out}
+
+
+def _owners(x: Arrays) -> jax.Array:
+    """`[..., B, total]`: whether a row is among a sequence's queries."""
+    starts = x["query_starts"][..., None]
+    row = logits.indices(x["query"].shape[-3], -1, starts.ndim)
+    return (starts[..., :-2, :] <= row) & (row < starts[..., 1:-1, :])
