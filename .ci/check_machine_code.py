@@ -12,12 +12,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 # How each kind's mangled names start.
-HOPPER = "_ZN9jax_fused6hopper10persistentI"
+HOPPER = {
+    "persistent": "_ZN9jax_fused6hopper10persistentI",
+    "Hopper serving": "_ZN9jax_fused7serving11main_kernelINS_6hopper7ServingI",
+}
 PORTABLE = {
     "forward": "_ZN9jax_fused14block_per_tileINS_8portable7ForwardI",
     "backward": "_ZN9jax_fused14block_per_tileINS_8portable8BackwardI",
     "decode": "_ZN9jax_fused14block_per_tileINS_8decoding6DecodeI",
+    "serving": "_ZN9jax_fused7serving11main_kernelINS_8portable7ServingI",
 }
+_ON_HOPPER = tuple(HOPPER.values())
 
 
 class Kernel(NamedTuple):
@@ -53,14 +58,16 @@ def all_kernels(usage: str) -> list[Kernel]:
 
 
 def attention_kernels(usage: str) -> list[Kernel]:
-    return [x for x in all_kernels(usage) if x.name.startswith((HOPPER, *PORTABLE.values()))]
+    return [x for x in all_kernels(usage) if x.name.startswith((*_ON_HOPPER, *PORTABLE.values()))]
 
 
 def absences(kernels: list[Kernel]) -> list[str]:
     """A kernel that was renamed would otherwise pass unseen."""
-    found = []
-    if not any(kernel.name.startswith(HOPPER) for kernel in kernels):
-        found.append("the module has no persistent kernel")
+    found = [
+        f"the module has no {kind} kernel"
+        for kind, prefix in HOPPER.items()
+        if not any(kernel.name.startswith(prefix) for kernel in kernels)
+    ]
     # Only the Hopper kernels are built for sm_90a.
     for architecture in sorted({x.architecture for x in kernels} - {"sm_90a"}) or ["any GPU"]:
         names = [kernel.name for kernel in kernels if kernel.architecture == architecture]
@@ -81,7 +88,7 @@ def faults(usage: str, listing: str) -> list[str]:
     for name, architecture, size in attention_kernels(usage):
         if size:
             found.append(f"{name} spills on {architecture}: {size} bytes of stack or local memory")
-        if name.startswith(HOPPER) and is_serialised(code.get(name, "")):
+        if name.startswith(_ON_HOPPER) and is_serialised(code.get(name, "")):
             found.append(f"{name} has no wgmma instructions that overlap")
     return found
 
@@ -92,7 +99,7 @@ def main() -> int:
     module = parser.parse_args().module
     usage = _dump(module, "-res-usage")
     kernels = attention_kernels(usage)
-    names = ",".join(kernel.name for kernel in kernels if kernel.name.startswith(HOPPER))
+    names = ",".join(kernel.name for kernel in kernels if kernel.name.startswith(_ON_HOPPER))
     found = faults(usage, _dump(module, "-sass", "-fun", names) if names else "")
     print("\n".join(found) or f"{len(kernels)} kernels: no spill, no serialised wgmma")
     return int(bool(found))

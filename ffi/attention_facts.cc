@@ -7,6 +7,7 @@
 #include "kernels/attention/decode/traits.h"
 #include "kernels/attention/hopper/traits.h"
 #include "kernels/attention/portable/traits.h"
+#include "kernels/attention/serving/traits.h"
 
 namespace nb = nanobind;
 
@@ -57,6 +58,19 @@ int64_t workspace_bytes(std::string_view handler, int entry_bytes, int batch, in
   });
 }
 
+// The sizes that the serving kernels pad a problem's heads to.
+nb::tuple serving_sizes(int head_size, int value_size) {
+  return serving::with_serving_sizes(head_size, value_size, [](auto sizes) {
+    return nb::make_tuple(sizes.kHeadSize, sizes.kValueSize);
+  });
+}
+
+int64_t serving_workspace_bytes(int batch, int queries, int keys, int heads, int value_size,
+                                int sequences, bool reproducible) {
+  const AttentionShape shape = {batch, queries, keys, heads, 0, 0, value_size};
+  return serving::WorkspaceLayout(shape, batch * greater(sequences, 1), reproducible).bytes;
+}
+
 }  // namespace
 
 void bind_attention_facts(nb::module_& module) {
@@ -78,6 +92,10 @@ void bind_attention_facts(nb::module_& module) {
   module.attr("max_head_size") = AttentionShape::kMaxHeadSize;
   module.attr("max_length") = AttentionShape::kMaxLength;
   module.attr("max_rows") = AttentionShape::kMaxRows;
+  module.attr("max_serving_sizes") = nb::make_tuple(serving::kMaxHeadSize, serving::kMaxValueSize);
+  module.attr("max_serving_heads") = serving::kMaxHeads;
+  module.def("serving_sizes", serving_sizes);
+  module.def("serving_workspace_bytes", serving_workspace_bytes);
   module.def("tile", tile);
   module.def("workspace_bytes", workspace_bytes);
 }

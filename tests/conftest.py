@@ -142,6 +142,7 @@ def lower_for(monkeypatch):
     if reason := extension.why_unusable(None) or extension.why_not_hopper([]):
         pytest.skip(reason)
     monkeypatch.delenv(target.SWITCH, raising=False)
+    monkeypatch.delenv(target.SERVING_SWITCH, raising=False)
     monkeypatch.setattr(extension._extension, "architectures", "80-real,90-real,90-virtual")
     warn_once.cache_clear()
     yield choose

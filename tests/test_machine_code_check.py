@@ -9,13 +9,15 @@ SCRIPT = Path(__file__).parent.parent / ".ci" / "check_machine_code.py"
 pytestmark = pytest.mark.skipif(not SCRIPT.exists(), reason=".ci/ is not beside tests/")
 
 KERNEL = "_ZN9jax_fused6hopper10persistentINS0_7ForwardI6__halfLi64EEEEEvNT_3JobE"
+SERVING = "_ZN9jax_fused7serving11main_kernelINS_6hopper7ServingI6__halfLi64EEEEEvNT_3JobE"
 OTHER = "_ZN9jax_fused14finish_d_queryIfEEv"
 PORTABLE = {
     "forward": "_ZN9jax_fused14block_per_tileINS_8portable7ForwardIfLi64EEEEEvNT_4WorkE",
     "backward": "_ZN9jax_fused14block_per_tileINS_8portable8BackwardIfLi128EEEEEvNT_4WorkE",
     "decode": "_ZN9jax_fused14block_per_tileINS_8decoding6DecodeIfLi128EEEEEvNT_4WorkE",
+    "serving": "_ZN9jax_fused7serving11main_kernelINS_8portable7ServingIfLi64EEEEEvNT_3JobE",
 }
-BUILT = [(KERNEL, "sm_90a")] + [
+BUILT = [(KERNEL, "sm_90a"), (SERVING, "sm_90a")] + [
     (name, architecture)
     for architecture in ("sm_80", "sm_90")
     for name in (OTHER, *PORTABLE.values())
@@ -33,8 +35,9 @@ def usage(built=BUILT, spilling=None, stack=0, local=0):
     return "".join(entry(*kernel) for kernel in built)
 
 
-def faults(usage, code=QUEUED + AWAITED):
-    listing = f"Function : {KERNEL}\n{code}Function : {OTHER}\n{QUEUED}"
+def faults(usage, changed=None):
+    codes = {KERNEL: QUEUED + AWAITED, SERVING: QUEUED + AWAITED, OTHER: QUEUED} | (changed or {})
+    listing = "".join(f"Function : {name}\n{code}" for name, code in codes.items())
     return runpy.run_path(str(SCRIPT))["faults"](usage, listing)
 
 
@@ -56,14 +59,16 @@ def test_a_spill_on_one_architecture_is_reported(memory, kernel):
 def test_a_kernel_that_is_not_found_is_reported(kernel):
     (fault,) = faults(usage([x for x in BUILT if x != kernel]))
     kinds = {name: f"portable {kind} kernel for {kernel[1]}" for kind, name in PORTABLE.items()}
-    assert f"has no {kinds.get(kernel[0], 'persistent kernel')}" in fault
+    kinds |= {KERNEL: "persistent kernel", SERVING: "Hopper serving kernel"}
+    assert f"has no {kinds[kernel[0]]}" in fault
 
 
 def test_output_in_an_unknown_form_fails():
-    assert len(faults("")) == 4
+    assert len(faults("")) == 6
 
 
 @pytest.mark.parametrize("code", [2 * AWAITED, ""], ids=["serialised", "no-products"])
-def test_products_that_do_not_overlap_are_reported(code):
-    (fault,) = faults(usage(), code)
+@pytest.mark.parametrize("kernel", [KERNEL, SERVING], ids=["persistent", "serving"])
+def test_products_that_do_not_overlap_are_reported(kernel, code):
+    (fault,) = faults(usage(), {kernel: code})
     assert "overlap" in fault

@@ -39,6 +39,8 @@ BY_NAME = {
     "portable_forward",
     "portable_backward",
 }
+# tests/test_serving_kernel.py checks their calls.
+SERVING = {"hopper_serving", "portable_serving"}
 OPERANDS = {
     *("query", "key", "value", "scale", "offset"),
     *("query_lengths", "query_starts", "query_segments", "query_ranges"),
@@ -65,7 +67,8 @@ pytestmark = pytest.mark.usefixtures("hopper")
 
 def test_the_extension_has_these_handlers():
     names = [check.is_custom_call() for check in jax_fused.export_checks()]
-    assert sorted(names) == sorted(f"jax_fused_{x}" for x in (*SIGNATURES, *BY_NAME, *RETIRED))
+    expected = (*SIGNATURES, *BY_NAME, *SERVING, *RETIRED)
+    assert sorted(names) == sorted(f"jax_fused_{x}" for x in expected)
 
 
 def test_each_handler_is_called_with_its_signature():

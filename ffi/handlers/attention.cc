@@ -97,14 +97,6 @@ constexpr BufferNames kFirstBackward = {
     JF_FIRST_OPERANDS ",output,lse,split_lse,d_output,d_lse",
     "d_query,d_key,d_value,d_bias,d_slopes,delta,chunks,workspace"};
 
-auto bind_by_name() {
-  return ffi::Ffi::Bind()
-      .Ctx<ffi::PlatformStream<cudaStream_t>>()
-      .RemainingArgs()
-      .RemainingRets()
-      .Attrs();
-}
-
 }  // namespace
 
 #define JF_DEFINE_ATTENTION(name, pass, launcher, fixed_names, ...)                \

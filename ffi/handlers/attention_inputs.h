@@ -137,6 +137,12 @@ class AttentionCall : public NamedCall {
             static_cast<int>(height), static_cast<int>(width)};
   }
 
+ protected:
+  Dims batch_{nullptr, 0};
+  DType dtype_ = DType::kF16;
+  AttentionShape shape_ = {};
+  int64_t page_size_ = 0;
+
  private:
   BatchOperand checked(const Buffer& buffer, Shape own, DType dtype) {
     require(is_given(buffer) && trailing(buffer, own.size()) == Dims(own.begin(), own.size()),
@@ -159,11 +165,6 @@ class AttentionCall : public NamedCall {
             input_if(has_segments, names.segments, {tiles, kMapTile}, DType::kS32),
             input_if(has_segments, names.ranges, {tiles, 2}, DType::kS32)};
   }
-
-  Dims batch_{nullptr, 0};
-  DType dtype_ = DType::kF16;
-  AttentionShape shape_ = {};
-  int64_t page_size_ = 0;
 };
 
 }  // namespace jax_fused

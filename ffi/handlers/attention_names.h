@@ -15,7 +15,7 @@
   X(mask_classes) X(mask_bits) X(bias) X(slopes) X(sinks)                      \
   X(seed) X(examples) X(head_ids) X(first_query) X(block_tables)               \
   X(output) X(lse) X(split_lse) X(d_output) X(d_lse)                           \
-  X(rule_arrays) X(rule_ranges)
+  X(rule_arrays) X(rule_ranges) X(key_scales) X(value_scales)
 
 #define JF_ATTENTION_RESULTS(X)                                                \
   X(output) X(lse) X(split_lse)                                                \

@@ -19,10 +19,11 @@ ffi::Error load_kernels(std::initializer_list<Module> modules, ffi::Dictionary a
 
 DType Call::dtype(const Buffer& buffer, DTypes allowed) {
   static constexpr std::pair<ffi::DataType, DType> kKnown[] = {
-      {ffi::PRED, DType::kBool}, {ffi::F16, DType::kF16}, {ffi::BF16, DType::kBF16},
-      {ffi::F32, DType::kF32},   {ffi::F64, DType::kF64}, {ffi::S8, DType::kS8},
-      {ffi::U8, DType::kU8},     {ffi::S16, DType::kS16}, {ffi::U16, DType::kU16},
-      {ffi::S32, DType::kS32},   {ffi::U32, DType::kU32}, {ffi::S64, DType::kS64},
+      {ffi::PRED, DType::kBool},       {ffi::F16, DType::kF16}, {ffi::BF16, DType::kBF16},
+      {ffi::F32, DType::kF32},         {ffi::F64, DType::kF64}, {ffi::S8, DType::kS8},
+      {ffi::U8, DType::kU8},           {ffi::S16, DType::kS16}, {ffi::U16, DType::kU16},
+      {ffi::S32, DType::kS32},         {ffi::U32, DType::kU32}, {ffi::S64, DType::kS64},
+      {ffi::F8E4M3FN, DType::kF8E4M3},
   };
   for (const auto& [theirs, ours] : kKnown) {
     if (theirs == buffer.element_type() && std::count(allowed.begin(), allowed.end(), ours)) {

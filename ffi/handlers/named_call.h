@@ -28,6 +28,15 @@ struct BufferNames {
   std::string_view results;
 };
 
+// The binding of a handler whose calls name their buffers.
+inline auto bind_by_name() {
+  return ffi::Ffi::Bind()
+      .Ctx<ffi::PlatformStream<cudaStream_t>>()
+      .RemainingArgs()
+      .RemainingRets()
+      .Attrs();
+}
+
 class NamedCall : public Call {
  public:
   // `fixed` is for a handler whose calls don't name their buffers.

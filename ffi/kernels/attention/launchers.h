@@ -5,6 +5,7 @@
 
 #include "kernels/attention/params.h"
 #include "kernels/attention/policy/rule_operands.h"
+#include "kernels/attention/serving/params.h"
 #include "kernels/common/compiled.h"
 
 namespace jax_fused {
@@ -34,5 +35,11 @@ cudaError_t launch_portable_backward(const AttentionBackwardParams& params, cons
 // A forward pass for up to kMapTile queries, without dropout or packed sequences.
 cudaError_t launch_decode(const AttentionParams& params, const RuleKernel* rule,
                           cudaStream_t stream);
+
+// A forward pass over pages. Float32 needs the portable kernel, and heads of up to 256.
+cudaError_t launch_hopper_serving(const serving::Params& params, const RuleKernel* rule,
+                                  cudaStream_t stream);
+cudaError_t launch_portable_serving(const serving::Params& params, const RuleKernel* rule,
+                                    cudaStream_t stream);
 
 }  // namespace jax_fused

@@ -63,8 +63,9 @@ struct Pages {
 };
 
 // The built-in options that a kernel is compiled for. One for kAny decides about the cap, ALiBi, a
-// bias and dropout at run time, and pays for that in branches and registers.
-enum class Features { kNone, kCap, kDropout, kAny };
+// bias and dropout at run time, and pays for that in branches and registers. One for kInference
+// does so for the cap and ALiBi only.
+enum class Features { kNone, kCap, kDropout, kAny, kInference };
 
 struct AttentionInputs {
   AttentionShape shape;

@@ -17,7 +17,8 @@ enum class DType : uint8_t {
   kU16,
   kS32,
   kU32,
-  kS64
+  kS64,
+  kF8E4M3,
 };
 
 inline bool is_aligned(const void* pointer, int bytes) {

@@ -22,6 +22,9 @@ enum class Module {
   kPortableForward,
   kPortableBackward,
   kDecode,
+  kServingPlan,
+  kHopperServing,
+  kPortableServing,
   kCount,
 };
 

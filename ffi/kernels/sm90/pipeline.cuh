@@ -31,9 +31,9 @@ class Pipeline {
  public:
   using Place = Cursor<kStages>;
 
-  JF_DEVICE void init(int reading_warps) {
+  JF_DEVICE void init(int reading_warps, int writing_arrivals = 1) {
     for (int stage = 0; stage < kStages; ++stage) {
-      full_[stage].init(1);
+      full_[stage].init(writing_arrivals);
       empty_[stage].init(reading_warps * (kReaders == Readers::kLanes ? kWarpSize : 1));
     }
   }
@@ -46,6 +46,9 @@ class Pipeline {
     full_[at.stage()].arrive_expecting(bytes);
     return full_[at.stage()];
   }
+
+  // For a producer that arrives by itself.
+  JF_DEVICE Mbarrier& full(Place at) { return full_[at.stage()]; }
 
   JF_DEVICE void wait_full(Place at) { full_[at.stage()].wait(at.parity()); }
 

@@ -27,6 +27,13 @@ JF_DEVICE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
+// Waits at a named barrier until so many threads are there.
+template <int kThreads>
+JF_DEVICE void meet(int barrier) {
+  __syncwarp();
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
+}
+
 // Lets warpgroups take turns at the tensor cores, on the named barriers from 1 up.
 template <int kGroups>
 class PingPong {

@@ -59,13 +59,35 @@ def append_pages(
     locate = _locate_padded if table.starts is None else _locate_ragged
     page, position, is_new = locate(table, new.shape[-3], page_size)
     is_live = is_new & (position >= 0) & (position < table.capacity) & (page >= 0)
+    write = _write_float8 if pages.dtype == page_format.FLOAT8 else _write
+    written: jax.Array = write(pages, new, jnp.where(is_live, page, count), position % page_size)
+    return written
+
+
+def _write(pages: jax.Array, new: jax.Array, page: jax.Array, slot: jax.Array) -> jax.Array:
     sharding = jax.typeof(pages).sharding
-    return pages.at[jnp.where(is_live, page, count), position % page_size].set(
+    return pages.at[page, slot].set(
         new,
         mode="drop",
         unique_indices=True,  # or JAX's derivative settles ties in an unsharded array
         out_sharding=sharding if sharding.mesh.explicit_axes else None,
     )
+
+
+@jax.custom_jvp
+def _write_float8(pages: jax.Array, new: jax.Array, *places: jax.Array) -> jax.Array:
+    """On a CPU, XLA would convert the whole pool to float16 and back. Bytes it merely copies."""
+
+    def as_bytes(pages: jax.Array, new: jax.Array, *places: jax.Array) -> jax.Array:
+        return _write(pages.view(jnp.uint8), new.view(jnp.uint8), *places).view(pages.dtype)
+
+    written: jax.Array = jax.lax.platform_dependent(
+        pages, new, *places, cpu=as_bytes, default=_write
+    )
+    return written
+
+
+_write_float8.defjvp(lambda primals, tangents: jax.jvp(_write, primals, tangents))
 
 
 def _check_arrays(pages: Any, new: Any, is_scaled: bool) -> tuple[jax.Array, jax.Array]:
@@ -89,7 +111,8 @@ def _quantised(new: jax.Array, scale: Any, dtype: Any) -> jax.Array:
         divisor = page_format.check_scale("scale", scale, new.shape[-2], compute)
         if checks.on_host(scale) and not page_format.as_stored(scale, compute).all():
             raise ValueError(f"scale must not be zero in {compute}, got {scale}")
-        wide /= checks.with_rank(divisor[:, None], new.ndim)
+        # XLA would multiply by the reciprocal of a mere broadcast, which rounds differently.
+        wide /= jnp.where(jnp.isnan(wide), 1, checks.with_rank(divisor[:, None], new.ndim))
     most = min(float(jnp.finfo(dtype).max), float(jnp.finfo(compute).max))
     return jnp.clip(wide, -most, most).astype(dtype)
 

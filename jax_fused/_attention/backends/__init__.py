@@ -9,18 +9,16 @@ from jax_fused._attention.backends.decode import Decode
 from jax_fused._attention.backends.hopper import Hopper
 from jax_fused._attention.backends.pagewise import Pagewise
 from jax_fused._attention.backends.portable import Portable
+from jax_fused._attention.backends.serving import HopperServing, PortableServing
 from jax_fused._attention.problem import Problem
 from jax_fused._core import extension
 from jax_fused._core.target import Target
 from jax_fused._core.warn import warn_once
 
 # In order of preference, which settles ties.
-BACKENDS: dict[str, Backend] = {
-    backend.name: backend
-    for backend in (Decode(), Hopper(), Portable(), Composed(), Blockwise(), Pagewise())
-}
-# This kernel takes all that any does, so its refusal says why a call isn't fused.
-_MOST_GENERAL = Portable.name
+_SERVING = (HopperServing(), PortableServing())
+_OTHERS = (Decode(), Hopper(), Portable(), Composed(), Blockwise(), Pagewise())
+BACKENDS: dict[str, Backend] = {backend.name: backend for backend in (*_SERVING, *_OTHERS)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +32,11 @@ class Choice:
 
     @property
     def why_not_fused(self) -> str | None:
-        return dict(self.refusals).get(_MOST_GENERAL)
+        """The refusal of a portable kernel, as that takes all that any does."""
+        if self.backend.is_fused:
+            return None
+        refusals = dict(self.refusals)
+        return refusals.get(PortableServing.name) or refusals[Portable.name]
 
     def require_fused(self) -> None:
         if self.why_not_fused:
@@ -52,7 +54,11 @@ class Choice:
 
 def choose(problem: Problem, target: Target, *, prefer_fused: bool = False) -> Choice:
     """The cheapest back end that takes the problem. `prefer_fused` puts the fused ones first."""
-    reasons = {name: backend.refusal(problem, target) for name, backend in BACKENDS.items()}
+    reasons = {
+        name: backend.refusal(problem, target)
+        for name, backend in BACKENDS.items()
+        if backend.is_offered(problem, target)
+    }
     able = [BACKENDS[name] for name, reason in reasons.items() if reason is None]
     if prefer_fused:
         able = [backend for backend in able if backend.is_fused] or able
@@ -60,12 +66,11 @@ def choose(problem: Problem, target: Target, *, prefer_fused: bool = False) -> C
     slower = f"the {best.name} back end is faster here"
     if not best.is_fused:
         slower += "; implementation='cuda' overrides"
-    preferred = list(BACKENDS)[: list(BACKENDS).index(best.name)]
+    preferred = list(reasons)[: list(reasons).index(best.name)]
     return Choice(best.name, tuple((name, reasons[name] or slower) for name in preferred))
 
 
 def only(name: str, reason: str) -> Choice:
     """The choice where the caller leaves none."""
-    return Choice(
-        name, tuple((other, reason) for other in list(BACKENDS)[: list(BACKENDS).index(name)])
-    )
+    names = [backend.name for backend in _OTHERS]
+    return Choice(name, tuple((other, reason) for other in names[: names.index(name)]))

@@ -16,6 +16,10 @@ class Backend(abc.ABC):
     is_fused: ClassVar[bool] = False
     log_of_base: ClassVar[float] = 1  # what turns its `split_lse` into natural logarithms
 
+    def is_offered(self, problem: Problem, target: Target) -> bool:
+        """Whether it is in the table at all. One that isn't goes unmentioned in `explain`."""
+        return True
+
     @abc.abstractmethod
     def refusal(self, problem: Problem, target: Target) -> str | None:
         """Why it can't solve the problem on the target, or None if it can."""

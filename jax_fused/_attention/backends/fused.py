@@ -14,7 +14,7 @@ from jax_fused._attention.problem import Problem, Sizes, Types
 from jax_fused._attention.rules import launch, program
 from jax_fused._core import broadcast, custom_call, extension
 from jax_fused._core.sharding import Arrays
-from jax_fused._core.target import Target
+from jax_fused._core.target import SERVING_SWITCH, Target
 from jax_fused._ops.pad import ResizeRows
 
 _PRESETS = jax.lax.DotAlgorithmPreset
@@ -70,7 +70,10 @@ def _why_not_over_pages(problem: Problem) -> str | None:
     if not problem.is_paged:
         return None
     if features := problem.serving_features:
-        return f"the fused kernel doesn't take {' or '.join(features)}"
+        return (
+            f"only the serving kernels take {' or '.join(features)}. They have never run on a GPU, "
+            f"and {SERVING_SWITCH}=1 turns them on"
+        )
     if reason := why_too_wide(problem):
         return reason
     if problem.sizes.head_size % 8 or problem.sizes.value_size % 8:
@@ -86,7 +89,7 @@ def _allows_tf32(precision: Any) -> bool:
     return precision in _AS_TF32
 
 
-def _why_too_large(problem: Problem) -> str | None:
+def why_too_large(problem: Problem) -> str | None:
     sizes, limits = problem.sizes, extension.module()
     queries = max(sizes.queries, sizes.sequences * limits.map_tile)
     # The batch shares a pool of pages, so that counts only once.
@@ -130,7 +133,7 @@ class FusedBackend(Backend):
             why_unsuited(problem)
             or target.why_no_kernels
             or _why_not_over_pages(problem)
-            or _why_too_large(problem)
+            or why_too_large(problem)
             or _why_unordered(problem)
             or launch.refusal(problem)
         )
@@ -213,10 +216,10 @@ class FusedBackend(Backend):
             instance = launch.instance(self.name, problem, tile.head_size, tile.value_size)
             attributes |= program.attributes(instance, target)
         operands = _laid_out(problem) | launch.operands(problem)
-        return _call_by_name(handler, operands, results, problem.options.attributes() | attributes)
+        return call_by_name(handler, operands, results, problem.options.attributes() | attributes)
 
 
-def _call_by_name(
+def call_by_name(
     handler: str, operands: dict[str, Any], results: Types, attributes: dict[str, Any]
 ) -> Arrays:
     """The names must be those of ffi/handlers/attention_names.h. One that stands for a list has a

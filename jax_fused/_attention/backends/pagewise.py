@@ -1,8 +1,9 @@
 """Attention over pages in plain JAX, whose time and memory follow the live tokens.
 
 Each sequence's queries are cut into tiles. A tile passes the blocks of keys that it may see, and
-copies one block at a time out of the pool. No size of a step depends on the call's shapes, and
-blocks start at fixed positions, so a token's bits depend on nothing outside its own sequence.
+copies one block at a time out of the pool. A step's sizes follow from the heads alone, and blocks
+start at fixed positions. So a token's bits depend neither on the rest of the batch and the table's
+width, nor on how its prompt was cut into chunks.
 """
 
 import dataclasses
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from jax_fused._attention.backends import plain, running
 from jax_fused._attention.backends.base import Backend
@@ -30,15 +32,9 @@ class Step(NamedTuple):
     keys: int
 
 
-class Steps(NamedTuple):
-    decoding: Step  # for sequences whose new tokens fit one of its tiles
-    prefill: Step
-    reproducible: Step  # for all sequences, so that it doesn't matter how a prompt is cut up
-
-
-# A CPU wants a step in its cache. An accelerator pays for each turn of a loop, and wants few.
-_ON_A_CPU = Steps(Step(1, 1, 128), Step(1, 32, 128), Step(1, 8, 128))
-_ON_AN_ACCELERATOR = Steps(Step(32, 1, 1024), Step(8, 64, 1024), Step(16, 16, 1024))
+# The most of each. A CPU wants a step in its cache, and an accelerator wants few turns of a loop.
+_ON_A_CPU = Step(tiles=1, queries=16, keys=128)
+_ON_AN_ACCELERATOR = Step(tiles=16, queries=32, keys=512)
 
 _OF_ROWS = ("scale", "slopes", "sinks", "key_scales", "value_scales")
 
@@ -57,25 +53,12 @@ class Pagewise(Backend):
         return math.inf  # Any kernel is faster.
 
     def solve(self, problem: Problem, target: Target) -> Arrays:
-        steps = _ON_A_CPU if target.platform == "cpu" else _ON_AN_ACCELERATOR
-        sequences, sizes = _sequences(problem), problem.sizes
-        counts = sequences.queries
-        if problem.options.reproducible:
-            shares = [(steps.reproducible, counts)]
-        elif sizes.queries <= steps.decoding.queries:
-            shares = [(steps.decoding, counts)]
-        else:
-            few = jnp.where(counts <= steps.decoding.queries, counts, 0)
-            shares = [(steps.decoding, few), (steps.prefill, counts - few)]
-
-        rows = (sizes.batch, sizes.queries, sizes.heads)
-        compute = checks.compute_dtype(problem.x["query"].dtype)
-        out = {
-            "output": jnp.zeros((*rows, sizes.value_size), compute),
-            "split_lse": jnp.full((*rows, 2), -jnp.inf, compute),
-        }
-        for step, own in shares:
-            out = _Pass(problem, step).over_tiles(sequences._replace(queries=own), out)
+        most, sizes = _ON_A_CPU if target.platform == "cpu" else _ON_AN_ACCELERATOR, problem.sizes
+        # A group's heads fill the products too, and a decoded token pays for its whole tile.
+        queries = 2 * most.queries * sizes.key_heads // sizes.heads
+        out = _Loops(
+            problem, most._replace(queries=min(max(queries, 1), most.queries))
+        ).over_tiles()
         out["lse"] = out["split_lse"].sum(-1)
         return {
             name: out[name].reshape(like.shape).astype(like.dtype)
@@ -123,15 +106,19 @@ def _sequences(problem: Problem) -> _Queries:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Pass:
-    """The two loops, for one size of step. The methods that take a `tile` are mapped over tiles."""
+class _Loops:
+    """Over the tiles, and over their keys. The methods that take one `tile` are mapped."""
 
     problem: Problem
     step: Step
 
-    def over_tiles(self, sequences: _Queries, out: Arrays) -> Arrays:
-        """`out`, with the rows of these sequences' queries filled in."""
-        step = self.step
+    @property
+    def compute(self) -> DTypeLike:
+        return checks.compute_dtype(self.problem.x["query"].dtype)
+
+    def over_tiles(self) -> Arrays:
+        """`output` and `split_lse`, with one batch axis."""
+        step, sizes, sequences = self.step, self.problem.sizes, _sequences(self.problem)
         counts = _ceil_div(sequences.queries, step.queries)
         ends = jnp.cumsum(counts, dtype=jnp.int32)
 
@@ -148,16 +135,19 @@ class _Pass:
             )
             along = logits.indices(step.queries, 1, 2)
             is_live = along < tiles.queries[:, None]
-            rows = jnp.where(is_live, tiles.row[:, None] + along, self.problem.sizes.queries)
+            rows = jnp.where(is_live, tiles.row[:, None] + along, sizes.queries)
             return {
                 name: out[name].at[tiles.example[:, None], rows].set(part, mode="drop")
                 for name, part in self._over_keys(tiles).items()
             }
 
-        filled: Arrays = jax.lax.fori_loop(
-            jnp.int32(0), _ceil_div(ends[-1], step.tiles), finish_tiles, out
-        )
-        return filled
+        shape = (sizes.batch, sizes.queries, sizes.heads)
+        out = {
+            "output": jnp.zeros((*shape, sizes.value_size), self.compute),
+            "split_lse": jnp.full((*shape, 2), -jnp.inf, self.compute),
+        }
+        out = jax.lax.fori_loop(jnp.int32(0), _ceil_div(ends[-1], step.tiles), finish_tiles, out)
+        return out
 
     def _over_keys(self, tiles: _Queries) -> Arrays:
         step, sizes = self.step, self.problem.sizes
@@ -181,7 +171,7 @@ class _Pass:
             return state
 
         shape = (step.tiles, step.queries, sizes.heads, sizes.value_size)
-        state = running.empty(shape, of_rows["query"].dtype)
+        state = running.empty(shape, self.compute)
         state = jax.lax.fori_loop(jnp.int32(0), blocks.max(), visit, state)
         return running.finished(state, of_rows)
 
@@ -227,7 +217,7 @@ class _Pass:
             vectors = self._rule_operands(kind)
             own |= {name: self._along(tile, vector, indices) for name, vector in vectors.items()}
         return own | {
-            "query": read(x["query"], rows).astype(checks.compute_dtype(x["query"].dtype)),
+            "query": read(x["query"], rows).astype(self.compute),
             "query_lengths": tile.queries,
             "query_positions": tile.position + along,
         }
@@ -275,9 +265,13 @@ class _Pass:
             pages = self._read(tile, x["block_tables"], entries)
 
         def rows(pool: jax.Array) -> jax.Array:
-            paged = pool.reshape(*pool.shape[:-3], -1, options.page_size, *pool.shape[-2:])
-            compute = checks.compute_dtype(x["query"].dtype)
-            return self._read(tile, paged, pages, slots).astype(compute)
+            stored = pool.dtype
+            pool = pool.reshape(*pool.shape[:-3], -1, options.page_size, *pool.shape[-2:])
+            if stored.itemsize == 1:
+                # XLA's CPU back end widens all of a float8 array to gather from it, so bytes are
+                # read. The barrier keeps that cast in the loop, where it fuses and copies nothing.
+                pool = jax.lax.optimization_barrier((pool, pages))[0].view(jnp.uint8)
+            return self._read(tile, pool, pages, slots).view(stored).astype(self.compute)
 
         key = rows(x["key"])
         value = key[..., : options.value_size] if options.value_size else rows(x["value"])

@@ -44,11 +44,13 @@ def why_uncompilable(rule: Rule) -> str | None:
 
 
 def kernel_name(instance: Instance) -> str:
-    return f"&jax_fused::{_ENTRY_POINTS[instance.family]}<jax_fused::Generated>"
+    entry_point = "serving::main_kernel" if instance.is_paged else _ENTRY_POINTS[instance.family]
+    return f"&jax_fused::{entry_point}<jax_fused::Generated>"
 
 
 def source(instance: Instance) -> str:
-    family, step = instance.family, "Backward" if instance.is_backward else "Forward"
+    family = instance.family
+    step = "Serving" if instance.is_paged else "Backward" if instance.is_backward else "Forward"
     element = _ELEMENTS[instance.dtype]
     sizes = f"HeadSizes<{instance.head_size:d}, {instance.value_size:d}>"
     traits = sizes if family == "hopper" else f"{sizes}, sizeof({element})"
@@ -79,6 +81,8 @@ def structs(instance: Instance) -> str:
 
 def _features(instance: Instance) -> str:
     """As the built kernels choose, for the options that a mask rule leaves to them."""
+    if instance.is_paged:
+        return f"Features::{'kInference' if instance.has_cap or instance.has_slopes else 'kNone'}"
     has = {"kCap": instance.has_cap, "kDropout": instance.has_dropout}
     has["kAny"] = instance.has_slopes or instance.bias_dtype is not None
     names = [name for name in has if has[name]] or ["kNone"]

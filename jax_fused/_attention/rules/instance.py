@@ -29,6 +29,7 @@ class Instance:
     bias_dtype: str | None = None
     wants_bias_gradient: bool = False
     wanted_gradients: tuple[int, ...] = ()  # by their operands' places
+    is_paged: bool = False  # It is then the family's serving kernel.
 
     @property
     def rules(self) -> list[Rule]:

@@ -11,6 +11,7 @@
 #include "kernels/attention/decode/traits.h"
 #include "kernels/attention/portable/rows.cuh"
 #include "kernels/attention/query_tile.cuh"
+#include "kernels/attention/row_of.cuh"
 #include "kernels/reduce/merged.cuh"
 
 namespace jax_fused::decoding {
@@ -26,26 +27,6 @@ struct DecodeWork {
   Divisor splits;
   float* outputs;  // [batch, splits, queries, heads, value_size]; null with one split
   SplitLse* residuals;
-};
-
-// One of a thread's two rows, as a fragment of its own: each has a head and a query to itself.
-template <int kColumns>
-struct RowOf {
-  static constexpr int kRows = 1;
-  static constexpr int kPerRow = kColumns / 4;
-
-  Sums<kColumns>& sums;
-  int index;
-
-  static JF_DEVICE int row(int) { return 0; }
-  static JF_DEVICE int column(int c) { return Sums<kColumns>::column(c); }
-  JF_DEVICE float& at(int, int c) { return sums.at(index, c); }
-
-  template <typename Visit>
-  JF_DEVICE void for_each(Visit visit) {
-#pragma unroll
-    for (int c = 0; c < kPerRow; ++c) visit(at(0, c), 0, c);
-  }
 };
 
 template <typename T, typename Traits, typename Policy>
@@ -212,7 +193,7 @@ class Decode {
     if (is_edge || !policy().logits.is_plain()) {
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
-        RowOf<kKeys> logits = {scores, r};
+        RowOf<Sums<kKeys>> logits = {scores, r};
         const Row row = row_at(scores.row(r));
         const int tile_class =
             is_edge ? policy().mask.classify(sequence_, row.head, row.query, key) : kVisible;

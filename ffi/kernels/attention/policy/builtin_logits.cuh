@@ -14,7 +14,7 @@ namespace jax_fused {
 
 template <Features kFeatures>
 class BuiltinLogits {
-  static constexpr bool kGeneral = kFeatures == Features::kAny;
+  static constexpr bool kGeneral = kFeatures == Features::kAny || kFeatures == Features::kInference;
 
  public:
   static constexpr bool kHasRule = false;
@@ -35,7 +35,8 @@ class BuiltinLogits {
   JF_DEVICE explicit BuiltinLogits(const Job& job) : inputs_(job.params.inputs) {}
 
   JF_DEVICE bool has_dropout() const {
-    return kFeatures == Features::kDropout || (kGeneral && inputs_.has_dropout());
+    return kFeatures == Features::kDropout ||
+           (kFeatures == Features::kAny && inputs_.has_dropout());
   }
 
   // Whether the logits are just the scaled scores, with no dropout.
@@ -148,7 +149,9 @@ class BuiltinLogits {
     return kFeatures == Features::kCap || (kGeneral && inputs_.options.soft_cap != 0);
   }
   JF_DEVICE bool has_terms() const { return kGeneral && inputs_.has_terms(); }
-  JF_DEVICE bool has_bias() const { return kGeneral && inputs_.bias.rows.data != nullptr; }
+  JF_DEVICE bool has_bias() const {
+    return kFeatures == Features::kAny && inputs_.bias.rows.data != nullptr;
+  }
 
   static JF_DEVICE float tanh_derivative(float tanh) { return fmaf(-tanh, tanh, 1); }
 

@@ -1,0 +1,29 @@
+// Launches a main kernel between the plan and the finish.
+#pragma once
+
+#include "kernels/attention/instances.cuh"
+#include "kernels/attention/serving/main_kernel.cuh"
+
+namespace jax_fused::serving {
+
+// Fills in all of `work`, and starts the plan. `tiling` needs no `partial_rows` yet.
+cudaError_t launch_plan(const Params& params, const RuleKernel* rule, Tiling tiling, Work& work,
+                        cudaStream_t stream);
+
+cudaError_t launch_finish(const Work& work, cudaStream_t stream);
+
+template <Module kModule, template <typename, typename, typename> class Main, typename T,
+          typename Traits>
+cudaError_t launch_all(const Params& params, const RuleKernel* rule, cudaStream_t stream) {
+  using Kernel = Main<T, Traits, BuiltinPolicy<Features::kInference>>;
+  int multiprocessors;
+  JF_RETURN_IF_ERROR(count_multiprocessors(&multiprocessors));
+  const Tiling tiling = {Traits::kRows, Traits::kKeys, Traits::kResidentBlocks * multiprocessors};
+  Work work;
+  JF_RETURN_IF_ERROR(launch_plan(params, rule, tiling, work, stream));
+  const auto kernel = MainKernel::built_in<kModule, Kernel, main_kernel<Kernel>>();
+  JF_RETURN_IF_ERROR(kernel.launch(rule, tiling.blocks, Kernel::kThreads, stream, work));
+  return launch_finish(work, stream);
+}
+
+}  // namespace jax_fused::serving

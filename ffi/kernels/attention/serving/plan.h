@@ -1,0 +1,106 @@
+// Into how many parts each sequence's keys are cut. tests/host/serving_plan.cc checks this.
+#pragma once
+
+#include "kernels/attention/band.h"
+
+namespace jax_fused::serving {
+
+// A shorter part would cost more to start and to merge than it saves.
+inline constexpr int kLeastPartKeys = 256;
+
+// With `reproducible`, a part has about so many keys, as long as a sequence's parts times its
+// queries stay within the second number.
+inline constexpr int kFixedPartKeys = 1024;
+inline constexpr int kMostFixedPartials = 16;
+
+// A main kernel's step, and what it has to work with.
+struct Tiling {
+  int rows;
+  int keys;
+  int blocks;        // that run at a time
+  int partial_rows;  // that the workspace holds
+};
+
+// Where a sequence starts in three lists, to which all sequences add in their order.
+struct alignas(16) SequencePlan {
+  int first_item;
+  int first_partial;   // among the rows of partial results
+  int first_leftover;  // among the rows of the output that the main kernel doesn't write
+  int parts;           // 0 if no query sees a key
+};
+
+// The work that one sequence brings.
+struct Demand {
+  int queries;
+  int tiles;    // of rows, for all key heads
+  int steps;    // of its last tile, which sees about as many keys as any
+  int stretch;  // Fuller tiles have more partial results, so their parts are so many times longer.
+
+  static JF_HOST_DEVICE Demand of(const Band& band, int group, int key_heads,
+                                  const Tiling& tiling) {
+    if (band.seen_by_any(0, band.rows).is_empty()) return {band.rows, 0, 0, 1};
+    const int rows = band.rows * group, row_tiles = ceil_div(rows, tiling.rows);
+    const int stretch = rows <= 16 ? 1 : lesser(rows, tiling.rows) <= 64 ? 2 : 4;
+    const int first = (row_tiles - 1) * tiling.rows / group;
+    const Span steps = band.seen_by_any(first, band.rows - first).tiles(tiling.keys);
+    return {band.rows, row_tiles * key_heads, greater(steps.end - steps.begin, 1), stretch};
+  }
+
+  JF_HOST_DEVICE int parts(int part_steps) const { return ceil_div(steps, part_steps * stretch); }
+
+  // These depend on nothing but the sequence itself, so neither do its results' bits.
+  JF_HOST_DEVICE int fixed_parts(const Tiling& tiling) const {
+    const int most = greater(kMostFixedPartials / greater(queries, 1), 1);
+    return lesser(ceil_div(steps, kFixedPartKeys / tiling.keys), most);
+  }
+};
+
+// One of `parts` nearly equal pieces of a tile's steps. It may be empty.
+JF_HOST_DEVICE Span part_of(Span steps, int part, int parts) {
+  const int count = steps.end - steps.begin, each = count / parts, longer = count % parts;
+  const int begin = steps.begin + part * each + lesser(part, longer);
+  return {begin, begin + each + (part < longer)};
+}
+
+// The plan tries several lengths of a part, from no split at all to a dozen parts for each block.
+inline constexpr int kCandidates = 8;
+inline constexpr int kWholeSequence = 1 << 28;
+
+JF_HOST_DEVICE int candidate_steps(int candidate, float total_steps, const Tiling& tiling) {
+  if (candidate == 0) return kWholeSequence;
+  const int rounds = candidate <= 4 ? candidate : candidate < 7 ? 2 * candidate - 4 : 12;
+  const float share = lesser<float>(total_steps / (rounds * tiling.blocks), kWholeSequence - 64);
+  return greater(static_cast<int>(share) + 1, ceil_div(kLeastPartKeys, tiling.keys));
+}
+
+// Estimates a candidate's time, in steps.
+struct Estimate {
+  float items = 0;
+  float work = 0;
+  float longest = 0;
+  float partial_rows = 0;
+
+  JF_HOST_DEVICE void add(const Demand& demand, int parts, int heads, const Tiling& tiling) {
+    if (parts == 0) return;
+    const float own_items = static_cast<float>(demand.tiles) * parts;
+    const float rows = parts > 1 ? static_cast<float>(demand.queries) * heads * parts : 0;
+    // An item takes about a step to start. A partial row is written and read in float32, which
+    // moves as many bytes as two keys with their values do.
+    const float each =
+        static_cast<float>(demand.steps) / parts + 1 + 2 * rows / (own_items * tiling.keys);
+    items += own_items;
+    work += own_items * each;
+    longest = greater(longest, each);
+    partial_rows += rows;
+  }
+
+  // Items of one length run in rounds, and a longer one may be the last to start.
+  JF_HOST_DEVICE float time(const Tiling& tiling) const {
+    if (partial_rows > tiling.partial_rows) return 1e38f;
+    const float mean = work / greater(items, 1.f);
+    const int rounds = static_cast<int>((items + tiling.blocks - 1) / tiling.blocks);
+    return rounds * mean + longest - mean;
+  }
+};
+
+}  // namespace jax_fused::serving

@@ -1,0 +1,58 @@
+// The tiles of the serving kernels. `Sizes` is a HeadSizes.
+//
+// Heads over 256 are wide: their output fits in registers only in two halves of its columns. The
+// warps that hold the halves each form the same scores.
+#pragma once
+
+#include "kernels/attention/head_sizes.h"
+#include "kernels/attention/serving/params.h"
+
+namespace jax_fused {
+namespace serving {
+
+// `with_head_sizes`, with wide heads too.
+template <typename Visit>
+auto with_serving_sizes(int head_size, int value_size, Visit visit) {
+  return greater(head_size, value_size) > AttentionShape::kMaxHeadSize
+             ? visit(HeadSizes<kMaxHeadSize, kMaxValueSize>())
+             : with_head_sizes(head_size, value_size, visit);
+}
+
+template <typename Sizes>
+struct Columns : Sizes {
+  static constexpr bool kIsWide = Sizes::kLargerSize > AttentionShape::kMaxHeadSize;
+  static constexpr int kColumnParts = kIsWide ? 2 : 1;
+  static constexpr int kOwnColumns = Sizes::kValueSize / kColumnParts;
+};
+
+}  // namespace serving
+
+namespace hopper {
+
+template <typename Sizes>
+struct ServingTraits : serving::Columns<Sizes> {
+  static constexpr int kRows = 128 / serving::Columns<Sizes>::kColumnParts;
+  static constexpr int kKeys = Sizes::kLargerSize <= 128 ? 128 : 64;
+  static constexpr int kResidentBlocks = 1;
+  // A slot holds a step's keys or its values. There are as many as fit beside the queries.
+  static constexpr int kSlots = lesser((224 * 1024 / 2 / Sizes::kLargerSize - kRows) / kKeys, 8);
+  // Float8 is widened so many slots after it was asked for. With two slots fewer than there are,
+  // the producer and the consumers could only take turns, and with one fewer they would hang.
+  static constexpr int kWideningLag = greater(kSlots - 3, 0);
+  static constexpr int kProducerRegisters = 72;
+};
+
+}  // namespace hopper
+
+namespace portable {
+
+template <typename Sizes, int kEntryBytes>
+struct ServingTraits : serving::Columns<Sizes> {
+  static constexpr int kWarps = 4;
+  static constexpr int kRows = kWarps / serving::Columns<Sizes>::kColumnParts * kWarpRows;
+  static constexpr int kKeys = clamped(16384 / (Sizes::kLargerSize * kEntryBytes), 16, 64);
+  static constexpr int kResidentBlocks = 2;
+};
+
+}  // namespace portable
+}  // namespace jax_fused

@@ -1,0 +1,45 @@
+// Widens float8 (E4M3, with NaN but no infinity) to half precision, which holds each value exactly.
+#pragma once
+
+#include "kernels/common/pack.cuh"
+
+namespace jax_fused {
+
+// Two entries, from the low or the high half of a word.
+template <bool kHigh>
+JF_DEVICE uint32_t float8_pair_as_f16(uint32_t word) {
+  uint32_t pair;
+#if __CUDA_ARCH__ >= 890
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;"
+      : "=r"(pair)
+      : "h"(static_cast<uint16_t>(kHigh ? word >> 16 : word)));
+#else
+  // The bits, put in the places of float16's, are 2^-8 of the value, even if it is subnormal. Only
+  // NaN's carry into the exponent's top bit, and with that bit they are NaN in float16 too.
+  const uint32_t spread = __byte_perm(word, 0, kHigh ? 0x3424 : 0x1404);
+  const uint32_t magnitudes = spread >> 1 & 0x3f803f80;
+  pair = (spread & 0x80008000) | magnitudes | ((magnitudes + 0x00800080) & 0x40004000);
+  asm("mul.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x5c005c00));
+#endif
+  return pair;
+}
+
+template <typename T, bool kHigh>
+JF_DEVICE uint32_t widened_pair(uint32_t word) {
+  const uint32_t pair = float8_pair_as_f16<kHigh>(word);
+  if constexpr (std::is_same_v<T, f16>) return pair;
+  float low, high;
+  asm("{ .reg .b16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b; }"
+      : "=f"(low), "=f"(high)
+      : "r"(pair));
+  return Pack<bf16, 2>::pair(low, high);
+}
+
+// Eight entries as float16 or bfloat16.
+template <typename T>
+JF_DEVICE uint4 widened(uint32_t first, uint32_t second) {
+  return {widened_pair<T, false>(first), widened_pair<T, true>(first),
+          widened_pair<T, false>(second), widened_pair<T, true>(second)};
+}
+
+}  // namespace jax_fused
