@@ -4,7 +4,7 @@
 usage: python3 run.py COMMAND [ARGUMENT ...]
 
   train      train a small language model (examples/train_lm.py)
-  generate   stream text from GPT-2 through a paged cache (examples/generate.py)
+  generate   stream text from GPT-2 or SmolLM2 through a paged cache (examples/generate.py)
   test       run the tests (pytest)
   check      check the installation (python -m jax_fused)
   benchmark  time the kernels on a GPU (python -m benchmarks)

@@ -26,6 +26,7 @@ from benchmarks import (
     flex,
     options,
     rules,
+    serving,
     sweep,
 )
 from benchmarks.case import Case
@@ -33,7 +34,7 @@ from benchmarks.measure import compile_case, measure
 from benchmarks.report import Report, means
 from benchmarks.timing import copy_rate
 
-GROUPS = (blocks, attention, options, decode, blockwise, rules, cudnn_packed)
+GROUPS = (blocks, attention, options, decode, serving, blockwise, rules, cudnn_packed)
 
 
 def _flex_records(path: str) -> dict[str, Any]:

@@ -49,6 +49,8 @@ class Case:
     kept_bytes: int | None = None  # given where the GPU must fetch more than the job keeps
     # Picks what to compare from each array of a result, where a peer leaves the rest undefined.
     defined_part: Function = lambda array: array
+    # Makes results comparable, outside the timing, where a peer gives its own in parts.
+    joined: Function = lambda result: result
     fills_memory: bool = False  # whether two such cases can't share the GPU
     mean: Mean | None = None
     note: str = ""  # what a reader must know before quoting the figure

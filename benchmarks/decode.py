@@ -10,27 +10,24 @@ import jax.numpy as jnp
 import jax_fused
 from benchmarks.attention import cudnn, fused
 from benchmarks.case import Case, normal
+from benchmarks.pages import HEADS, KEY_HEADS, PAGE_SIZE, SIZE, paginate
 
 CACHES = ((1, 32768), (1, 131072), (16, 8192), (64, 4096))  # batch x keys
-_HEADS, _KEY_HEADS, _SIZE = 32, 8, 128
-_PAGE_SIZE = 16
 
 
 def _terms(batch: int, keys: int) -> Callable[[], int]:
-    return lambda: batch * _HEADS * keys * _SIZE
+    return lambda: batch * HEADS * keys * SIZE
 
 
 def _contiguous(batch: int, keys: int) -> list[jax.Array]:
-    cache = (batch, keys, _KEY_HEADS, _SIZE)
-    return [normal(0, (batch, 1, _HEADS, _SIZE)), normal(1, cache), normal(2, cache)]
+    cache = (batch, keys, KEY_HEADS, SIZE)
+    return [normal(0, (batch, 1, HEADS, SIZE)), normal(1, cache), normal(2, cache)]
 
 
 def _paged(batch: int, keys: int) -> list[jax.Array]:
     """The contiguous cache, then its shuffled pages with their tables and lengths."""
     query, *caches = _contiguous(batch, keys)
-    tables = jax.random.permutation(jax.random.key(3), batch * keys // _PAGE_SIZE)
-    pages = [x.reshape(-1, _PAGE_SIZE, _KEY_HEADS, _SIZE)[jnp.argsort(tables)] for x in caches]
-    return [query, *caches, *pages, tables.reshape(batch, -1), jnp.full(batch, keys, jnp.int32)]
+    return [query, *caches, *paginate(*caches)]
 
 
 def _partly_live(batch: int, keys: int) -> Iterator[Case]:
@@ -66,7 +63,7 @@ def cases() -> Iterator[Case]:
         yield Case(name, arguments, fused, {"cuDNN": cudnn}, 0.95, terms=terms)
     batch, keys = CACHES[2]
     yield Case(
-        f"decode {batch} x {keys}, shuffled pages of {_PAGE_SIZE}",
+        f"decode {batch} x {keys}, shuffled pages of {PAGE_SIZE}",
         functools.partial(_paged, batch, keys),
         lambda query, _, __, *paged: jax_fused.paged_attention(
             query, *paged, implementation="cuda"

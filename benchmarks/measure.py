@@ -118,7 +118,7 @@ class _Trial:
             with _noting(self.errors, name):
                 is_apart = _has_own_problem(case, name)
                 call = Call(program, made(case.peer_arguments if is_apart else case.arguments))
-                result = jax.tree.map(case.defined_part, call())
+                result = jax.tree.map(case.defined_part, case.joined(call()))
                 if name == OURS:
                     ours = result
                 # With nothing to compare with, our result still has to be finite.

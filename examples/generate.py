@@ -1,147 +1,85 @@
-"""Streams text from GPT-2 for a batch of prompts, through a paged cache."""
+"""Streams text from GPT-2 or SmolLM2 for many prompts, by continuous batching over paged keys."""
 
 import argparse
 import functools
-import itertools
-import json
 import math
 import statistics
 import sys
 import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
-import gpt2
-import huggingface_hub
 import jax
 import jax.numpy as jnp
 import numpy as np
-import safetensors.numpy
 from rich.live import Live
 from rich.text import Text
-from tokenizers import CompiledTokenizer, Tokenizer
+from serving import checkpoint
+from serving.engine import Engine
+from serving.model import Model, Weights, logits_without_cache
+from serving.scheduler import Batch, Request, Scheduler
 
 PROMPTS = (
     "The lighthouse keeper",
     "In 1969, after four days in space, the crew of Apollo 11",
     "To bake a good loaf of bread you need only flour, water, salt and time. The first step is",
 )
-FILES = ("config.json", "tokenizer.json", "model.safetensors")
-CONFIG_FIELDS = {
-    "layers": "n_layer",
-    "heads": "n_head",
-    "width": "n_embd",
-    "positions": "n_positions",
-    "vocabulary": "vocab_size",
-    "end_token": "eos_token_id",
-    "epsilon": "layer_norm_epsilon",
-}
-# Settings of config.json that gpt2.py takes for granted.
-ARCHITECTURE = {
-    "model_type": "gpt2",
-    "activation_function": "gelu_new",
-    "scale_attn_weights": True,
-    "scale_attn_by_inverse_layer_idx": False,
-    "tie_word_embeddings": True,
-}
 TOP_K = 40
 
 
-def find_files(model: str) -> list[Path]:
-    if not Path(model).is_dir():
-        return [Path(huggingface_hub.hf_hub_download(model, name)) for name in FILES]
-    if missing := [name for name in FILES if not Path(model, name).is_file()]:
-        raise ValueError(f"the folder has no {' and no '.join(missing)}")
-    return [Path(model, name) for name in FILES]
-
-
-def read_config(path: Path) -> gpt2.Config:
-    settings = json.loads(path.read_bytes())
-    for name, wanted in ARCHITECTURE.items():
-        if settings.get(name, wanted) != wanted:
-            raise ValueError(f"config.json must have {name} {wanted!r}, got {settings[name]!r}")
-    if missing := [name for name in CONFIG_FIELDS.values() if name not in settings]:
-        raise ValueError(f"config.json has no {missing[0]}")
-    return gpt2.Config(**{field: settings[name] for field, name in CONFIG_FIELDS.items()})
-
-
-def read_weights(path: Path, config: gpt2.Config, dtype: str) -> gpt2.Weights:
-    stored = safetensors.numpy.load_file(path)
-    stored = {name.removeprefix("transformer."): array for name, array in stored.items()}
-    shapes = config.weight_shapes()
-    for name, shape in shapes.items():
-        if name not in stored or stored[name].shape != shape:
-            found = stored[name].shape if name in stored else "none"
-            raise ValueError(f"model.safetensors must have {name} of shape {shape}, got {found}")
-    return {name: jnp.asarray(stored[name], dtype) for name in shapes}
-
-
-def load(model: str, dtype: str) -> tuple[gpt2.Config, gpt2.Weights, CompiledTokenizer]:
-    config_file, tokenizer_file, weights_file = find_files(model)
-    config = read_config(config_file)
-    weights = read_weights(weights_file, config, dtype)
-    return config, weights, Tokenizer.from_file(tokenizer_file).compile()
-
-
 @functools.partial(jax.jit, static_argnames="temperature")
-def sample(logits: jax.Array, seed: int, step: int, temperature: float) -> jax.Array:
+def sample(logits: jax.Array, batch: Batch, seed: int, temperature: float) -> jax.Array:
+    """A draw is keyed by its request and position, so it doesn't depend on the scheduling."""
     if temperature == 0:
         return logits.argmax(-1)
-    best, tokens = jax.lax.top_k(logits, min(TOP_K, logits.shape[-1]))
-    key = jax.random.fold_in(jax.random.key(seed), step)
-    places = jax.random.categorical(key, (best - best[:, :1]) / temperature)
-    return tokens[jnp.arange(len(tokens)), places]
+
+    def draw(row: jax.Array, number: jax.Array, position: jax.Array) -> jax.Array:
+        best, tokens = jax.lax.top_k(row, min(TOP_K, len(row)))
+        key = jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), number), position)
+        return tokens[jax.random.categorical(key, (best - best[0]) / temperature)]
+
+    return jax.vmap(draw)(logits, jnp.asarray(batch.numbers), jnp.asarray(batch.lengths))
 
 
 def stream(
-    args: argparse.Namespace,
-    config: gpt2.Config,
-    weights: gpt2.Weights,
-    prompts: list[list[int]],
-    decode: Callable[[list[int]], str],
-) -> list[list[int]]:
-    """Shows the texts as they grow, and returns each prompt's new tokens."""
-    answers: list[list[int]] = [[] for _ in prompts]
-    numbers, times = itertools.count(), []
+    engine: Engine, requests: list[Request], decode: Callable[[list[int]], str]
+) -> list[float]:
+    """Shows the texts as they grow, and returns the seconds that each step took."""
 
     def texts() -> str:
-        # Decoded whole, as a token may end in the middle of a character.
-        pairs = enumerate(zip(prompts, answers, strict=True), 1)
-        return "\n\n".join(f"[{n}] {decode(prompt + answer)}" for n, (prompt, answer) in pairs)
+        # Each is decoded whole, as a token may end in the middle of a character.
+        return "\n\n".join(f"[{request.number}] {decode(request.tokens)}" for request in requests)
 
-    steps = gpt2.generate(
-        config,
-        weights,
-        prompts,
-        lambda logits: sample(logits, args.seed, next(numbers), args.temperature),
-        max_tokens=args.max_tokens,
-        page_size=args.page_size,
-    )
-    with Live(Text(texts()), refresh_per_second=20, transient=True) as live:
-        for tokens in steps:
-            times.append(time.perf_counter())
-            for row, token in tokens.items():
-                answers[row].append(token)
-            live.update(Text(texts()))
+    with Live(get_renderable=lambda: Text(texts()), refresh_per_second=20, transient=True):
+        engine.warm_up()
+        times = [time.perf_counter()]
+        times += (time.perf_counter() for _ in engine.serve())
     print(texts(), end="\n\n")
-    summary = f"{sum(map(len, answers))} tokens in {args.dtype} on {jax.devices()[0].device_kind}"
-    # The first step reads the prompts, and the second compiles the decoding step.
-    if seconds := np.diff(times[1:]).tolist():
-        summary += f", {1000 * statistics.median(seconds):.1f} ms a step"
-    print(summary)
-    return answers
+    return np.diff(times).tolist()
 
 
-def find_difference(
-    config: gpt2.Config, weights: gpt2.Weights, prompts: list[list[int]], answers: list[list[int]]
-) -> str | None:
+def summarise(
+    args: argparse.Namespace, requests: list[Request], scheduler: Scheduler, seconds: list[float]
+) -> str:
+    new = sum(len(request.answer) for request in requests)
+    prompted = sum(len(request.prompt) for request in requests)
+    return (
+        f"{new} tokens in {args.dtype} on {jax.devices()[0].device_kind}, "
+        f"{1000 * statistics.median(seconds):.1f} ms a step, "
+        f"{new / sum(seconds):.1f} tokens a second\n"
+        f"steps: {len(seconds)}, prompt tokens: {prompted}, "
+        f"{'float8 ' * args.float8}pages: {scheduler.pool_pages}, evictions: {scheduler.evictions}"
+    )
+
+
+def find_difference(model: Model, weights: Weights, requests: list[Request]) -> str | None:
     """Attention is causal, so one pass over a finished text gives each step's greedy token."""
-    for number, (prompt, answer) in enumerate(zip(prompts, answers, strict=True), 1):
-        logits = gpt2.logits_without_cache(config, weights, np.array([prompt + answer[:-1]]))
-        plain = logits[0, len(prompt) - 1 :].argmax(-1).tolist()
-        for place, (ours, theirs) in enumerate(zip(answer, plain, strict=True), 1):
+    for request in requests:
+        logits = logits_without_cache(model, weights, np.array(request.tokens[:-1]))
+        plain = logits[len(request.prompt) - 1 :].argmax(-1).tolist()
+        for place, (ours, theirs) in enumerate(zip(request.answer, plain, strict=True), 1):
             if ours != theirs:
-                return f"new token {place} of prompt {number} is {ours}, but {theirs} with no cache"
+                token = f"new token {place} of prompt {request.number}"
+                return f"{token} is {ours}, but {theirs} with no cache"
     return None
 
 
@@ -152,10 +90,16 @@ def make_parser() -> argparse.ArgumentParser:
     add(
         "--model",
         default="openai-community/gpt2",
-        help=f"a name on Hugging Face, or a folder with {', '.join(FILES)} (default: %(default)s)",
+        help="a GPT-2 or a Llama on Hugging Face, such as HuggingFaceTB/SmolLM2-135M, or a folder "
+        f"with {', '.join(checkpoint.FILES)} (default: %(default)s)",
     )
     add("--max-tokens", type=int, default=48, help="new tokens a prompt (default: %(default)s)")
+    add("--batch-size", type=int, default=32, help="requests at once (default: %(default)s)")
+    add("--step-tokens", type=int, default=128, help="most tokens a step (default: %(default)s)")
+    add("--arrival-gap", type=int, default=0, help="steps between prompts (default: %(default)s)")
     add("--page-size", type=int, default=16, help="tokens a page (default: %(default)s)")
+    add("--pool-pages", type=int, help="pages a layer (default: enough for a full batch)")
+    add("--float8", action="store_true", help="keep the cache in float8")
     add(
         "--dtype",
         choices=("float32", "float16", "bfloat16"),
@@ -177,41 +121,85 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def check_arguments(args: argparse.Namespace) -> None:
+    for name in ("max_tokens", "batch_size", "step_tokens", "page_size", "pool_pages"):
+        if (value := getattr(args, name)) is not None and value < 1:
+            raise ValueError(f"--{name.replace('_', '-')} must be positive, got {value}")
+    if args.arrival_gap < 0:
+        raise ValueError(f"--arrival-gap must not be negative, got {args.arrival_gap}")
+    if not 0 <= args.temperature < math.inf:
+        raise ValueError(f"--temperature must be finite and not negative, got {args.temperature}")
+    if not 0 <= args.seed < 2**31:
+        raise ValueError(f"--seed must be from 0 to 2^31 - 1, got {args.seed}")
+    if args.check and args.float8:
+        raise ValueError("--check is not allowed with --float8, whose rounding changes the text")
+    for number, text in enumerate(args.prompts, 1):
+        if text.encode(errors="replace").decode() != text:
+            raise ValueError(
+                f"prompt {number} isn't valid text in this locale's encoding: {text!r}"
+            )
+
+
+def make_requests(
+    args: argparse.Namespace, model: Model, prompts: list[list[int]]
+) -> list[Request]:
+    requests = [
+        Request(i + 1, prompt or [model.start_token], args.max_tokens, i * args.arrival_gap)
+        for i, prompt in enumerate(prompts)
+    ]
+    for request in requests:
+        if len(request.prompt) + args.max_tokens > model.positions:
+            raise ValueError(
+                f"prompt {request.number} has {len(request.prompt)} tokens, and with "
+                f"{args.max_tokens} more it passes the model's {model.positions} positions: "
+                "shorten it, or lower --max-tokens"
+            )
+    return requests
+
+
+def make_scheduler(args: argparse.Namespace, model: Model, requests: list[Request]) -> Scheduler:
+    try:
+        return Scheduler(
+            requests,
+            model.end_tokens,
+            batch_size=args.batch_size,
+            step_tokens=args.step_tokens,
+            page_size=args.page_size,
+            pool_pages=args.pool_pages,
+        )
+    except ValueError as error:
+        raise ValueError(f"{error}: raise --pool-pages, or lower --max-tokens") from error
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = make_parser()
     args = parser.parse_args(arguments)
-    for name, value in (("--max-tokens", args.max_tokens), ("--page-size", args.page_size)):
-        if value < 1:
-            parser.error(f"{name} must be positive, got {value}")
-    if not 0 <= args.temperature < math.inf:
-        parser.error(f"--temperature must be finite and not negative, got {args.temperature}")
-    if not 0 <= args.seed < 2**31:
-        parser.error(f"--seed must be from 0 to 2^31 - 1, got {args.seed}")
-    for number, text in enumerate(args.prompts, 1):
-        if text.encode(errors="replace").decode() != text:
-            parser.error(f"prompt {number} isn't valid text in this locale's encoding: {text!r}")
-    if args.check:
-        args.temperature = 0.0
+    try:
+        check_arguments(args)
+    except ValueError as error:
+        parser.error(str(error))
     if args.dtype is None:
         args.dtype = "float16" if jax.default_backend() == "gpu" and not args.check else "float32"
-
     try:
-        config, weights, tokenizer = load(args.model, args.dtype)
+        model, weights, tokenizer = checkpoint.load(args.model, args.dtype)
     except Exception as error:  # The three libraries' errors share no narrower class.
         parser.error(f"can't load --model {args.model}: {error}")
-    if args.page_size > config.positions:
-        parser.error(f"--page-size must be at most {config.positions}, got {args.page_size}")
-    # GPT-2 saw the end token before each document, so that stands for an empty prompt.
-    prompts = [list(tokenizer.encode(text).ids) or [config.end_token] for text in args.prompts]
+    if args.page_size > model.positions:
+        parser.error(f"--page-size must be at most {model.positions}, got {args.page_size}")
     try:
-        gpt2.check_prompts(config, prompts, args.max_tokens)
+        requests = make_requests(args, model, [list(tokenizer.encode(x).ids) for x in args.prompts])
+        scheduler = make_scheduler(args, model, requests)
     except ValueError as error:
-        parser.error(f"{error}: shorten it, or lower --max-tokens")
+        parser.error(str(error))
 
+    temperature = 0.0 if args.check else args.temperature
+    choose = functools.partial(sample, seed=args.seed, temperature=temperature)
     with jax.default_matmul_precision("highest" if args.check else None):
-        answers = stream(args, config, weights, prompts, tokenizer.decode)
+        engine = Engine(model, weights, scheduler, choose, float8=args.float8)
+        seconds = stream(engine, requests, tokenizer.decode)
+        print(summarise(args, requests, scheduler, seconds))
         if args.check:
-            if difference := find_difference(config, weights, prompts, answers):
+            if difference := find_difference(model, weights, requests):
                 sys.exit(f"check failed: {difference}")
             print("check passed: every token equals that of a forward pass with no cache")
 

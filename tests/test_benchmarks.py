@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jax_fused
+
 FOLDER = Path(__file__).parents[1] / "benchmarks"
 if not FOLDER.is_dir():
     pytest.skip("benchmarks/ is not beside tests/", allow_module_level=True)
@@ -28,8 +30,10 @@ from benchmarks import (  # noqa: E402
     cudnn_packed,
     flex,
     measure,
+    pages,
     rule_set,
     rules,
+    serving,
     timing,
 )
 
@@ -252,3 +256,37 @@ def test_cudnn_gets_the_same_sequences():
     np.testing.assert_array_equal(sizes[sizes >= 0], lengths)
     starts = (offsets + 512 * np.arange(rows)[:, None])[offsets >= 0]
     np.testing.assert_array_equal(starts, np.cumsum(lengths) - lengths)
+
+
+def test_shuffled_tables_use_each_page_once():
+    tables = pages.shuffled_tables([33, 1, 160], 16)
+    assert (tables >= 0).sum(1).tolist() == [3, 1, 10]
+    assert sorted(tables[tables >= 0]) == list(range(14)) != tables[tables >= 0].tolist()
+
+
+@pytest.mark.parametrize(
+    ("make", "sizes"),
+    [
+        (serving.prefill, (2, 24, 64, 32)),
+        (serving.mixed, (20, 3, 48)),
+        (serving.skewed, (4, 16, 130)),
+        (serving.drafts, (2, 8, 32)),
+        (serving.float8, (2, 48)),
+        (serving.reproducible, (2, 48)),
+        (serving.latent, (2, 128, 16, 1.0)),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_a_small_serving_case_agrees_with_its_peers(monkeypatch, make, sizes):
+    monkeypatch.setattr(serving, "paged", jax_fused.paged_attention)
+    monkeypatch.setattr(serving, "fused", jax_fused.dot_product_attention)
+    monkeypatch.setattr(measure, "race", lambda contenders: {})
+    small = make(*sizes)
+    (row,) = measure.measure(small, measure.compile_case(small), flex.Peers("", None), 1.0)
+    assert (row.error, row.agrees) == ("", True)
+
+
+def test_the_even_sequences_have_the_skewed_ones_tokens():
+    skewed = serving.skewed(4, 16, 130)
+    assert skewed.arguments()[-1].tolist() == [16, 16, 16, 130]
+    assert skewed.peer_arguments()[-1].tolist() == [44, 44, 45, 45]

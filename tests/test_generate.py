@@ -1,122 +1,13 @@
-"""examples/gpt2.py and examples/generate.py, on a small random model."""
+"""The command examples/generate.py, on small random checkpoints."""
 
-import dataclasses
-import importlib
 import json
-from pathlib import Path
+import re
+from collections import namedtuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
-from support.arrays import Random
-
-import jax_fused
-
-END = 0
-PROMPTS = [[5], list(range(1, 38)), [9, 3, 3, 7, 60, 2, 11, 8]]
-
-
-def import_example(name):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(Path(__file__).parents[1] / "examples")
-        return importlib.import_module(name)
-
-
-gpt2 = import_example("gpt2")
-CONFIG = gpt2.Config(
-    layers=2, heads=3, width=48, positions=50, vocabulary=64, end_token=END, epsilon=1e-3
-)
-
-
-def random_weights(dtype="float32"):
-    random = Random()
-    return {
-        name: random.normal(shape, dtype, scale=0.2 if len(shape) == 2 else 0.6)
-        for name, shape in CONFIG.weight_shapes().items()
-    }
-
-
-def oracle_logits(weights, tokens):
-    """GPT-2 in float64 NumPy: the logits after each of one sequence's tokens."""
-    w = {name: array.astype(np.float64) for name, array in weights.items()}
-
-    def norm(x, name):
-        unit = (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + CONFIG.epsilon)
-        return unit * w[name + ".weight"] + w[name + ".bias"]
-
-    def linear(x, name):
-        return x @ w[name + ".weight"] + w[name + ".bias"]
-
-    def head(q, k, v):
-        powers = np.tril(np.exp(q @ k.T / np.sqrt(q.shape[1])))
-        return powers @ v / powers.sum(1, keepdims=True)
-
-    x = w["wte.weight"][tokens] + w["wpe.weight"][: len(tokens)]
-    for block in (f"h.{layer}." for layer in range(CONFIG.layers)):
-        qkv = np.hsplit(linear(norm(x, block + "ln_1"), block + "attn.c_attn"), 3)
-        heads = map(head, *(np.hsplit(part, CONFIG.heads) for part in qkv))
-        x = x + linear(np.hstack(list(heads)), block + "attn.c_proj")
-        y = linear(norm(x, block + "ln_2"), block + "mlp.c_fc")
-        y = y / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (y + 0.044715 * y**3)))
-        x = x + linear(y, block + "mlp.c_proj")
-    return norm(x, "ln_f") @ w["wte.weight"].T
-
-
-def follow(script, weights, config=CONFIG, page_size=4):
-    """Generates the tokens of `script` `[B, steps]`. Returns what was yielded, and the logits."""
-    logits = []
-
-    def choose(step_logits):
-        logits.append(np.asarray(step_logits))
-        return script[:, len(logits) - 1]
-
-    options = {"max_tokens": script.shape[1], "page_size": page_size}
-    steps = list(gpt2.generate(config, jax.device_put(weights), PROMPTS, choose, **options))
-    return steps, np.stack(logits, 1)
-
-
-@pytest.fixture(autouse=True)
-def full_precision():
-    with jax.default_matmul_precision("highest"):
-        yield
-
-
-@pytest.mark.parametrize(
-    ("dtype", "page_size", "tolerance"),
-    [("float32", 5, 1e-4), ("float16", 16, 0.015), ("bfloat16", 1, 0.12)],
-)
-def test_logits_through_the_cache_match_the_oracle(dtype, page_size, tolerance):
-    """The second prompt fills every position, and the third ends early."""
-    weights, script = random_weights(dtype), Random().integers((3, 13), 1, 63)
-    script[2, 4] = END
-    steps, logits = follow(script, weights, page_size=page_size)
-    for row, count in enumerate([13, 13, 5]):
-        answer = script[row, :count].tolist()
-        assert [tokens[row] for tokens in steps if row in tokens] == answer
-        expected = oracle_logits(weights, PROMPTS[row] + answer[:-1])[-count:]
-        np.testing.assert_allclose(logits[row, :count], expected, rtol=0, atol=tolerance)
-
-
-def test_logits_without_a_cache_match_the_oracle():
-    weights = random_weights()
-    (logits,) = gpt2.logits_without_cache(CONFIG, weights, np.array(PROMPTS[1:2]))
-    np.testing.assert_allclose(logits, oracle_logits(weights, PROMPTS[1]), rtol=0, atol=1e-4)
-
-
-def test_one_decode_step_is_traced_and_it_stops_when_all_have_ended(monkeypatch):
-    traced, attend = [], jax_fused.paged_attention
-
-    def counting(query, *arguments, **options):
-        traced.append(query.shape[1])
-        return attend(query, *arguments, **options)
-
-    monkeypatch.setattr(jax_fused, "paged_attention", counting)
-    script = np.ones((3, 12), int)
-    script[[0, 1, 2], [0, 9, 4]] = END
-    steps, _ = follow(script, random_weights(), dataclasses.replace(CONFIG, layers=1))
-    assert traced == [37, 1]
-    assert [len(tokens) for tokens in steps] == [3, 2, 2, 2, 2, 1, 1, 1, 1, 1]
+from support.examples import import_example
+from support.small_models import END, SETTINGS, VOCABULARY, oracle_logits, stored_weights
 
 
 @pytest.fixture
@@ -128,11 +19,15 @@ def generate():
 
 
 @pytest.fixture
-def folder(generate, tmp_path):
-    """A checkpoint whose token `n` is the character `chr(64 + n)`."""
-    settings = {name: getattr(CONFIG, field) for field, name in generate.CONFIG_FIELDS.items()}
-    (tmp_path / "config.json").write_text(json.dumps(settings))
-    vocabulary = {chr(64 + token): token for token in range(CONFIG.vocabulary)}
+def kind():
+    return "gpt2"
+
+
+@pytest.fixture
+def folder(generate, kind, tmp_path):
+    """A bfloat16 checkpoint whose token `n` is the character `chr(64 + n)`."""
+    (tmp_path / "config.json").write_text(json.dumps(SETTINGS[kind]))
+    vocabulary = {chr(64 + token): token for token in range(VOCABULARY)}
     bytes_as_text = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
     tokenizer = {
         "version": "1.0",
@@ -142,38 +37,64 @@ def folder(generate, tmp_path):
         "model": {"type": "BPE", "vocab": vocabulary, "merges": []},
     }
     (tmp_path / "tokenizer.json").write_text(json.dumps(tokenizer))
-    weights = {f"transformer.{name}": array for name, array in random_weights().items()}
-    generate.safetensors.numpy.save_file(weights, tmp_path / "model.safetensors")
+    prefix = {"gpt2": "transformer.", "llama": "model."}[kind]
+    weights = {prefix + name: array for name, array in stored_weights(kind, "bfloat16").items()}
+    generate.checkpoint.safetensors.numpy.save_file(weights, tmp_path / "model.safetensors")
     return tmp_path
 
 
-def test_the_program_prints_the_oracles_greedy_text(generate, folder, capsys):
+@pytest.mark.parametrize("kind", SETTINGS)
+def test_the_program_prints_the_oracles_greedy_text(generate, kind, folder, capsys):
     generate.main(["--model", str(folder), "--check", "--max-tokens=6", "[b]Hello", ""])
-    output = capsys.readouterr().out
+    output, stored = capsys.readouterr().out, stored_weights(kind, "bfloat16")
     for number, prompt in enumerate(["[b]Hello", chr(64 + END)], 1):
         tokens = [ord(character) - 64 for character in prompt]
         for _ in range(6):
-            tokens.append(int(oracle_logits(random_weights(), tokens)[-1].argmax()))
+            tokens.append(int(oracle_logits(kind, stored, tokens)[-1].argmax()))
             if tokens[-1] == END:
                 break
         assert f"[{number}] {''.join(chr(64 + token) for token in tokens)}\n" in output
+    assert re.search(r"\d tokens a second", output)
     assert "check passed" in output
 
 
 def test_the_check_notices_a_wrong_token(generate, folder, monkeypatch):
-    monkeypatch.setattr(generate, "sample", lambda logits, *_: logits.argmin(-1))
+    monkeypatch.setattr(generate, "sample", lambda logits, *_, **__: logits.argmin(-1))
     with pytest.raises(SystemExit, match="check failed: new token 1 of prompt 1"):
         generate.main(["--model", str(folder), "--check", "--max-tokens=6", "[b]Hello", ""])
 
 
+def test_the_limits_and_the_float8_cache_reach_the_server(generate, folder, monkeypatch, capsys):
+    traced, attend = set(), import_example("serving.engine").jax_fused.paged_attention
+
+    def noting(query, keys, values, tables, *arguments, **options):
+        traced.add((len(query), len(tables), keys.shape[:2], keys.dtype.name))
+        return attend(query, keys, values, tables, *arguments, **options)
+
+    monkeypatch.setattr("jax_fused.paged_attention", noting)
+    limits = "--batch-size=2 --step-tokens=7 --page-size=3 --pool-pages=5 --arrival-gap=9"
+    generate.main(["--model", str(folder), *limits.split(), "--float8", "--max-tokens=9", *"abc"])
+    assert traced == {(size, 2, (10, 3), "float8_e4m3fn") for size in (2, 7)}
+    assert "float8 pages: 5, evictions: 0" in capsys.readouterr().out
+
+
 def test_sampling_follows_the_tempered_softmax_of_the_best_tokens(generate):
     logits = np.linspace(0, 3, 64, dtype="float32")
-    draws = [generate.sample(jnp.tile(logits, (5000, 1)), 7, step, 0.5) for step in range(2)]
-    assert not np.array_equal(*draws)
+    rows = namedtuple("Rows", "numbers lengths")(*np.indices((100, 100)).reshape(2, -1))
+    draws = generate.sample(np.tile(logits, (10000, 1)), rows, 7, 0.5)
     shares = np.exp(logits / 0.5) * (np.arange(64) >= 64 - generate.TOP_K)
-    counts = np.bincount(np.concatenate(draws), minlength=64)
+    counts = np.bincount(draws, minlength=64)
     np.testing.assert_array_equal(counts > 0, shares > 0)
     np.testing.assert_allclose(counts / 10000, shares / shares.sum(), atol=0.012)
+
+
+def test_a_draw_depends_on_the_seed_but_not_on_its_row(generate):
+    logits = np.zeros((50, 64), "float32")
+    rows = namedtuple("Rows", "numbers lengths")(np.arange(50), np.arange(50) % 7)
+    draws = generate.sample(logits, rows, 7, 1.0)
+    reversed_rows = type(rows)(*(x[::-1] for x in rows))
+    np.testing.assert_array_equal(generate.sample(logits, reversed_rows, 7, 1.0), draws[::-1])
+    assert not np.array_equal(generate.sample(logits, rows, 8, 1.0), draws)
 
 
 def assert_refused(generate, capsys, arguments, message):
@@ -187,6 +108,12 @@ def assert_refused(generate, capsys, arguments, message):
     ("arguments", "message"),
     [
         (["--max-tokens=0"], "--max-tokens must be positive"),
+        (["--batch-size=0"], "--batch-size must be positive"),
+        (["--step-tokens=0"], "--step-tokens must be positive"),
+        (["--pool-pages=0"], "--pool-pages must be positive"),
+        (["--arrival-gap=-1"], "--arrival-gap must not be negative"),
+        (["--pool-pages=2", "--max-tokens=31", "Hi", "Hey"], "prompt 2 and its answer may need 3"),
+        (["--float8", "--check"], "--check is not allowed with --float8"),
         (["--page-size=-1"], "--page-size must be positive"),
         (["--page-size=51"], "--page-size must be at most 50"),
         (["--temperature=nan"], "--temperature must be finite"),
@@ -201,11 +128,16 @@ def test_bad_arguments_are_named(generate, folder, capsys, arguments, message):
 
 
 @pytest.mark.parametrize(
-    ("settings", "message"),
+    ("kind", "settings", "message"),
     [
-        ({"model_type": "llama"}, "model_type 'gpt2', got 'llama'"),
-        ({"n_layer": 3}, "h.2.ln_1.weight of shape (48,), got none"),
-        ({"n_positions": 9}, "wpe.weight of shape (9, 48), got (50, 48)"),
+        ("gpt2", {"model_type": "t5"}, "model_type 'gpt2' or 'llama', got 't5'"),
+        ("gpt2", {"model_type": "llama"}, "config.json has no num_attention_heads"),
+        ("gpt2", {"n_layer": 3}, "h.2.ln_1.weight of shape (48,), got none"),
+        ("gpt2", {"n_positions": 9}, "wpe.weight of shape (9, 48), got (50, 48)"),
+        ("gpt2", {"n_head": 0}, "a positive integer as n_head, got 0"),
+        ("llama", {"num_key_value_heads": 4}, "a multiple of num_key_value_heads, 4,"),
+        ("llama", {"rope_scaling": {"factor": 8}}, "rope_scaling None, got {'factor': 8}"),
+        ("llama", {"rope_parameters": {"rope_type": "yarn"}}, "rope_type 'default', got 'yarn'"),
     ],
 )
 def test_a_model_of_another_shape_is_named(generate, folder, capsys, settings, message):

@@ -3,10 +3,21 @@
 import importlib.util
 from pathlib import Path
 
+import pytest
+
+FOLDER = Path(__file__).parents[2] / "examples"
+
 
 def load_example(name):
-    path = Path(__file__).parents[2] / "examples" / f"{name}.py"
-    spec = importlib.util.spec_from_file_location(name, path)
+    """A fresh copy of a script that stands alone."""
+    spec = importlib.util.spec_from_file_location(name, FOLDER / f"{name}.py")
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def import_example(name):
+    """A module that imports its neighbours."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(FOLDER)
+        return importlib.import_module(name)
