@@ -117,6 +117,14 @@ def _logits(scores, visible, real, scale, cap, bias, alibi_slopes, query_offset,
     return logits.where(visible), pullback
 
 
+def _through(function, x, real):
+    """An elementwise function, whose terms may be as large as its argument or its result."""
+    value = function(x.value)
+    carried = function(x.value + np.sqrt(x.variance)) - value
+    own = 4 * unit_roundoff(real) * (np.abs(value) + np.abs(x.value))
+    return Estimate(value).noisy(carried).noisy(own)
+
+
 def _softmax(logits, visible, real):
     """Returns the weights and the log-sum-exp, which keeps the last axis."""
     occupied = visible.any(-1, keepdims=True)
@@ -159,7 +167,10 @@ def rounded_to_tf32(x):
 
 
 def dot_product_attention(query, key, value, *, precision=None, **options):
-    """`dropout_factors`, `[*B, N, T, S]`, multiply the weights."""
+    """`dropout_factors`, `[*B, N, T, S]`, multiply the weights.
+
+    `final_logits` is an elementwise function of logits of that shape. The pullback ignores it.
+    """
     uses_tf32 = query.dtype == np.float32 and precision is None and jax.default_backend() != "cpu"
     expected, pullback = _attention(query, key, value, uses_tf32, **options)
     if not uses_tf32:
@@ -185,6 +196,7 @@ def _attention(
     sinks=None,
     return_residual=False,
     dropout_factors=1.0,
+    final_logits=None,
     **rules,
 ):
     dtype, real = query.dtype, accumulator_for(query.dtype)
@@ -231,6 +243,8 @@ def _attention(
     logits, logits_pullback = _logits(
         scores, visible, real, scale, logits_soft_cap, bias, alibi_slopes, query_offset, fast_tanh
     )
+    if final_logits is not None:
+        logits = _through(final_logits, logits, real).where(visible)
     if sinks is not None:  # One more key, which every real query sees.
         widths = [(0, 0)] * (visible.ndim - 1) + [(0, 1)]
         is_sink = np.arange(keys + 1) == keys
