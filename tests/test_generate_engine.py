@@ -1,4 +1,4 @@
-"""examples/serving/engine.py and its models, seeded. On a GPU the loop goes through the kernels."""
+"""examples/serving/engine.py and its models, with seeded weights."""
 
 import jax
 import numpy as np
@@ -72,7 +72,7 @@ def test_logits_in_a_busy_server_match_the_oracle(kind, dtype, page_size, float8
     assert relative_error(logits, expected_logits(kind, dtype)) < tolerance
 
 
-@pytest.mark.gpu
+@pytest.mark.serving_kernels
 @pytest.mark.parametrize("kind", SETTINGS)
 @pytest.mark.parametrize(
     ("dtype", "float8", "tolerance"),
