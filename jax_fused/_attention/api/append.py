@@ -109,10 +109,14 @@ def _quantised(new: jax.Array, scale: Any, dtype: Any) -> jax.Array:
     wide = new.astype(compute)
     if scale is not None:
         divisor = page_format.check_scale("scale", scale, new.shape[-2], compute)
-        if checks.on_host(scale) and not page_format.as_stored(scale, compute).all():
-            raise ValueError(f"scale must not be zero in {compute}, got {scale}")
+        least = jnp.finfo(compute).tiny  # XLA may flush anything less to zero.
+        if checks.on_host(scale) and (abs(page_format.as_stored(scale, compute)) < least).any():
+            raise ValueError(f"scale must not be zero or subnormal in {compute}, got {scale}")
+        divisor = checks.with_rank(divisor[:, None], new.ndim)
+        # A head of zeros that is measured on the device gets a scale of 0, and mustn't become NaN.
+        is_blank = (wide == 0) & (divisor == 0)
         # XLA would multiply by the reciprocal of a mere broadcast, which rounds differently.
-        wide /= jnp.where(jnp.isnan(wide), 1, checks.with_rank(divisor[:, None], new.ndim))
+        wide /= jnp.where(jnp.isnan(wide) | is_blank, 1, divisor)
     most = min(float(jnp.finfo(dtype).max), float(jnp.finfo(compute).max))
     return jnp.clip(wide, -most, most).astype(dtype)
 
