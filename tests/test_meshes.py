@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax.sharding import PartitionSpec as P
-from support import parts, ring, rules, samples
+from support import parts, ring, rules, samples, serving
 from support.examples import load_example
 from support.meshes import AUTO, EXPLICIT, absent_gpus, make_mesh, shapes_on, specs_of
 from support.problem import with_gradients
@@ -35,6 +35,7 @@ KINDS = {
 @pytest.fixture(autouse=True)
 def default_kernels(monkeypatch):
     monkeypatch.delenv("JAX_FUSED_KERNEL", raising=False)
+    monkeypatch.delenv("JAX_FUSED_SERVING", raising=False)
 
 
 def compiled_text(function, *arguments):
@@ -81,6 +82,30 @@ def test_value_and_gradient(kind, card, sample):
     assert launches if sample is samples.attention else shard in [size for _, size in launches]
     if sample is samples.packed:
         assert any("portable" in name for name, _ in launches) == (card == 80)
+
+
+def check_stays_split_in_plain_jax(problem, mode, axes):
+    mesh = make_mesh(mode, devices=absent_gpus(90))
+    with jax.set_mesh(mesh):
+        arrays, _ = on_mesh(problem, specs_of(problem, **axes), mesh)
+        text = compiled_text(problem.call, arrays)
+    assert not re.findall("all-gather|all-to-all|collective-permute|all-reduce", text)
+    assert not kernels_in(text)
+
+
+@pytest.mark.parametrize(
+    ("sample", "mode"),
+    [("ragged_float8", AUTO), ("ragged_rules", EXPLICIT), ("padded_latent", AUTO)],
+)
+def test_a_serving_step_stays_split(sample, mode):
+    step = serving.SAMPLES[sample]()
+    check_stays_split_in_plain_jax(step, mode, serving.axes_of(step))
+
+
+@pytest.mark.parametrize("mode", [AUTO, EXPLICIT], ids=["auto", "explicit"])
+def test_ragged_tokens_are_quantised_where_their_heads_are(mode):
+    problem, axes = serving.ragged_append()
+    check_stays_split_in_plain_jax(problem, mode, axes)
 
 
 @each_card

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from support import parts, samples
+from support import parts, samples, serving
 from support.arrays import Random
 from support.lowering import launches
 from support.meshes import AUTO, EXPLICIT, make_mesh, place, specs_of
@@ -293,6 +293,39 @@ def test_a_sharded_batch_appends_to_pages_that_it_shares(mode):
     problem = samples.append().replace(constants=(), forward_only=True)
     batch = {"new": "b.n.", "block_tables": "b.", "seq_lengths": "b", "query_seq_lengths": "b"}
     check_on_mesh(problem, make_mesh(mode), specs_of(problem, **batch))
+
+
+@each_mode
+@pytest.mark.parametrize("sample", serving.SAMPLES)
+def test_a_serving_step_stays_sharded(sample, mode):
+    step = serving.SAMPLES[sample]()
+    check_stays_sharded(step, make_mesh(mode), specs_of(step, **serving.axes_of(step)))
+
+
+@pytest.mark.parametrize("sample", ["ragged_float8", "padded_latent"])
+def test_a_serving_step_under_shard_map(sample):
+    step = serving.SAMPLES[sample]()
+    specs = specs_of(step, **serving.axes_of(step))
+    check_stays_sharded(step, make_mesh(AUTO), specs, shard_mapped(step, specs))
+
+
+@pytest.mark.parametrize("sample", ["ragged_rules", "padded_rules"])
+def test_a_serving_step_whose_rows_are_split(sample):
+    step = serving.SAMPLES[sample]()
+    axes = {"query": "bn." if "ragged" in sample else ".bn.", "block_tables": "", "seq_lengths": ""}
+    specs = specs_of(step, **serving.axes_of(step) | axes | {"query_seq_lengths": ""})
+    check_on_mesh(step, make_mesh(AUTO), specs)
+
+
+@pytest.mark.parametrize("kind", ["auto", "explicit", "shard_map"])
+def test_ragged_tokens_are_quantised_where_their_heads_are(kind):
+    problem, axes = serving.ragged_append()
+    mesh, specs = make_mesh(EXPLICIT if kind == "explicit" else AUTO), specs_of(problem, **axes)
+    function = shard_mapped(problem, specs) if kind == "shard_map" else problem.call
+    with jax.set_mesh(mesh):
+        written = jax.jit(function)(place(problem.arrays, specs[0], mesh))
+    assert written.sharding.is_equivalent_to(NamedSharding(mesh, specs[1]), 4)
+    serving.assert_same_bits(written, serving.appended(**problem.arrays))
 
 
 def test_shard_map_with_one_key_head_for_all():

@@ -387,3 +387,66 @@ def random_case(seed, dtype="bfloat16", form=None, *, with_rules=None, budget=40
         "seed": choose.between(0, 2**31),
     }
     return case(new, lengths, dtype=dtype, **drawn | fixed)
+
+
+def stored(new, dtype, scale=None):
+    """What a cache of this type keeps of `new`: the quotient in float32, saturated and rounded."""
+    if scale is None and new.dtype == dtype:
+        return new
+    real, most = oracle.accumulator_for(new.dtype), float(jnp.finfo(dtype).max)
+    with np.errstate(over="ignore"):
+        quotient = new.astype(real) / np.reshape(real(1 if scale is None else scale), (-1, 1))
+    return quotient.astype(np.float64).clip(-most, most).astype(dtype)
+
+
+def appended(pages, new, block_tables, seq_lengths, *, scale=None, **counts):
+    """`append_pages`, token by token. One that has no place in a real page is dropped."""
+    (count, page_size), written = pages.shape[:2], pages.copy()
+    entries = stored(new, pages.dtype, scale)
+    for at, rows, end in sequences(new, block_tables, seq_lengths, 2**31 - 1, **counts):
+        for position, entry in enumerate(entries[rows], end - len(entries[rows])):
+            index, slot = divmod(position, page_size)
+            if 0 <= index < block_tables.shape[-1] and 0 <= block_tables[at][index] < count:
+                written[block_tables[at][index], slot] = entry
+    return written
+
+
+def assert_same_bits(actual, expected):
+    """But for those of NaN, whose sign means nothing."""
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    actual, expected = (np.asarray(x).astype(np.float64) for x in (actual, expected))
+    np.testing.assert_array_equal(actual, expected)
+    assert not (np.signbit(actual) != np.signbit(expected))[~np.isnan(expected)].any()
+
+
+# Small steps that between them have every form, for the tests of meshes.
+SAMPLES = {
+    "ragged_float8": lambda: case(
+        [1, 9, 0, 3], [40, 9, 7, 150], float8=True, scales="heads", sinks=np.float32([0, 1, 2, 3])
+    ),
+    "ragged_rules": lambda: case([4, 1, 8], [30, 140, 8], rules=("draft_tree", "distance")),
+    "padded_latent": lambda: case(
+        [4, 1], [9, 140], ragged=False, key_heads=1, latent=True, value_size=8, is_causal=False
+    ),
+    "padded_rules": lambda: case(
+        [4, 1], [9, 140], ragged=False, rules=("stripes", "every_index"), reproducible=True
+    ),
+}
+
+
+def axes_of(step):
+    """The overrides for `meshes.specs_of`. Ragged sequences are no batch axis."""
+    axes = {name: "n" for name in ("key_scale", "value_scale") if np.ndim(step.arrays.get(name))}
+    if step.arrays["key_pages"].shape[2] == 1:
+        axes |= {"key_pages": "", "value_pages": ""}
+    if "cu_seqlens" in step.arrays:
+        axes |= {"query": ".n.", "block_tables": "", "seq_lengths": "", "output": (".n.", ".n")}
+    return axes
+
+
+def ragged_append():
+    """A quantising `append_pages`, to be held to `appended`, and its overrides for `specs_of`."""
+    x = case([1, 9, 0, 3], [40, 9, 7, 150], heads=2, float8=True, scales="heads").arrays
+    arguments = {name: x[name] for name in ("block_tables", "seq_lengths", "cu_seqlens")}
+    arguments |= {"pages": x["key_pages"], "new": x["query"], "scale": x["key_scale"]}
+    return Problem("append_pages", forward_only=True, **arguments), {"new": ".n.", "scale": "n"}
