@@ -126,7 +126,7 @@ def test_heads_wider_than_256_warn_once_or_are_refused(hopper, recwarn):
     assert "composed path" in str(warning.message)
     problem.check()
     with pytest.raises(ValueError, match=r"implementation='cuda'.*300"):
-        problem.replace(implementation="cuda").call(problem.arrays)
+        lowered_text(problem.replace(implementation="cuda").call, problem.arrays)
 
 
 class TestDerivatives:

@@ -186,7 +186,7 @@ class TestTransformations:
         each = {
             "first_page": np.arange(layers, dtype="int32") * pages,
             "window": np.int32([2, 2**30, 0]),
-            "scale": random.uniform((layers, 2), 0.5, 2),
+            "scale": np.float32([[1, 2], [0.5, 1], [2, 0.25]]),
             "query": random.normal((layers, 8, 4, 16), "bfloat16"),
             "new": random.normal((layers, 8, 2, 16), "bfloat16"),
         }
@@ -291,6 +291,13 @@ def quantised(values, dtype, **scale):
     return check_append(pages, values[None, None], **where, **scale).astype(np.float64).ravel()
 
 
+@pytest.fixture
+def exact_division():
+    """A GPU's quotient may be off in its last bits, so the other tests scale by powers of two."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
 class TestAppend:
     @each_layout
     @pytest.mark.parametrize(
@@ -298,10 +305,10 @@ class TestAppend:
         [
             ("bfloat16", "bfloat16", None),
             ("float16", FLOAT8, None),
-            ("bfloat16", FLOAT8, np.float32([0.003, -0.7])),
-            ("float32", "float16", np.float32(3)),
+            ("bfloat16", FLOAT8, np.float32([2**-8, -0.5])),
+            ("float32", "float16", np.float32(4)),
             (FLOAT8, FLOAT8, None),
-            (FLOAT8, FLOAT8, np.float32(0.3)),
+            (FLOAT8, FLOAT8, np.float32(8)),
         ],
     )
     def test_a_mixed_step(self, dtype, stored, scale, ragged):
@@ -330,11 +337,13 @@ class TestAppend:
         assert np.array_equal(quantised(np.r_[given, -given], FLOAT8), np.r_[wanted, -wanted])
 
     @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+    @pytest.mark.usefixtures("exact_division")
     def test_every_half_precision_number_is_divided_in_float32(self, dtype):
         every = np.arange(2**16, dtype=np.uint16).view(dtype)
         with np.errstate(invalid="ignore"):
             quantised(every, FLOAT8, scale=np.float32(0.3))
 
+    @pytest.mark.usefixtures("exact_division")
     def test_a_constant_scale_divides_too(self):
         """In float32 pages, a product with its reciprocal would show."""
         pages, new = zeros(1, 64, 2, 8, dtype="float32"), Random().normal((64, 2, 8))
@@ -361,7 +370,7 @@ class TestAppend:
     def test_vmap_over_float8_pools(self):
         random, where = Random(), {"block_tables": np.int32([[2, 0]]), "seq_lengths": np.int32([6])}
         pools, new = random.normal((2, 3, 4, 2, 3), FLOAT8), random.normal((2, 5, 2, 3))
-        starts, scales = np.int32([[0, 4], [0, 1]]), np.float32([0.5, 0.1])
+        starts, scales = np.int32([[0, 4], [0, 1]]), np.float32([0.5, 0.125])
 
         def write(append, pages, new, starts, scale):
             return append(pages, new, cu_seqlens=starts, scale=scale, **where)

@@ -448,5 +448,5 @@ def ragged_append():
     """A quantising `append_pages`, to be held to `appended`, and its overrides for `specs_of`."""
     x = case([1, 9, 0, 3], [40, 9, 7, 150], heads=2, float8=True, scales="heads").arrays
     arguments = {name: x[name] for name in ("block_tables", "seq_lengths", "cu_seqlens")}
-    arguments |= {"pages": x["key_pages"], "new": x["query"], "scale": x["key_scale"]}
+    arguments |= {"pages": x["key_pages"], "new": x["query"], "scale": np.float32([2**-8, 2])}
     return Problem("append_pages", forward_only=True, **arguments), {"new": ".n.", "scale": "n"}
