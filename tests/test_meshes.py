@@ -84,13 +84,13 @@ def test_value_and_gradient(kind, card, sample):
         assert any("portable" in name for name, _ in launches) == (card == 80)
 
 
-def check_stays_split_in_plain_jax(problem, mode, axes):
-    mesh = make_mesh(mode, devices=absent_gpus(90))
+def kernels_with_no_collective(problem, mode, axes, card=90):
+    mesh = make_mesh(mode, devices=absent_gpus(card))
     with jax.set_mesh(mesh):
         arrays, _ = on_mesh(problem, specs_of(problem, **axes), mesh)
         text = compiled_text(problem.call, arrays)
     assert not re.findall("all-gather|all-to-all|collective-permute|all-reduce", text)
-    assert not kernels_in(text)
+    return kernels_in(text)
 
 
 @pytest.mark.parametrize(
@@ -99,13 +99,31 @@ def check_stays_split_in_plain_jax(problem, mode, axes):
 )
 def test_a_serving_step_stays_split(sample, mode):
     step = serving.SAMPLES[sample]()
-    check_stays_split_in_plain_jax(step, mode, serving.axes_of(step))
+    assert not kernels_with_no_collective(step, mode, serving.axes_of(step))
+
+
+@pytest.mark.parametrize(
+    ("sample", "mode", "card", "shards"),
+    [
+        ("ragged_float8", AUTO, 90, 2),
+        ("ragged_float8", EXPLICIT, 80, 2),
+        ("ragged_rules", AUTO, 90, 2),
+        ("padded_latent", EXPLICIT, 90, 4),
+        ("padded_latent", (EXPLICIT, AUTO), 80, 4),
+        ("padded_rules", AUTO, 80, 4),
+    ],
+)
+def test_a_serving_kernel_runs_on_its_own_shard(sample, mode, card, shards, monkeypatch):
+    monkeypatch.setenv("JAX_FUSED_SERVING", "1")
+    step, family = serving.SAMPLES[sample](), "hopper" if card == 90 else "portable"
+    launches = kernels_with_no_collective(step, mode, serving.axes_of(step), card)
+    assert launches == [(f"{family}_serving", step.expected[0].value.size // shards)]
 
 
 @pytest.mark.parametrize("mode", [AUTO, EXPLICIT], ids=["auto", "explicit"])
 def test_ragged_tokens_are_quantised_where_their_heads_are(mode):
     problem, axes = serving.ragged_append()
-    check_stays_split_in_plain_jax(problem, mode, axes)
+    assert not kernels_with_no_collective(problem, mode, axes)
 
 
 @each_card
