@@ -42,31 +42,6 @@ JF_DEVICE void transpose_quad(uint32_t (&words)[4]) {
   }
 }
 
-// For a whole warp: stores `width` entries of each thread's row r, times a factor.
-template <typename T, typename Fragment>
-JF_DEVICE void store_row(const Fragment& sums, int r, const float& factor, T* row, int width,
-                         int quad_lane) {
-  const auto value = [&](int c) { return sums.at(r, c) * factor; };
-  if constexpr (std::is_same_v<T, float>) {
-#pragma unroll
-    for (int c = 0; c < Fragment::kPerRow; c += 2) {
-      if (4 * c < width)
-        reinterpret_cast<float2*>(row + 4 * c)[quad_lane] = {value(c), value(c + 1)};
-    }
-  } else {
-#pragma unroll
-    for (int c = 0; c < Fragment::kPerRow; c += 8) {
-      uint32_t words[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i)
-        words[i] = Pack<T, 2>::pair(value(c + 2 * i), value(c + 2 * i + 1));
-      transpose_quad(words);
-      if (4 * c + 8 * quad_lane < width)
-        reinterpret_cast<uint4*>(row + 4 * c)[quad_lane] = {words[0], words[1], words[2], words[3]};
-    }
-  }
-}
-
 // Stores each of a thread's two rows times its factor.
 template <typename T, typename Fragment>
 JF_DEVICE void store_rows(const Fragment& sums, const float (&factors)[2],
@@ -79,7 +54,27 @@ JF_DEVICE void store_rows(const Fragment& sums, const float (&factors)[2],
   for (int r = 0; r < 2; ++r) {
     T* const row = target.first + Fragment::row(r) * target.stride;
     const int width = Fragment::row(r) < target.rows ? target.width : 0;
-    store_row(sums, r, factors[r], row, width, quad_lane);
+    const auto value = [&](int c) { return sums.at(r, c) * factors[r]; };
+    if constexpr (std::is_same_v<T, float>) {
+#pragma unroll
+      for (int c = 0; c < Fragment::kPerRow; c += 2) {
+        if (4 * c < width)
+          reinterpret_cast<float2*>(row + 4 * c)[quad_lane] = {value(c), value(c + 1)};
+      }
+    } else {
+#pragma unroll
+      for (int c = 0; c < Fragment::kPerRow; c += 8) {
+        uint32_t words[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+          words[i] = Pack<T, 2>::pair(value(c + 2 * i), value(c + 2 * i + 1));
+        transpose_quad(words);
+        if (4 * c + 8 * quad_lane < width) {
+          reinterpret_cast<uint4*>(row + 4 * c)[quad_lane] = {words[0], words[1], words[2],
+                                                              words[3]};
+        }
+      }
+    }
   }
 }
 

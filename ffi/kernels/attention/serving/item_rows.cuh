@@ -7,6 +7,17 @@
 
 namespace jax_fused::serving {
 
+// Numbers a thread's two rows 0 and 1. An item's rows aren't evenly spaced in the output, so each
+// thread stores its two as a tile of their own.
+template <typename Fragment>
+struct OwnRows {
+  static constexpr int kPerRow = Fragment::kPerRow;
+  const Fragment& fragment;
+
+  static JF_DEVICE int row(int r) { return r; }
+  JF_DEVICE float at(int r, int c) const { return fragment.at(r, c); }
+};
+
 template <typename T, typename Policy, typename Job>
 class ItemRows {
  public:
@@ -45,7 +56,10 @@ class ItemRows {
   JF_DEVICE void write(const Fragment& output, int column) const {
     const Params& params = job_.params;
     const AttentionShape& shape = params.inputs.shape;
-    const int quad_lane = lane_index() % 4;
+    const bool is_partial = item_.first_partial >= 0;
+    float factors[2];
+    int indices[2];
+    int rows = 0;  // The second row lies after the first, so a count tells which of them exist.
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const int own = first_ + Fragment::row(r);
@@ -55,20 +69,26 @@ class ItemRows {
       SplitLse lse;
       const float share = softmax_.finish(r, sink, lse);
       // A row that saw no key is zero, whatever the scale.
-      const float factor = share == 0 ? 0 : share * item_.value_scale;
-      const int width = own < item_.rows ? shape.value_size - column : 0;
-      const bool writes_lse = own < item_.rows && column == 0 && quad_lane == 0;
-      if (item_.first_partial < 0) {
-        const int index = output_row(shape, item_.sequence, row.query, row.head);
-        T* const first = static_cast<T*>(params.output) + int64_t{index} * shape.value_size;
-        store_row(output, r, factor, first + column, width, quad_lane);
-        if (writes_lse) write_lse(params, index, lse);
-      } else {
-        const int index = item_.first_partial + row.query * shape.heads + row.head;
-        float* const first = job_.partial_outputs + int64_t{index} * shape.value_size;
-        store_row(output, r, factor, first + column, width, quad_lane);
-        if (writes_lse) job_.partial_residuals[index] = lse;
+      factors[r] = share == 0 ? 0 : share * item_.value_scale;
+      indices[r] = is_partial ? item_.first_partial + row.query * shape.heads + row.head
+                              : output_row(shape, item_.sequence, row.query, row.head);
+      rows += own < item_.rows;
+      if (own < item_.rows && column == 0 && lane_index() % 4 == 0) {
+        if (is_partial) {
+          job_.partial_residuals[indices[r]] = lse;
+        } else {
+          write_lse(params, indices[r], lse);
+        }
       }
+    }
+    const OwnRows<Fragment> sums = {output};
+    const int64_t start = int64_t{indices[0]} * shape.value_size + column;
+    const int64_t stride = (int64_t{indices[1]} - indices[0]) * shape.value_size;
+    const int width = shape.value_size - column;
+    if (is_partial) {
+      store_rows<float>(sums, factors, {job_.partial_outputs + start, stride, rows, width});
+    } else {
+      store_rows<T>(sums, factors, {static_cast<T*>(params.output) + start, stride, rows, width});
     }
   }
 
