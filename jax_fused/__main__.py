@@ -26,13 +26,19 @@ from jax_fused._core import extension, target
 _ROUNDINGS = {"float32": 64, "float16": 4, "bfloat16": 4}
 # TF32 has the precision of float16, but rounds the inputs too.
 _TF32_TOLERANCE = 8 * 2.0**-10
-_HOPPER_KERNELS = {"jax_fused_hopper_forward", "jax_fused_hopper_backward"}
+_HOPPER_KERNELS = {
+    "jax_fused_hopper_forward",
+    "jax_fused_hopper_backward",
+    "jax_fused_hopper_serving",
+}
 _PORTABLE_KERNELS = {
     "jax_fused_portable_forward",
     "jax_fused_portable_backward",
+    "jax_fused_portable_serving",
     "jax_fused_decode_forward",
     "jax_fused_merge_attention",
 }
+_SERVING_KERNELS = {"jax_fused_hopper_serving", "jax_fused_portable_serving"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -137,6 +143,28 @@ CHECKS = (
     Check("merge_attention", ((5, 37, 3, 26), (5, 37, 3)), {}, dtypes=("float32", "bfloat16")),
 )
 
+# Only the serving kernels take these: a ragged step, and a latent cache.
+SERVING_CHECKS = (
+    Check(
+        "paged_attention",
+        ((132, 4, 64), (40, 13, 2, 64), (40, 13, 2, 64)),
+        _PAGES | {"cu_seqlens": np.array([0, 1, 132], np.int32)},
+        dtypes=("float32", "bfloat16"),
+        gradients=False,
+    ),
+    Check(
+        "paged_attention",
+        ((2, 3, 5, 576), (40, 13, 1, 576)),
+        _PAGES | {"value_pages": None, "value_size": 512},
+        dtypes=("bfloat16",),
+        gradients=False,
+    ),
+)
+
+
+def checks_to_run() -> tuple[Check, ...]:
+    return CHECKS + SERVING_CHECKS if target.serving_is_on() else CHECKS
+
 
 def _with_gradients(function: Callable[..., Any], cotangent: Any, *operands: Any) -> Any:
     if cotangent is None:
@@ -183,7 +211,7 @@ def check_device(device: jax.Device) -> tuple[int, set[str]]:
     """Prints a line for each check. Returns the number that failed and the kernels that ran."""
     print(f"\nValues and gradients on {device} ({device.device_kind}), against the reference:")
     failures, all_kernels = 0, set()
-    for check in CHECKS:
+    for check in checks_to_run():
         for dtype in check.dtypes:
             label = f"  {check.function:<22} {list(check.shapes[0])!s:<17} {dtype:<9}"
             try:
@@ -259,7 +287,8 @@ def report_on_attention(device: jax.Device, kernels: set[str]) -> bool:
         print(f"Fused attention takes the portable kernel here: {reason}.")
     else:
         print("Fused attention takes the Hopper kernel here, and the portable one for float32.")
-    missing = (_PORTABLE_KERNELS if reason else _PORTABLE_KERNELS | _HOPPER_KERNELS) - kernels
+    required = _PORTABLE_KERNELS if reason else _PORTABLE_KERNELS | _HOPPER_KERNELS
+    missing = (required if target.serving_is_on() else required - _SERVING_KERNELS) - kernels
     if missing:
         print(f"These did NOT run, although this GPU can run them: {', '.join(sorted(missing))}.")
     return not missing
@@ -273,6 +302,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     try:
         target.portable_is_forced()
+        target.serving_is_on()
     except ValueError as error:
         parser.error(str(error))
 

@@ -1,4 +1,7 @@
-"""A few problems that between them launch every handler on Hopper, but for the retired ones."""
+"""A few problems that between them launch every handler on Hopper, but for the retired ones.
+
+The serving kernels have a tour of their own, as they are off by default.
+"""
 
 import jax
 import numpy as np
@@ -21,15 +24,20 @@ def _problems():
     ]
 
 
+def _serving_problems():
+    return [samples.paged(dtype).replace(reproducible=True) for dtype in ("bfloat16", "float32")]
+
+
 class Tour:
     """Each `shift` gives other data for the same program."""
 
-    def __init__(self, shift=0):
+    def __init__(self, shift=0, serving=False):
         def shifted(problem):
             name, main = next(iter(problem.arrays.items()))
             return problem.replace(**{name: np.roll(main, shift)})
 
-        self.problems = [shifted(problem) for problem in _problems()]
+        problems = _serving_problems() if serving else _problems()
+        self.problems = [shifted(problem) for problem in problems]
         self.inputs = [(problem.arrays, problem.cotangent) for problem in self.problems]
 
     def jitted(self):
