@@ -15,14 +15,19 @@ from jax_fused._core.warn import warn_once
 
 
 def stand_in(architectures="80-real,90", driver=13000, jaxlib_version="0.10.2"):
-    return SimpleNamespace(
-        architectures=architectures,
-        jaxlib_version=jaxlib_version,
-        runtime_version=13000,
-        driver_version=lambda: driver,
-        handlers=dict,
-        max_head_size=256,
-    )
+    """Another build. It has the real one's tiles and limits, which tracing asks for."""
+    build = {
+        "architectures": architectures,
+        "jaxlib_version": jaxlib_version,
+        "runtime_version": 13000,
+        "driver_version": lambda: driver,
+        "handlers": dict,
+    }
+    return SimpleNamespace(**vars(extension._extension) | build)
+
+
+def with_kernels(*case):
+    return pytest.param(*case, marks=pytest.mark.extension)
 
 
 def gpu(capability="9.0"):
@@ -71,9 +76,9 @@ def test_a_machine_with_no_driver_can_still_lower_for_a_gpu(pretend):
     [
         (ModuleNotFoundError(), gpu(), ["no CUDA extension", "reinstall"]),
         (ImportError("undefined symbol"), gpu(), ["undefined symbol", "reinstall"]),
-        (stand_in(), gpu("7.5"), ["Test GPU", "sm_75", "sm_80 or newer"]),
-        (stand_in("80-real"), gpu(), ["sm_90", "rebuild", "=90"]),
-        (stand_in(driver=12080), gpu(), ["CUDA 12.8", "CUDA 13", "upgrade the driver"]),
+        with_kernels(stand_in(), gpu("7.5"), ["Test GPU", "sm_75", "sm_80 or newer"]),
+        with_kernels(stand_in("80-real"), gpu(), ["sm_90", "rebuild", "=90"]),
+        with_kernels(stand_in(driver=12080), gpu(), ["CUDA 12.8", "CUDA 13", "upgrade the driver"]),
         (stand_in(jaxlib_version="99.0.0"), gpu(), ["jaxlib 99.0.0", "pip install"]),
     ],
     ids=["no-extension", "broken", "old-gpu", "other-gpu", "old-driver", "old-jaxlib"],
