@@ -341,7 +341,8 @@ def test_a_call_with_no_kernel_warns_once_and_runs_blockwise(refused, compiles):
         texts = [lowered_text(lambda q: infer(q, **options), LONG) for _ in range(2)]
     assert len(caught) == 1
     assert not compiles
-    assert not any(map(handlers_in, texts))
+    # The blockwise back end gives each block of scores to the softmax kernel.
+    assert [set(handlers_in(text)) for text in texts] == [{"softmax"}] * 2
 
 
 @pytest.mark.extension
