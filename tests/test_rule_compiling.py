@@ -353,6 +353,16 @@ def test_a_call_with_no_kernel_raises_under_cuda(refused):
 
 
 @pytest.mark.extension
+def test_a_high_level_operation_is_named():
+    def score_mod(s, b, h, i, j):
+        return s + jnp.searchsorted(jnp.arange(9), i + j)
+
+    # An older JAX traces it to the loop that it is made of.
+    with pytest.raises(ValueError, match=r"can't be compiled, `(searchsorted|scan)` at"):
+        lowered_text(lambda q: infer(q, score_mod=score_mod, implementation="cuda"), QUERY)
+
+
+@pytest.mark.extension
 def test_any_operation_will_do_where_it_is_hoisted(compiles):
     def score_mod(s, b, h, i, j):
         return s + lax.lgamma(1.0 + abs(i - j))

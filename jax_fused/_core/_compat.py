@@ -13,6 +13,7 @@ from jax._src import source_info_util as _source_info_util
 from jax._src import xla_bridge as _xla_bridge
 from jax._src.custom_partitioning_sharding_rule import sdy_sharding_rule_to_mlir
 from jax._src.interpreters import mlir as _mlir
+from jax._src.interpreters import partial_eval as _partial_eval
 from jax._src.lib import xla_client as _xla_client
 from jax.extend.core import Primitive
 from jax.interpreters import mlir, partial_eval
@@ -50,6 +51,13 @@ def without_dead_code(closed: Any) -> Any:
 def source_line(equation: Any) -> str:
     """The user's file, line and function."""
     return _source_info_util.summarize(equation.source_info)
+
+
+def operation_name(equation: Any) -> str:
+    """JAX 0.12's high-level operations share one primitive, whose name says nothing."""
+    if "_prim" in equation.params:
+        return type(equation.params["_prim"]).__name__.lower()
+    return str(equation.primitive.name)
 
 
 def bind_again(equation: Any, arguments: Sequence[Any]) -> list[Any]:
@@ -147,6 +155,10 @@ def program_of_one_device(
     with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
         jaxpr = jax.make_jaxpr(function, axis_env=axes)(*arguments)
         with _core.extend_axis_env_nd(axes):
+            # JAX 0.12 traces some functions, `searchsorted` among them, to high-level primitives
+            # that have no lowering until they are expanded.
+            if jaxpr.is_high:
+                jaxpr = _partial_eval.lower_jaxpr2(jaxpr)
             module = _mlir.build_mlir_module_helper(
                 jaxpr,
                 name="jax_fused_shard",

@@ -196,9 +196,8 @@ class Interpreter:
     def _defer(self, equation: Any, args: list[Value]) -> list[Value]:
         inputs = [deferred(arg) for arg in args]
         leaves = tuple(dict.fromkeys(leaf for own in inputs for leaf in own.leaves))
-        origin = next(
-            (own.origin for own in inputs if own.origin), (equation.primitive.name, self._line)
-        )
+        here = _compat.operation_name(equation), self._line
+        origin = next((own.origin for own in inputs if own.origin), here)
 
         def compute(number: int, at: dict[Node, jax.Array]) -> jax.Array:
             result: jax.Array = replay.bind(equation, [own.compute(at) for own in inputs])[number]
