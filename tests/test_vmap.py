@@ -35,7 +35,9 @@ def jit_for_any_rank(function):
 @examples(2)
 @given(st.data())
 def test_gradient_of_vmap_with_any_in_axes(depth, sample, data):
-    data.draw(mapped(sample(), depth)).check(transform=jit_for_any_rank if depth > 1 else jax.jit)
+    meets_the_crash = depth > 1 and sample is samples.fused_options
+    transform = jit_for_any_rank if meets_the_crash else jax.jit
+    data.draw(mapped(sample(), depth)).check(transform=transform)
 
 
 @each_sample
