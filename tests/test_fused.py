@@ -363,6 +363,14 @@ class TestValues:
                 np.testing.assert_array_equal(ours.view("uint16"), theirs.view("uint16"))
 
     @pytest.mark.gpu
+    @each_tiling
+    @pytest.mark.parametrize("queries", [130, 164, 200])
+    def test_reproducible_where_some_warps_have_no_queries(self, queries, size, check_fused):
+        """The warps of a group release their semaphores together, so none may stay away."""
+        shapes = (1, queries, 2, size), (1, 700, 2, size)
+        check_fused(attention_problem(Random(), *shapes, "float16", reproducible=True))
+
+    @pytest.mark.gpu
     @pytest.mark.parametrize("chunks", [(1, 1), (2, 2)], ids=str)
     @pytest.mark.parametrize("mapped", ["query", "key", "value", "scale", "query_offset"])
     @each_width

@@ -23,7 +23,10 @@ class DqAdder {
                      int after) {
     const Part part = workspace_.part(place, warp);
     settle(key_tile);
-    if (part.is_empty()) return;
+    if (part.is_empty()) {
+      if (kStaged && is_ordered_) unsettled_ = ReleaseWarp::kNoSemaphore;
+      return;
+    }
     if constexpr (kStaged) {
       Part{stage, part.rows}.write(dq);
       sm90::publish_shared_stores();

@@ -14,6 +14,10 @@ class ReleaseWarp {
  public:
   using Place = sm90::Cursor<kStages>;
 
+  // The spare warp waits for all of the group's warps, so one whose rows lie beyond the sequence's
+  // length must make its request too.
+  static constexpr int kNoSemaphore = INT32_MAX;
+
   JF_DEVICE void init() {
     for (int stage = 0; stage < kStages; ++stage) {
       full_[stage].init(sm90::kWarpgroupSize);
@@ -36,7 +40,8 @@ class ReleaseWarp {
       const int2 message = message_[at.stage()][lane_index() % kWarps];
       empty_[at.stage()].arrive();
       if (message.x < 0) return;
-      if (lane_index() < kWarps) semaphores[message.x].release(message.y);
+      if (lane_index() < kWarps && message.x != kNoSemaphore)
+        semaphores[message.x].release(message.y);
       __syncwarp();
     }
   }
