@@ -27,6 +27,7 @@ from benchmarks import (
     options,
     rules,
     serving,
+    shapes,
     sweep,
 )
 from benchmarks.case import Case
@@ -34,7 +35,7 @@ from benchmarks.measure import compile_case, measure
 from benchmarks.report import Report, means
 from benchmarks.timing import copy_rate
 
-GROUPS = (blocks, attention, options, decode, serving, blockwise, rules, cudnn_packed)
+GROUPS = (blocks, attention, options, decode, serving, shapes, blockwise, rules, cudnn_packed)
 
 
 def _flex_records(path: str) -> dict[str, Any]:

@@ -12,7 +12,6 @@ import jax_fused
 from benchmarks.attention import fused
 from benchmarks.case import Case, normal
 from benchmarks.pages import HEADS, KEY_HEADS, PAGE_SIZE, SIZE, paginate, shuffled_tables
-from jax_fused._core.target import serving_is_on
 
 _LATENT_SIZE, _LATENT_VALUE_SIZE, _LATENT_PAGE_SIZE = 576, 512, 64
 # With a power of two, bfloat16 pages hold exactly what the float8 ones stand for.
@@ -167,8 +166,6 @@ def latent(batch: int, keys: int, heads: int, min_speedup: float) -> Case:
 
 
 def cases() -> Iterator[Case]:
-    if not serving_is_on():
-        return  # No kernel would take most of them.
     for page_size in (PAGE_SIZE, 256):
         yield prefill(batch=4, queries=2048, keys=8192, page_size=page_size)
     yield mixed(chunk=1024, decodes=127, keys=4096)

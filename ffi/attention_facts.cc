@@ -8,6 +8,7 @@
 #include "kernels/attention/hopper/traits.h"
 #include "kernels/attention/portable/traits.h"
 #include "kernels/attention/serving/traits.h"
+#include "kernels/attention/split_keys.h"
 
 namespace nb = nanobind;
 
@@ -35,8 +36,16 @@ nb::dict tile_of(std::string_view handler) {
   throw nb::value_error("there is no such handler");
 }
 
+// Returns visit(sizes), for the HeadSizes that a handler pads a problem's heads to.
+template <typename Visit>
+auto with_sizes_of(std::string_view handler, int head_size, int value_size, Visit visit) {
+  return handler == "hopper_forward" || handler == "hopper_backward"
+             ? hopper::with_sizes(head_size, value_size, visit)
+             : with_wide_sizes(head_size, value_size, visit);
+}
+
 nb::dict tile(std::string_view handler, int entry_bytes, int head_size, int value_size) {
-  return with_head_sizes(head_size, value_size, [&](auto sizes) {
+  return with_sizes_of(handler, head_size, value_size, [&](auto sizes) {
     using Sizes = decltype(sizes);
     return entry_bytes == 2 ? tile_of<Sizes, 2>(handler) : tile_of<Sizes, 4>(handler);
   });
@@ -46,9 +55,10 @@ int64_t workspace_bytes(std::string_view handler, int entry_bytes, int batch, in
                         int heads, int head_size, int value_size, int sequences, int splits) {
   const AttentionShape shape = {batch, queries, 0, heads, 0, head_size, value_size};
   if (handler == "decode_forward") return decoding::workspace_bytes(shape, splits);
+  if (splits > 1) return SplitLayout(shape, entry_bytes, splits).bytes;
   if (handler == "hopper_forward") return sizeof(int);  // the tile scheduler's counter
   if (handler == "portable_forward") return 0;
-  return with_head_sizes(head_size, value_size, [&](auto sizes) {
+  return with_sizes_of(handler, head_size, value_size, [&](auto sizes) {
     using Sizes = decltype(sizes);
     const auto lay_out =
         handler == "hopper_backward" ? BackwardLayout::of<hopper::BackwardTraits<Sizes>>
@@ -60,7 +70,7 @@ int64_t workspace_bytes(std::string_view handler, int entry_bytes, int batch, in
 
 // The sizes that the serving kernels pad a problem's heads to.
 nb::tuple serving_sizes(int head_size, int value_size) {
-  return serving::with_serving_sizes(head_size, value_size, [](auto sizes) {
+  return with_wide_sizes(head_size, value_size, [](auto sizes) {
     return nb::make_tuple(sizes.kHeadSize, sizes.kValueSize);
   });
 }
@@ -92,7 +102,7 @@ void bind_attention_facts(nb::module_& module) {
   module.attr("max_head_size") = AttentionShape::kMaxHeadSize;
   module.attr("max_length") = AttentionShape::kMaxLength;
   module.attr("max_rows") = AttentionShape::kMaxRows;
-  module.attr("max_serving_sizes") = nb::make_tuple(serving::kMaxHeadSize, serving::kMaxValueSize);
+  module.attr("max_wide_sizes") = nb::make_tuple(WideSizes::kHeadSize, WideSizes::kValueSize);
   module.attr("max_serving_heads") = serving::kMaxHeads;
   module.def("serving_sizes", serving_sizes);
   module.def("serving_workspace_bytes", serving_workspace_bytes);

@@ -38,7 +38,6 @@ _PORTABLE_KERNELS = {
     "jax_fused_decode_forward",
     "jax_fused_merge_attention",
 }
-_SERVING_KERNELS = {"jax_fused_hopper_serving", "jax_fused_portable_serving"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -141,10 +140,7 @@ CHECKS = (
         for queries in (1, 131)
     ),
     Check("merge_attention", ((5, 37, 3, 26), (5, 37, 3)), {}, dtypes=("float32", "bfloat16")),
-)
-
-# Only the serving kernels take these: a ragged step, and a latent cache.
-SERVING_CHECKS = (
+    # Only the serving kernels take the next two: a ragged step, and a latent cache.
     Check(
         "paged_attention",
         ((132, 4, 64), (40, 13, 2, 64), (40, 13, 2, 64)),
@@ -160,10 +156,6 @@ SERVING_CHECKS = (
         gradients=False,
     ),
 )
-
-
-def checks_to_run() -> tuple[Check, ...]:
-    return CHECKS + SERVING_CHECKS if target.serving_is_on() else CHECKS
 
 
 def _with_gradients(function: Callable[..., Any], cotangent: Any, *operands: Any) -> Any:
@@ -211,7 +203,7 @@ def check_device(device: jax.Device) -> tuple[int, set[str]]:
     """Prints a line for each check. Returns the number that failed and the kernels that ran."""
     print(f"\nValues and gradients on {device} ({device.device_kind}), against the reference:")
     failures, all_kernels = 0, set()
-    for check in checks_to_run():
+    for check in CHECKS:
         for dtype in check.dtypes:
             label = f"  {check.function:<22} {list(check.shapes[0])!s:<17} {dtype:<9}"
             try:
@@ -288,7 +280,7 @@ def report_on_attention(device: jax.Device, kernels: set[str]) -> bool:
     else:
         print("Fused attention takes the Hopper kernel here, and the portable one for float32.")
     required = _PORTABLE_KERNELS if reason else _PORTABLE_KERNELS | _HOPPER_KERNELS
-    missing = (required if target.serving_is_on() else required - _SERVING_KERNELS) - kernels
+    missing = required - kernels
     if missing:
         print(f"These did NOT run, although this GPU can run them: {', '.join(sorted(missing))}.")
     return not missing
@@ -302,7 +294,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     try:
         target.portable_is_forced()
-        target.serving_is_on()
     except ValueError as error:
         parser.error(str(error))
 

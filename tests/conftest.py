@@ -26,7 +26,6 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a GPU as JAX's default backend")
     config.addinivalue_line("markers", "extension: needs the compiled extension, but no GPU")
     config.addinivalue_line("markers", "absent_gpus: needs JAX's CUDA plugin, but no GPU")
-    config.addinivalue_line("markers", "serving_kernels: needs a GPU and JAX_FUSED_SERVING=1")
     config.addinivalue_line("filterwarnings", "ignore:jax_fused. .* is split between devices")
     config.addinivalue_line("filterwarnings", "ignore:jax_fused. attention takes the .* path")
     # The slow properties are neighbours, and xdist would hand them all to one worker.
@@ -37,10 +36,6 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs a GPU")
-    if item.get_closest_marker("serving_kernels") and not (
-        jax.default_backend() == "gpu" and target.serving_is_on()
-    ):
-        pytest.skip(f"needs a GPU and {target.SERVING_SWITCH}=1")
     if item.get_closest_marker("extension") and not importlib.util.find_spec("jax_fused._ffi"):
         pytest.skip("jax_fused is installed as pure Python, without its CUDA extension")
     if item.get_closest_marker("absent_gpus") and not has_module("jax_plugins.xla_cuda13"):
@@ -147,7 +142,6 @@ def lower_for(monkeypatch):
     if reason := extension.why_unusable(None) or extension.why_not_hopper([]):
         pytest.skip(reason)
     monkeypatch.delenv(target.SWITCH, raising=False)
-    monkeypatch.delenv(target.SERVING_SWITCH, raising=False)
     monkeypatch.setattr(extension._extension, "architectures", "80-real,90-real,90-virtual")
     warn_once.cache_clear()
     yield choose

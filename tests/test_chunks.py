@@ -71,7 +71,9 @@ def words_needed(sizes, runs_hopper, count):
 def test_the_extension_reports_these_tiles(runs_hopper):
     for sizes in SIZES:
         handler = handler_for(sizes, runs_hopper)
-        tile = extension.module().tile(handler, sizes.entry_bytes, sizes.head_size, 8)
+        tile = extension.module().tile(
+            handler, sizes.entry_bytes, sizes.head_size, sizes.value_size
+        )
         assert (tile["queries"], tile["keys"], tile["head_size"]) == tile_of(sizes, runs_hopper)
 
 

@@ -63,12 +63,12 @@ def backends(*arguments, **keywords):
         ("h100", rows(), {}, "hopper", {"decode": "up to 128 queries"}),
         ("a100", rows(), {}, "portable", {"hopper": "not A100"}),
         ("h100", rows(dtype="float32"), {}, "portable", {"hopper": "not float32"}),
-        ("h100", rows(size=512), {}, "composed", {"portable": "up to 256, not 512"}),
+        ("h100", rows(size=640), {}, "composed", {"portable": "values of up to 512, not 640"}),
         ("h100", rows(dtype="float32"), {"precision": "highest"}, "composed", {"portable": "TF32"}),
         ("h100", rows(), {"implementation": "xla"}, "composed", {"hopper": "is 'xla'"}),
         ("h100", rows(1024, "float32", 192), {}, "composed", {"portable": "is faster"}),
         ("h100", rows(1024, "float32", 192), {"implementation": "cuda"}, "portable", {}),
-        ("h100", rows(2**15, size=512), {}, "blockwise", {"composed": "8,589,934,592 weights"}),
+        ("h100", rows(2**15, size=640), {}, "blockwise", {"composed": "8,589,934,592 weights"}),
         ("cpu", rows(), {}, "composed", {"portable": "NVIDIA GPU, not cpu"}),
         ("cpu", rows(2**15), {}, "blockwise", {"hopper": "not cpu", "composed": "in memory"}),
     ],
@@ -128,7 +128,7 @@ class TestArguments:
             jax.debug.callback(lambda: ran.append(True))
             return attend(x)
 
-        assert backends(model, rows(size=512)) == ["composed"]
+        assert backends(model, rows(size=640)) == ["composed"]
         jax.effects_barrier()
         assert not ran
         assert not recwarn.list
@@ -163,11 +163,11 @@ class TestCalls:
     @pytest.mark.parametrize(
         "wrap", [jax.jit, jax.checkpoint, in_a_scan, in_a_branch, differentiated, mapped, nested]
     )
-    @pytest.mark.parametrize(("size", "backend"), [(64, "hopper"), (512, "composed")])
+    @pytest.mark.parametrize(("size", "backend"), [(64, "hopper"), (640, "composed")])
     def test_a_call_is_found_once_inside(self, size, backend, wrap):
         assert backends(wrap(attend), rows(size=size)) == [backend]
 
-    @pytest.mark.parametrize(("size", "backend"), [(64, "hopper"), (512, "composed")])
+    @pytest.mark.parametrize(("size", "backend"), [(64, "hopper"), (640, "composed")])
     def test_a_gradient_that_needs_no_output_still_shows_the_call(self, size, backend):
         assert backends(jax.grad(loss), rows(size=size)) == [backend]
 
@@ -183,12 +183,12 @@ class TestCalls:
 
     def test_a_backward_pass_has_an_entry_only_if_it_leaves_the_kernels(self):
         def of_slopes(x, slopes, **options):
-            return loss(x, alibi_slopes=slopes, **options)
+            return loss(x, score_mod=lambda s, b, h, i, j: s - slopes[h] * (i - j), **options)
 
         arguments = rows(), np.ones(4, "float32")
         forward, backward = explain(jax.grad(of_slopes, 1), *arguments, reproducible=True)
         assert (forward.backend, forward.is_backward) == ("hopper", False)
-        assert (backward.backend, backward.is_backward) == ("composed", True)
+        assert (backward.backend, backward.is_backward) == ("blockwise", True)
         assert "reproducible=True" in backward.refusals["portable"]
         assert backends(jax.grad(of_slopes, 1), *arguments) == ["hopper"]
         assert backends(jax.grad(of_slopes, 0), *arguments, reproducible=True) == ["hopper"]

@@ -44,17 +44,9 @@ def test_an_export_of_every_handler_runs_on_new_data(carry):
     other.check(exported.call(other.inputs))
 
 
-@pytest.mark.serving_kernels
-def test_an_export_of_the_serving_kernels_runs_on_new_data():
-    exported, other = export_tour(Tour(serving=True), ("cuda",)), Tour(shift=1, serving=True)
-    other.check(exported.call(other.inputs))
-
-
 @pytest.mark.usefixtures("hopper")
-def test_every_handler_survives_serialisation(monkeypatch):
+def test_every_handler_survives_serialisation():
     text = through_bytes(export_tour(Tour(), ("cuda",))).mlir_module()
-    monkeypatch.setenv("JAX_FUSED_SERVING", "1")
-    text += through_bytes(export_tour(Tour(serving=True), ("cuda",))).mlir_module()
     built = {check.is_custom_call() for check in jax_fused.export_checks()}
     retired = {f"jax_fused_{name}" for name in RETIRED}
     assert set(re.findall(r"custom_call @(jax_fused_\w+)", text)) == built - retired

@@ -175,18 +175,6 @@ class TestLoweringOfOptions:
         # Only its 10 keys are padded, to whole groups.
         assert d_bias == ((1, 4, 6, 16) if wanted else None)
 
-    @pytest.mark.parametrize("wanted", ["bias", "alibi_slopes"])
-    def test_reproducible_sums_take_the_composed_backward_pass(self, wanted, recwarn):
-        constants = tuple({"bias", "alibi_slopes"} - {wanted})
-        problem = with_every_option(reproducible=True, constants=constants)
-        for _ in range(2):
-            launched = handlers(*training(problem))
-            assert launched == ["tile_map", "hopper_forward", "softmax", "softmax_backward"]
-        (warning,) = recwarn.list
-        assert re.search("composed path.*reproducible=True", str(warning.message))
-        with pytest.raises(ValueError, match=r"implementation='cuda'.*reproducible=True"):
-            lowered_text(*training(problem.replace(implementation="cuda")))
-
     @pytest.mark.parametrize(
         "options",
         [
@@ -225,8 +213,9 @@ class TestLeavingTheKernel:
         ("dtype", "head_size", "value_size", "reason"),
         [
             ("float64", 8, 8, "not float64"),
-            ("float16", 257, 8, "up to 256, not 257"),
-            ("float16", 8, 264, "up to 256, not 264"),
+            ("float32", 257, 8, "up to 256, not 257"),
+            ("float16", 577, 8, "keys of up to 576 and values of up to 512, not 577 and 8"),
+            ("float16", 8, 520, "not 8 and 520"),
         ],
     )
     def test_cuda_is_refused_while_tracing(self, dtype, head_size, value_size, reason):

@@ -72,7 +72,7 @@ def test_logits_in_a_busy_server_match_the_oracle(kind, dtype, page_size, float8
     assert relative_error(logits, expected_logits(kind, dtype)) < tolerance
 
 
-@pytest.mark.serving_kernels
+@pytest.mark.gpu
 @pytest.mark.parametrize("kind", SETTINGS)
 @pytest.mark.parametrize(
     ("dtype", "float8", "tolerance"),

@@ -182,6 +182,8 @@ class TestPages:
     )
     def test_one_kernel_reads_them_in_place(self, queries, expected, page_size, dtype):
         text = paged_text(dtype, queries, page_size)
+        if queries > 1 and page_size > 1 and dtype != "float32":
+            expected = "hopper_serving"  # These are large enough to pay for a plan.
         assert re.findall(r"custom_call @jax_fused_(\w+)", text) == [expected]
         assert f"page_size = {page_size} " in text
         assert "gather" not in text

@@ -35,7 +35,6 @@ KINDS = {
 @pytest.fixture(autouse=True)
 def default_kernels(monkeypatch):
     monkeypatch.delenv("JAX_FUSED_KERNEL", raising=False)
-    monkeypatch.delenv("JAX_FUSED_SERVING", raising=False)
 
 
 def compiled_text(function, *arguments):
@@ -113,8 +112,7 @@ def test_a_serving_step_stays_split(sample, mode):
         ("padded_rules", AUTO, 80, 4),
     ],
 )
-def test_a_serving_kernel_runs_on_its_own_shard(sample, mode, card, shards, monkeypatch):
-    monkeypatch.setenv("JAX_FUSED_SERVING", "1")
+def test_a_serving_kernel_runs_on_its_own_shard(sample, mode, card, shards):
     step, family = serving.SAMPLES[sample](), "hopper" if card == 90 else "portable"
     launches = kernels_with_no_collective(step, mode, serving.axes_of(step), card)
     assert launches == [(f"{family}_serving", step.expected[0].value.size // shards)]

@@ -67,7 +67,12 @@ def test_with_other_options(name):
 @pytest.mark.usefixtures("each_family")
 @pytest.mark.parametrize(
     ("dtype", "size", "queries"),
-    [("bfloat16", 128, QUERIES), ("float16", 256, QUERIES), ("float32", 72, 3)],
+    [
+        ("bfloat16", 128, QUERIES),
+        ("float16", 256, QUERIES),
+        ("float16", 320, QUERIES),
+        ("float32", 72, 3),
+    ],
 )
 def test_other_sizes(dtype, size, queries):
     check({}, {"query_offset": QUERIES - queries}, dtype, size=size, queries=queries)

@@ -19,7 +19,7 @@ from jax_fused._core import extension
 @pytest.fixture
 def only_padding(monkeypatch):
     check = self_check.Check("pad_heads", ((3, 26),), {"size": 32}, ("float32",))
-    monkeypatch.setattr(self_check, "checks_to_run", lambda: (check,))
+    monkeypatch.setattr(self_check, "CHECKS", (check,))
 
 
 def test_passes_on_a_cpu_and_says_that_no_kernel_ran():
@@ -91,19 +91,23 @@ def test_names_a_checkout_that_hides_the_installed_extension(tmp_path, monkeypat
     assert f"hides the installed package in {tmp_path}" in reason
 
 
-HOPPER = {"hopper_forward", "hopper_backward"}
-PORTABLE = {"portable_forward", "portable_backward", "decode_forward", "merge_attention"}
-SERVING = {"hopper_serving", "portable_serving"}
+HOPPER = {"hopper_forward", "hopper_backward", "hopper_serving"}
+PORTABLE = {
+    "portable_forward",
+    "portable_backward",
+    "decode_forward",
+    "merge_attention",
+    "portable_serving",
+}
 
 
 @pytest.fixture
 def pretend(monkeypatch):
-    def install(ran, why_not_hopper=None, switch="", serving="0"):
+    def install(ran, why_not_hopper=None, switch=""):
         kernels = {f"jax_fused_{name}" for name in ran}
         monkeypatch.setattr(self_check, "check_device", lambda device: (0, kernels))
         monkeypatch.setattr(extension, "why_not_hopper", lambda devices: why_not_hopper)
         monkeypatch.setenv("JAX_FUSED_KERNEL", switch)
-        monkeypatch.setenv("JAX_FUSED_SERVING", serving)
 
     return install
 
@@ -130,44 +134,18 @@ def test_each_fused_kernel_is_required_where_it_can_run(absent, pretend, capsys)
     assert f"can run them: jax_fused_{absent}." in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("absent", sorted(SERVING))
-def test_a_serving_kernel_is_required_once_it_is_turned_on(absent, pretend, capsys):
-    pretend((HOPPER | PORTABLE | SERVING) - {absent}, serving="1")
-    assert self_check.main(["--require-kernels"]) == 1
-    assert f"can run them: jax_fused_{absent}." in capsys.readouterr().out
-
-
-def test_another_card_needs_only_the_portable_serving_kernel(pretend):
-    pretend(PORTABLE | {"portable_serving"}, "this is no Hopper", serving="1")
-    assert self_check.main(["--require-kernels"]) == 0
-
-
-def test_the_serving_checks_pass_in_plain_jax(monkeypatch, capsys):
-    monkeypatch.setattr(self_check, "CHECKS", ())
-    monkeypatch.setenv("JAX_FUSED_SERVING", "1")
-    assert self_check.check_device(jax.devices("cpu")[0]) == (0, set())
-    runs = sum(len(check.dtypes) for check in self_check.SERVING_CHECKS)
-    assert capsys.readouterr().out.count(" ok ") == runs
-
-
-@pytest.mark.parametrize(
-    ("setting", "name"),
-    [({"switch": "hopper"}, "JAX_FUSED_KERNEL"), ({"serving": "yes"}, "JAX_FUSED_SERVING")],
-)
-def test_a_bad_switch_is_named(setting, name, pretend, capsys):
-    pretend(PORTABLE, **setting)
+def test_a_bad_switch_is_named(pretend, capsys):
+    pretend(PORTABLE, switch="hopper")
     with pytest.raises(SystemExit, match="2"):
         self_check.main([])
-    assert f"{name} must be" in capsys.readouterr().err
+    assert "JAX_FUSED_KERNEL must be" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("serves", [False, True], ids=["default", "serving"])
 @pytest.mark.parametrize("capability", ["8.0", "9.0"])
-def test_the_checks_reach_every_handler(capability, serves, lower_for, monkeypatch):
+def test_the_checks_reach_every_handler(capability, lower_for):
     lower_for(capability)
-    monkeypatch.setenv("JAX_FUSED_SERVING", str(int(serves)))
     launched = set()
-    for check in self_check.checks_to_run():
+    for check in self_check.CHECKS:
         function = functools.partial(getattr(jax_fused, check.function), **check.options)
 
         def run(*operands, function=function, check=check):
@@ -177,6 +155,5 @@ def test_the_checks_reach_every_handler(capability, serves, lower_for, monkeypat
         for dtype in check.dtypes:
             launched.update(handlers(run, *(jax.ShapeDtypeStruct(x, dtype) for x in check.shapes)))
     built = {name.removeprefix("jax_fused_") for name in extension.module().handlers()} - RETIRED
-    turned_off = set() if serves else SERVING
-    unusable = set() if capability == "9.0" else HOPPER | {"hopper_serving"}
-    assert launched == built - turned_off - unusable
+    unusable = set() if capability == "9.0" else HOPPER
+    assert launched == built - unusable

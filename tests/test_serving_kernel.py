@@ -50,25 +50,7 @@ FORMS = {
 }
 
 
-@pytest.fixture
-def switched_on(hopper, monkeypatch):
-    monkeypatch.setenv(target.SERVING_SWITCH, "1")
-
-
-@pytest.mark.parametrize("form", FORMS)
-def test_they_are_off_by_default(form, hopper):
-    function, arrays = FORMS[form]
-    with pytest.warns(UserWarning, match="256, not 512" if form == "wide" else "SERVING=1"):
-        assert not [name for name in handlers(function, *arrays) if "serving" in name]
-
-
-def test_the_switch_refuses_other_values(hopper, monkeypatch):
-    monkeypatch.setenv(target.SERVING_SWITCH, "yes")
-    with pytest.raises(ValueError, match="JAX_FUSED_SERVING must be '0' or '1', got 'yes'"):
-        handlers(paged(), *step())
-
-
-@pytest.mark.usefixtures("switched_on")
+@pytest.mark.usefixtures("hopper")
 class TestLowering:
     @pytest.mark.parametrize("form", FORMS)
     @pytest.mark.parametrize(("capability", "family"), [("9.0", "hopper"), ("8.0", "portable")])
@@ -149,7 +131,7 @@ def each_family(request, monkeypatch):
     monkeypatch.setenv(target.SWITCH, request.param)
 
 
-@pytest.mark.serving_kernels
+@pytest.mark.gpu
 @pytest.mark.usefixtures("each_family")
 class TestResults:
     @pytest.mark.parametrize("seed", range(scaled(8)))

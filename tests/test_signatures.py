@@ -39,7 +39,6 @@ BY_NAME = {
     "portable_forward",
     "portable_backward",
 }
-# tests/test_serving_kernel.py checks their calls.
 SERVING = {"hopper_serving", "portable_serving"}
 OPERANDS = {
     *("query", "key", "value", "scale", "offset"),
@@ -56,7 +55,9 @@ RESULTS = {
 ATTRIBUTES = {
     **WINDOW,
     **dict.fromkeys(["dropout_threshold", "page_size", "splits", "reproducible"], "i64"),
-    **dict.fromkeys(["unscaled_d_query", "head_chunks", "query_chunks"], "i64"),
+    **dict.fromkeys(
+        ["unscaled_d_query", "head_chunks", "query_chunks", "bias_in_fragments"], "i64"
+    ),
     "soft_cap": "f32",
     "operands": "str",
     "results": "str",
@@ -74,9 +75,9 @@ def test_the_extension_has_these_handlers():
 def test_each_handler_is_called_with_its_signature():
     tour = Tour()
     calls = launches(tour.jitted(), tour.inputs)
-    assert {call.handler for call in calls} == {*SIGNATURES, *BY_NAME}
+    assert {call.handler for call in calls} == {*SIGNATURES, *BY_NAME, *SERVING}
     for call in calls:
-        if call.handler in BY_NAME:
+        if call.handler in BY_NAME | SERVING:
             assert len(call.operands) == len(call.operand_shapes), call.handler
             assert len(call.results) == len(call.result_shapes), call.handler
             assert call.attribute_types.items() <= ATTRIBUTES.items(), call.handler
@@ -101,6 +102,8 @@ def test_python_sends_those_names_and_no_empty_buffer(force_chunks, monkeypatch)
     dropout = {"dropout_rate": 0.25, "dropout_rng": np.uint32([1, 2])}
     problems = samples.fused_options().replace(**dropout), samples.packed(), samples.paged()
     calls = [call for problem in problems for call in calls_of(problem)]
+    shapes, bias = [(4, 200, 1, 8)] * 2, Random().normal((200, 200))
+    calls += calls_of(attention_problem(Random(), *shapes, "float16", bias=bias))
     with split_queries_by_hand(monkeypatch, 2):
         shape = (1, 32, 2, 8), (1, 32, 1, 8)
         calls += calls_of(attention_problem(Random(), *shape, "float16", **dropout))

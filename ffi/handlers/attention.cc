@@ -38,6 +38,7 @@ ffi::Error forward(AttentionCall& call, ForwardLauncher launcher, cudaStream_t s
       call.result_if_given<SplitLse>(Output::split_lse, {shape.queries, shape.heads, 2});
   const int64_t splits = call.attributes().splits;
   call.require(splits > 0 && splits <= kMaxSplits, "bad splits");
+  call.require(!params.inputs.options.bias_in_fragments, "a forward pass takes its bias in rows");
   params.splits = splits;
   params.workspace = call[Output::workspace].untyped_data();
   params.workspace_bytes = call[Output::workspace].size_bytes();
@@ -75,7 +76,7 @@ ffi::Error backward(AttentionCall& call, BackwardLauncher launcher, cudaStream_t
   params.d_value = call.result(Output::d_value, {keys, key_heads, parts > 1 ? larger : value_size},
                                call.dtype());
   params.d_bias = call.bias_table(call[Output::d_bias], {DType::kF32});
-  params.d_slopes = call.per_head(call[Output::d_slopes], DType::kF32);
+  params.d_slopes = call.slopes_gradient();
   call.require(!params.wants_terms() || params.inputs.has_terms(), "a gradient has no operand");
   params.delta = call.result_if_given<float>(Output::delta, {queries, heads});
   if (parts > 1)
@@ -110,24 +111,24 @@ constexpr BufferNames kFirstBackward = {
 JF_DEFINE_ATTENTION(decode_forward, forward, launch_decode, std::nullopt, Module::kDecode,
                     Module::kMerge)
 JF_DEFINE_ATTENTION(portable_forward, forward, launch_portable_forward, std::nullopt,
-                    Module::kPortableForward)
+                    Module::kPortableForward, Module::kMerge)
 JF_DEFINE_ATTENTION(portable_backward, backward, launch_portable_backward, std::nullopt,
                     Module::kPortableBackward, Module::kDkvChunks)
 
 JF_DEFINE_ATTENTION(decode, forward, launch_decode, kFirstForward, Module::kDecode, Module::kMerge)
 JF_DEFINE_ATTENTION(portable_attention, forward, launch_portable_forward, kFirstForward,
-                    Module::kPortableForward)
+                    Module::kPortableForward, Module::kMerge)
 JF_DEFINE_ATTENTION(portable_attention_backward, backward, launch_portable_backward, kFirstBackward,
                     Module::kPortableBackward, Module::kDkvChunks)
 
 #ifdef JAX_FUSED_HOPPER
 JF_DEFINE_ATTENTION(hopper_forward, forward, launch_hopper_forward, std::nullopt,
-                    Module::kHopperForward)
+                    Module::kHopperForward, Module::kMerge)
 JF_DEFINE_ATTENTION(hopper_backward, backward, launch_hopper_backward, std::nullopt,
                     Module::kHopperBackward, Module::kDkvChunks)
 
 JF_DEFINE_ATTENTION(attention, forward, launch_hopper_forward, kFirstForward,
-                    Module::kHopperForward)
+                    Module::kHopperForward, Module::kMerge)
 JF_DEFINE_ATTENTION(attention_backward, backward, launch_hopper_backward, kFirstBackward,
                     Module::kHopperBackward, Module::kDkvChunks)
 #endif

@@ -29,8 +29,7 @@ class AttentionCall : public NamedCall {
     }
     require(has(like_query) && product(q) > 0 && product(v) > 0, "a buffer is empty");
     require(v[1] > 0 && q[1] % v[1] == 0, "key heads don't divide the query heads");
-    require(q[2] % 8 == 0 && v[2] % 8 == 0 && greater(q[2], v[2]) <= AttentionShape::kMaxHeadSize,
-            "bad head size");
+    require_valid_heads(q[2], v[2]);
     const int64_t key_rows =
         page_size == 0 ? batch * keys * v[1] : product(leading((*this)[Operand::value], 1));
     const int64_t rows = greater(batch * q[0] * q[1], key_rows);
@@ -87,6 +86,12 @@ class AttentionCall : public NamedCall {
     in.bias = bias_table((*this)[Operand::bias], {DType::kF16, DType::kBF16, DType::kF32});
     in.slopes = per_head((*this)[Operand::slopes], DType::kF32);
     in.sinks = per_head((*this)[Operand::sinks], DType::kF32);
+    require(
+        !in.options.bias_in_fragments ||
+            (in.bias.height == round_up(keys, BiasTable::kGroup) &&
+             in.bias.width == round_up(queries, BiasTable::kGroup) && shape_.larger_size() <= 128 &&
+             in.has_only_a_bias() && is_aligned(in.bias.rows.data, 16)),
+        "this call can't take its bias in fragments");
     require(dropout_threshold >= 1 && dropout_threshold <= 256, "bad dropout threshold");
     in.dropout = {input_if(has(Operand::seed), Operand::seed, {2}, DType::kU32),
                   input_if(has(Operand::head_ids), Operand::examples, {}, DType::kS32),
@@ -125,6 +130,18 @@ class AttentionCall : public NamedCall {
     return table(buffer, batch_, {shape_.batch, shape_.heads, 1, 1}, {dtype});
   }
 
+  // It may have a place for each key. Its strides count entries either way.
+  RowsOperand slopes_gradient() {
+    RowsOperand sums = table((*this)[Output::d_slopes], batch_,
+                             {shape_.batch, shape_.heads, 1, shape_.keys}, {DType::kF32});
+    const int64_t places = sums.key_stride ? shape_.keys : 1;
+    sums.rows *= places;
+    sums.batch_stride *= places;
+    sums.head_stride *= places;
+    require(sums.rows <= INT32_MAX, "the slopes' gradient is too large");
+    return sums;
+  }
+
   BiasTable bias_table(const Buffer& buffer, DTypes allowed) {
     if (!is_given(buffer)) return {};
     const int64_t height = trailing(buffer, 2)[0], width = trailing(buffer, 1)[0];
@@ -138,6 +155,12 @@ class AttentionCall : public NamedCall {
   }
 
  protected:
+  void require_valid_heads(int64_t head_size, int64_t value_size, int unit = 8) {
+    require(head_size % unit == 0 && head_size <= AttentionShape::kMaxWideHeadSize &&
+                value_size % unit == 0 && value_size <= AttentionShape::kMaxWideValueSize,
+            "bad head size");
+  }
+
   Dims batch_{nullptr, 0};
   DType dtype_ = DType::kF16;
   AttentionShape shape_ = {};

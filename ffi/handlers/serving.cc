@@ -29,10 +29,8 @@ class ServingCall : public AttentionCall {
       return;
     const int64_t keys = table_width * page_size_, unit = page_dtype_ == dtype_ ? 8 : 16;
     require(q[1] % k[1] == 0, "key heads don't divide the query heads");
-    require(q[2] % unit == 0 && value_size % unit == 0 && q[2] <= serving::kMaxHeadSize &&
-                value_size <= (has(Operand::value) ? serving::kMaxValueSize
-                                                   : lesser<int64_t>(serving::kMaxValueSize, q[2])),
-            "bad head size");
+    require_valid_heads(q[2], value_size, unit);
+    require(has(Operand::value) || value_size <= q[2], "the values are wider than their keys");
     const int64_t key_rows =
         greater(product(leading(key, 1)), product(leading((*this)[Operand::value], 1)));
     require(greater(q[0], keys) <= AttentionShape::kMaxLength &&

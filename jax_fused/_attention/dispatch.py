@@ -86,7 +86,7 @@ def _best_target() -> Target:
 
 def _pads_pages(problem: Problem, implementation: str | None) -> bool:
     """Padding copies the pool, so it is done only for a kernel that would then take the call."""
-    if problem.serving_features or fused.why_too_wide(problem):
+    if problem.serving_features or fused.is_wide(problem):
         return False
     padded = {
         name: jax.ShapeDtypeStruct((*a.shape[:-1], _padded_size(a)), a.dtype)

@@ -12,7 +12,6 @@ from jax.interpreters import mlir
 from jax_fused._core import _compat, extension
 
 SWITCH = "JAX_FUSED_KERNEL"
-SERVING_SWITCH = "JAX_FUSED_SERVING"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +24,6 @@ class Target:
     capability: tuple[int, ...] = (9, 0)
     multiprocessors: int = 132
     is_exported: bool = False  # It may then run on any card.
-    serves: bool = False  # Whether the serving kernels are turned on.
 
     @property
     def is_gpu(self) -> bool:
@@ -39,21 +37,11 @@ def portable_is_forced() -> bool:
     return choice == "portable"
 
 
-def serving_is_on() -> bool:
-    """The serving kernels have never run on a GPU, so they take calls only when asked to."""
-    choice = os.environ.get(SERVING_SWITCH) or "0"
-    if choice not in ("0", "1"):
-        raise ValueError(f"{SERVING_SWITCH} must be '0' or '1', got {choice!r}")
-    return choice == "1"
-
-
 def of_gpus(devices: Sequence[jax.Device]) -> Target:
     forced = f"{SWITCH} is 'portable'" if portable_is_forced() else None
     if reason := extension.why_any_unusable(devices):
         return Target(why_no_kernels=reason)
-    target = Target(
-        why_not_hopper=forced or extension.why_not_hopper(devices), serves=serving_is_on()
-    )
+    target = Target(why_not_hopper=forced or extension.why_not_hopper(devices))
     if not devices:
         return target
     capability = min(map(extension.compute_capability, devices))

@@ -23,6 +23,13 @@ HEAD_SIZES = {
 }
 
 
+# Keys' and values' sizes that only half precision has kernels of its own for.
+SPECIAL_SIZES = {
+    "latent": [(192, 128), (192, 128), (136, 64), (160, 100)],
+    "wide": [(512, 512), (576, 512), (320, 320), (264, 40), (64, 448), (530, 260)],
+}
+
+
 def scaled(count):
     """JAX_FUSED_TEST_SCALE multiplies the number of random problems."""
     return math.ceil(count * float(os.environ.get("JAX_FUSED_TEST_SCALE", "1")))
@@ -149,6 +156,8 @@ class Choices:
 
     def head_sizes(self, tiling):
         """Of the keys and of the values, with the larger one in this tiling of the fused kernel."""
+        if tiling in SPECIAL_SIZES:
+            return self.one_of(SPECIAL_SIZES[tiling])
         size, other = self.one_of(HEAD_SIZES[tiling]), self.one_of([8, 26, 64, tiling])
         return self.one_of([(size, size)] * 4 + [(size, other), (other, size)])
 
@@ -305,11 +314,6 @@ def dense_attention_problems(draw, dtype, head_sizes):
     return attention_problem(choose.random, *shapes, dtype, **options)
 
 
-def _staying_fused(options):
-    """The fused kernel can't sum these gradients reproducibly, so they are then not asked for."""
-    return options | {"constants": ("bias", "alibi_slopes") if options["reproducible"] else ()}
-
-
 def tiled_problem(seed, dtype, tiling):
     """Any options, over a few tiles of the fused kernel. Few heads keep the oracle quick."""
     choose = Choices(seed=f"tiled {seed} {dtype} {tiling}")
@@ -354,7 +358,7 @@ def _draw_tiled(choose, dtype, tiling):
     if choose.chance(share):
         shape = choose.one_of([heads, (*batch, heads)])
         options["alibi_slopes"] = random.uniform(shape, 0, choose.one_of([0.02, 0.5]))
-    options = _staying_fused(options | choose.head_options(heads, share))
+    options |= choose.head_options(heads, share)
     shapes = (*batch, queries, heads, head_size), (*batch, keys, key_heads, value_size)
     return attention_problem(random, *shapes, dtype, **options), scores
 
@@ -376,7 +380,7 @@ def random_packed_problem(seed, dtype, tiling):
         options.pop(name, None)
     if choose.chance(0.4):
         options["alibi_slopes"] = choose.random.uniform(heads, 0, 0.1)
-    options = _staying_fused(options | choose.head_options(heads, 0.4))
+    options |= choose.head_options(heads, 0.4)
     shapes = (queries, heads, head_size), (keys, key_heads, value_size)
     return packed_problem(
         choose.random, *shapes, dtype, cu_seqlens=cu_seqlens, cu_seqlens_kv=cu_seqlens_kv, **options

@@ -1,7 +1,4 @@
-"""A few problems that between them launch every handler on Hopper, but for the retired ones.
-
-The serving kernels have a tour of their own, as they are off by default.
-"""
+"""A few problems that between them launch every handler on Hopper, but for the retired ones."""
 
 import jax
 import numpy as np
@@ -21,23 +18,19 @@ def _problems():
         attention_problem(random, *many, "bfloat16", mask=random.mask((130, 140))),
         attention_problem(random, *many, "float32", is_causal=True, reproducible=True),
         attention_problem(random, *few, "float16", forward_only=True),
+        *(samples.paged(dtype).replace(reproducible=True) for dtype in ("bfloat16", "float32")),
     ]
-
-
-def _serving_problems():
-    return [samples.paged(dtype).replace(reproducible=True) for dtype in ("bfloat16", "float32")]
 
 
 class Tour:
     """Each `shift` gives other data for the same program."""
 
-    def __init__(self, shift=0, serving=False):
+    def __init__(self, shift=0):
         def shifted(problem):
             name, main = next(iter(problem.arrays.items()))
             return problem.replace(**{name: np.roll(main, shift)})
 
-        problems = _serving_problems() if serving else _problems()
-        self.problems = [shifted(problem) for problem in problems]
+        self.problems = [shifted(problem) for problem in _problems()]
         self.inputs = [(problem.arrays, problem.cotangent) for problem in self.problems]
 
     def jitted(self):

@@ -5,8 +5,8 @@
 //   after:   dQ = scale * workspace dQ
 #pragma once
 
-#include "kernels/attention/backward_workspace.cuh"
-#include "kernels/attention/store_rows.cuh"
+#include "kernels/attention/instances.cuh"
+#include "kernels/attention/key_tile.cuh"
 #include "kernels/common/launch.cuh"
 #include "kernels/common/row_reduce.cuh"
 #include "kernels/reduce/dkv_chunks.h"
@@ -44,12 +44,25 @@ struct BlockRows {
   }
 };
 
+// Calls visit(warp) for each part of a tile's dQ that falls to this warp. `warp` is the one that
+// makes the part, as if there were one for each.
+template <typename Traits, typename Visit>
+JF_DEVICE void for_own_dq_parts(const AttentionShape& shape, Visit visit) {
+  constexpr int kParts = Traits::kQueries / kWarpRows * (Traits::kHeadSize / Traits::kDqColumns);
+  if constexpr (kParts == Traits::kWarps) return visit(threadIdx.x / kWarpSize);
+#pragma unroll 1
+  for (int warp = threadIdx.x / kWarpSize; warp < kParts; warp += Traits::kWarps) {
+    if (Traits::dq_column(warp / Traits::kDqGroupWarps) < shape.head_size) visit(warp);
+  }
+}
+
 // Computes each row's terms, and zeroes what the main kernel adds to.
 template <typename T, typename Traits>
 __global__ void __launch_bounds__(Traits::kWarps* kWarpSize)
     prepare_backward(const __grid_constant__ AttentionBackwardParams params,
                      const BackwardWorkspace<Traits> workspace) {
-  constexpr int kWidth = 8, kLanes = Traits::kValueSize / kWidth;
+  constexpr int kWidth = 8, kLanes = lesser(Traits::kValueSize / kWidth, kWarpSize);
+  constexpr int kPieces = Traits::kValueSize / kWidth / kLanes;  // of a row, for each lane
   constexpr int kRowsAtOnce = Traits::kWarps * kWarpSize / kLanes,
                 kPasses = Traits::kQueries / kRowsAtOnce;
   const AttentionShape& shape = params.inputs.shape;
@@ -65,7 +78,7 @@ __global__ void __launch_bounds__(Traits::kWarps* kWarpSize)
     return rows.row_index(shape, operand.batch(rows.batch), row);
   };
   const int column = threadIdx.x % kLanes * kWidth;
-  Pack<T, kWidth> output[kPasses], d_output[kPasses];
+  Pack<T, kWidth> output[kPasses][kPieces], d_output[kPasses][kPieces];
   float lse[kPasses], d_lse[kPasses];
 #pragma unroll
   for (int pass = 0; pass < kPasses; ++pass) {
@@ -78,29 +91,34 @@ __global__ void __launch_bounds__(Traits::kWarps* kWarpSize)
       const bool is_read = row < rows.live && column == 0 && operand.data != nullptr;
       return is_read ? static_cast<const float*>(operand.data)[index_in(operand, row)] : otherwise;
     };
-    if (row < rows.live && column < shape.value_size) {
-      output[pass].load(address(params.output));
-      d_output[pass].load(address(params.d_output));
+#pragma unroll
+    for (int piece = 0; piece < kPieces; ++piece) {
+      const int further = piece * kLanes * kWidth;
+      if (row < rows.live && column + further < shape.value_size) {
+        output[pass][piece].load(address(params.output) + further);
+        d_output[pass][piece].load(address(params.d_output) + further);
+      }
     }
     lse[pass] = term(params.lse, -kInfinity<float>);
     d_lse[pass] = term(params.d_lse, 0);
   }
 
-  const int warp = threadIdx.x / kWarpSize;
-  if (const DqPart<Traits> part = workspace.part(rows.dq, warp); !part.is_empty()) {
+  for_own_dq_parts<Traits>(shape, [&](int warp) {
+    const DqPart<Traits> part = workspace.part(rows.dq, warp);
+    if (part.is_empty()) return;
     part.clear();
     if (lane_index() == 0) workspace.semaphores[workspace.semaphore_index(rows.dq, warp)] = {0};
-  }
+  });
 
 #pragma unroll
   for (int pass = 0; pass < kPasses; ++pass) {
     Sum<float> dot = {0};
 #pragma unroll
-    for (int e = 0; e < kWidth; ++e) {
+    for (int e = 0; e < kPieces * kWidth; ++e) {
       // The main kernel subtracts this sum from dP. They cancel only if both round dO alike.
-      float cotangent = d_output[pass].template as<float>(e);
+      float cotangent = d_output[pass][e / kWidth].template as<float>(e % kWidth);
       if (!kIsHalf<T>) cotangent = sm80::as_multiplied(cotangent);
-      dot.value += output[pass].template as<float>(e) * cotangent;
+      dot.value += output[pass][e / kWidth].template as<float>(e % kWidth) * cotangent;
     }
 #pragma unroll
     for (int step = 1; step < kLanes; step *= 2) dot.value += __shfl_xor_sync(~0u, dot.value, step);
@@ -129,20 +147,22 @@ __global__ void __launch_bounds__(Traits::kWarps* kWarpSize)
                    const BackwardWorkspace<Traits> workspace) {
   const AttentionShape& shape = params.inputs.shape;
   const BlockRows<Traits> rows(params.inputs, workspace);
-  const DqPart<Traits> part = workspace.part(rows.dq, threadIdx.x / kWarpSize);
-  DqSums<Traits> dq = {};
-  if (!part.is_empty()) part.read(dq);
-  const float scale =
-      params.unscaled_d_query ? 1 : entry_of<float>(params.inputs.scale, rows.batch);
-  const int group = threadIdx.x / kWarpSize / Traits::kDqGroupWarps;
-  const int row = Traits::dq_row(group), column = Traits::dq_column(group);
-  Out* first = static_cast<Out*>(params.d_query) +
-               rows.row_index(shape, rows.batch, row) * shape.head_size + column;
-  // Rows beyond the length are zero even if the scale is NaN.
-  const auto factor = [&](int r) { return row + dq.row(r) < rows.live ? scale : 0; };
-  store_rows<Out>(dq, {factor(0), factor(1)},
-                  {first, int64_t{shape.heads} * shape.head_size, rows.existing - row,
-                   shape.head_size - column});
+  for_own_dq_parts<Traits>(shape, [&](int warp) {
+    const DqPart<Traits> part = workspace.part(rows.dq, warp);
+    DqSums<Traits> dq = {};
+    if (!part.is_empty()) part.read(dq);
+    const float scale =
+        params.unscaled_d_query ? 1 : entry_of<float>(params.inputs.scale, rows.batch);
+    const int group = warp / Traits::kDqGroupWarps;
+    const int row = Traits::dq_row(group), column = Traits::dq_column(group);
+    Out* first = static_cast<Out*>(params.d_query) +
+                 rows.row_index(shape, rows.batch, row) * shape.head_size + column;
+    // Rows beyond the length are zero even if the scale is NaN.
+    const auto factor = [&](int r) { return row + dq.row(r) < rows.live ? scale : 0; };
+    store_rows<Out>(dq, {factor(0), factor(1)},
+                    {first, int64_t{shape.heads} * shape.head_size, rows.existing - row,
+                     shape.head_size - column});
+  });
 }
 
 inline cudaError_t zero_term_gradients(const AttentionBackwardParams& params, cudaStream_t stream) {
@@ -167,11 +187,13 @@ inline cudaError_t sum_chunks(const AttentionBackwardParams& params, cudaStream_
   return launch_dkv_chunks(sum, stream);
 }
 
-// A whole backward pass, around launch_main().
+// A whole backward pass, around launch_main(). For wide heads that is called once for each part of
+// the columns, with `work` set to it.
 template <typename T, Module kModule, typename Traits, typename LaunchMain>
-cudaError_t around_main_kernel(const AttentionBackwardParams& params,
-                               const BackwardWorkspace<Traits>& workspace, cudaStream_t stream,
+cudaError_t around_main_kernel(BackwardWork<Traits>& work, cudaStream_t stream,
                                LaunchMain launch_main) {
+  const AttentionBackwardParams& params = work.params;
+  const BackwardWorkspace<Traits>& workspace = work.workspace;
   const AttentionShape& shape = params.inputs.shape;
   const Grid rows = {int64_t{shape.batch} * shape.heads * workspace.query_tiles,
                      Traits::kWarps * kWarpSize};
@@ -180,7 +202,11 @@ cudaError_t around_main_kernel(const AttentionBackwardParams& params,
   JF_RETURN_IF_ERROR(zero_term_gradients(params, stream));
   JF_RETURN_IF_ERROR(
       launch(registered<kModule, prepare_backward<T, Traits>>(), rows, stream, params, workspace));
-  JF_RETURN_IF_ERROR(launch_main());
+  JF_RETURN_IF_ERROR(for_each_column_part(shape.larger_size(), work.first_column, [&] {
+    if (work.first_column > 0)
+      JF_RETURN_IF_ERROR(cudaMemsetAsync(workspace.counter, 0, sizeof(int), stream));
+    return launch_main();
+  }));
   JF_RETURN_IF_ERROR(launch(finish, rows, stream, params, workspace));
   return params.chunks == nullptr ? cudaSuccess : sum_chunks(params, stream);
 }

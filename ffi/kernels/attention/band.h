@@ -22,6 +22,13 @@ struct Span {
   }
 };
 
+// One of `parts` nearly equal pieces of a tile's steps. It may be empty.
+JF_HOST_DEVICE Span part_of(Span steps, int part, int parts) {
+  const int count = steps.end - steps.begin, each = count / parts, longer = count % parts;
+  const int begin = steps.begin + part * each + lesser(part, longer);
+  return {begin, begin + each + (part < longer)};
+}
+
 // Packed sequences each start a new tile. Tiles are numbered by slots, with gaps between sequences,
 // so that a sequence's first slot follows from its start alone, with no sum over the earlier ones.
 JF_HOST_DEVICE int first_slot(int start, int sequence, int tile_size) {

@@ -13,11 +13,28 @@ namespace jax_fused {
 template <typename... Types, typename Launch>
 cudaError_t with_type_and_sizes(const AttentionInputs& inputs, Launch launch) {
   cudaError_t status = cudaErrorInvalidValue;
+  if (inputs.shape.is_wide()) return status;
   dispatch<Types...>(inputs.query.dtype, [&](auto type) {
     status = with_head_sizes(inputs.shape.head_size, inputs.shape.value_size,
                              [&](auto sizes) { return launch(type, sizes); });
   });
   return status;
+}
+
+// Returns launch(T{}, sizes), for the problem's type, which must be half precision.
+template <typename Sizes, typename Launch>
+cudaError_t with_half_type(const AttentionInputs& inputs, Sizes sizes, Launch launch) {
+  cudaError_t status = cudaErrorInvalidValue;
+  dispatch<f16, bf16>(inputs.query.dtype, [&](auto type) { status = launch(type, sizes); });
+  return status;
+}
+
+// Calls launch() for each part of so many columns, with `first_column` at its start.
+template <typename Launch>
+cudaError_t for_each_column_part(int columns, int& first_column, Launch launch) {
+  for (first_column = 0; first_column < columns; first_column += kPartColumns)
+    JF_RETURN_IF_ERROR(launch());
+  return cudaSuccess;
 }
 
 // One instance of a pass's main kernel. All instances with the same traits take the same job.

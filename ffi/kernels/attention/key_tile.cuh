@@ -13,10 +13,12 @@ struct BackwardWork {
   AttentionBackwardParams params;
   BackwardWorkspace<Traits> workspace;
   TileScheduler scheduler;  // a unit is a chunk of a key head of a batch entry
+  Divisor batch;
   Divisor chunks;
   Divisor key_heads;
   Divisor query_chunks;
   Divisor heads_per_chunk;
+  int first_column;  // of this launch's part of wide gradients
   bool is_even;
   bool is_banded;
 
@@ -30,16 +32,23 @@ struct BackwardWork {
     workspace = BackwardWorkspace<Traits>::in(given.workspace, layout);
     is_even = in.is_even() && given.query_chunks == 1;
     is_banded = in.is_banded();
+    first_column = 0;
+    batch = Divisor(shape.batch);
     chunks = Divisor(given.head_chunks * given.query_chunks);
     key_heads = Divisor(shape.key_heads);
     query_chunks = Divisor(given.query_chunks);
     heads_per_chunk = Divisor(shape.heads / shape.key_heads / given.head_chunks);
     const int64_t row_bytes =
         sizeof(T) * (shape.head_size + shape.value_size) + sizeof(float) * Traits::kHeadSize;
-    scheduler =
-        make_scheduler(shape.batch * shape.key_heads * chunks.value(),
-                       count_slots(shape.keys, in.sequences, Traits::kKeys), given.query_chunks,
-                       row_bytes * shape.queries * heads_per_chunk.value(), in.is_even(), blocks);
+    // Ordered additions let a unit's tiles run only a step or two apart, so short ones need many
+    // units side by side to keep all blocks busy.
+    const int64_t steps =
+        ceil_div(layout.query_tiles, given.query_chunks) * heads_per_chunk.value();
+    const int least_units = given.reproducible ? ceil_div(2 * blocks, steps) : 1;
+    scheduler = make_scheduler(
+        shape.batch * shape.key_heads * chunks.value(),
+        count_slots(shape.keys, in.sequences, Traits::kKeys), given.query_chunks,
+        row_bytes * shape.queries * heads_per_chunk.value(), in.is_even(), blocks, least_units);
     return layout.bytes() <= given.workspace_bytes;
   }
 };
@@ -116,7 +125,13 @@ struct KeyTiles {
     KeyTile tile;
     int batch = work_tile.unit;
     tile.chunk = job.chunks.take_remainder(batch);
-    tile.key_head = job.key_heads.take_remainder(batch);
+    if constexpr (Policy::Logits::kStreamsBias) {
+      // The examples that share a head's bias run together, and find it in the L2 cache.
+      tile.key_head = batch;
+      batch = job.batch.take_remainder(tile.key_head);
+    } else {
+      tile.key_head = job.key_heads.take_remainder(batch);
+    }
     tile.index = work_tile.rank;
     tile.scale = entry_of<float>(inputs.scale, batch);
     tile.sequence =

@@ -20,7 +20,8 @@
   X(reproducible, int64_t, 0)                                                  \
   X(unscaled_d_query, int64_t, 0)                                              \
   X(head_chunks, int64_t, 1)                                                   \
-  X(query_chunks, int64_t, 1)
+  X(query_chunks, int64_t, 1)                                                  \
+  X(bias_in_fragments, int64_t, 0)
 // clang-format on
 
 namespace jax_fused {

@@ -8,10 +8,14 @@
 
 namespace jax_fused {
 
-// Head sizes are multiples of 8, up to 256.
+// Head sizes are multiples of 8.
 struct AttentionShape {
-  // These keep indices within int32. Python sends larger problems to another back end.
+  // Larger heads are wide. Only some kernels take those, and only in half precision.
   static constexpr int kMaxHeadSize = 256;
+  static constexpr int kMaxWideHeadSize = 576;
+  static constexpr int kMaxWideValueSize = 512;
+
+  // These keep indices within int32. Python sends larger problems to another back end.
   static constexpr int64_t kMaxLength = 1 << 28;
   static constexpr int64_t kMaxRows =
       1 << 30;  // batch x heads x length, of the queries and of the keys
@@ -25,6 +29,7 @@ struct AttentionShape {
   int value_size;
 
   JF_HOST_DEVICE int larger_size() const { return greater(head_size, value_size); }
+  bool is_wide() const { return larger_size() > kMaxHeadSize; }
 };
 
 // What there is for the queries, and again for the keys. All of it is int32 and may be null.
@@ -64,8 +69,8 @@ struct Pages {
 
 // The built-in options that a kernel is compiled for. One for kAny decides about the cap, ALiBi, a
 // bias and dropout at run time, and pays for that in branches and registers. One for kInference
-// does so for the cap and ALiBi only.
-enum class Features { kNone, kCap, kDropout, kAny, kInference };
+// does so for the cap and ALiBi only. One for kBias has a faster way to a whole T x S bias.
+enum class Features { kNone, kCap, kDropout, kAny, kInference, kBias };
 
 struct AttentionInputs {
   AttentionShape shape;
@@ -102,6 +107,10 @@ struct AttentionInputs {
                                  : Features::kNone;
   }
 
+  bool has_only_a_bias() const {
+    return bias.rows.data && !slopes.data && options.soft_cap == 0 && !has_dropout();
+  }
+
   // Whether the window alone decides what is visible.
   bool is_banded() const {
     return !queries.lengths.data && !keys.lengths.data && !sequences && !has_map() &&
@@ -117,7 +126,7 @@ struct AttentionParams {
   void* output;         // [batch, queries, heads, value_size]
   float* lse;           // [batch, queries, heads]; may be null
   SplitLse* split_lse;  // likewise
-  int splits;           // of the keys, by the decode kernel
+  int splits;           // of the keys, between blocks
   void* workspace;
   int64_t workspace_bytes;
 };

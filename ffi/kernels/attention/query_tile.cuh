@@ -9,10 +9,13 @@ namespace jax_fused {
 
 struct ForwardWork {
   AttentionParams params;
-  TileScheduler scheduler;  // a unit is a query head of a batch entry
+  TileScheduler scheduler;  // a unit is a query head of a split of a batch entry
   Divisor heads;
   Divisor group;
+  Divisor splits;
+  Divisor planes;  // the splits of all batch entries
   int query_tiles;
+  int first_column;  // of this launch's part of a wide output
   bool is_even;
   bool is_banded;
 
@@ -21,14 +24,17 @@ struct ForwardWork {
   void plan(const AttentionParams& given, int blocks) {
     const AttentionShape& shape = given.inputs.shape;
     params = given;
-    is_even = given.inputs.is_even();
-    is_banded = given.inputs.is_banded();
+    is_even = given.inputs.is_even() && given.splits <= ceil_div(shape.keys, Traits::kKeys);
+    is_banded = given.inputs.is_banded() && given.splits == 1;
+    splits = Divisor(given.splits);
+    planes = Divisor(shape.batch * given.splits);
+    first_column = 0;
     heads = Divisor(shape.heads);
     group = Divisor(shape.heads / shape.key_heads);
     query_tiles = count_slots(shape.queries, given.inputs.sequences, Traits::kQueries);
     const int64_t key_head_bytes = sizeof(T) * shape.keys * (shape.head_size + shape.value_size);
-    scheduler = make_scheduler(shape.batch * shape.heads, query_tiles, group.value(),
-                               key_head_bytes, is_even, blocks);
+    scheduler = make_scheduler(planes.value() * shape.heads, query_tiles, group.value(),
+                               key_head_bytes / given.splits, is_even, blocks);
   }
 };
 
@@ -47,6 +53,7 @@ struct QueryTiles {
   struct QueryTile {
     typename Policy::Head terms;
     Sequence sequence;
+    int plane;  // the batch entry of the results, where each split of the keys has its own
     int head;
     int key_head;
     int row;
@@ -59,15 +66,16 @@ struct QueryTiles {
   static JF_DEVICE int row_index(const Job& job, const QueryTile& tile, int row) {
     const AttentionShape& shape = job.params.inputs.shape;
     const int query = tile.sequence.queries.start + tile.row + row;
-    return (tile.sequence.batch * shape.queries + query) * shape.heads + tile.head;
+    return (tile.plane * shape.queries + query) * shape.heads + tile.head;
   }
 
   static JF_DEVICE RowsTarget<T> output_of(const Job& job, const QueryTile& tile, int row) {
     const AttentionShape& shape = job.params.inputs.shape;
-    return {
-        static_cast<T*>(job.params.output) + int64_t{row_index(job, tile, row)} * shape.value_size,
-        int64_t{shape.heads} * shape.value_size, tile.sequence.queries.size - tile.row - row,
-        shape.value_size};
+    const int column = Traits::kIsWide ? job.first_column : 0;
+    return {static_cast<T*>(job.params.output) +
+                int64_t{row_index(job, tile, row)} * shape.value_size + column,
+            int64_t{shape.heads} * shape.value_size, tile.sequence.queries.size - tile.row - row,
+            shape.value_size - column};
   }
 
   static JF_DEVICE float sink_of(const QueryTile& tile, int row) {
@@ -111,16 +119,25 @@ struct QueryTiles {
     const AttentionInputs& inputs = job.params.inputs;
     QueryTile tile;
     int batch = work_tile.unit, index = job.query_tiles - 1 - work_tile.rank;
-    tile.head = job.heads.take_remainder(batch);
+    if constexpr (Policy::Logits::kStreamsBias) {
+      // The examples that share a head's bias run together, and find it in the L2 cache.
+      tile.head = batch;
+      batch = job.planes.take_remainder(tile.head);
+    } else {
+      tile.head = job.heads.take_remainder(batch);
+    }
+    tile.plane = batch;
+    const int split = kBanded ? 0 : job.splits.take_remainder(batch);
     tile.key_head = job.group.quotient(tile.head);
     const float scale = entry_of<float>(inputs.scale, batch);
-    tile.sink = jax_fused::sink_of(inputs, batch, tile.head);
+    tile.sink = split == 0 ? jax_fused::sink_of(inputs, batch, tile.head) : -kInfinity<float>;
     tile.sequence =
         locate<kBanded, Policy::kReadsPositions>(inputs, inputs.queries, kQueries, batch, index);
     const Policy policy(job);
     tile.terms = policy.template describe<Pass::kForward>(tile.sequence, tile.head, scale);
     tile.row = index * kQueries;
-    const Span key_tiles = tile.sequence.band.seen_by_any(tile.row, kQueries).tiles(kKeys);
+    Span key_tiles = tile.sequence.band.seen_by_any(tile.row, kQueries).tiles(kKeys);
+    if (!kBanded && job.params.splits > 1) key_tiles = part_of(key_tiles, split, job.params.splits);
     tile.last_key = (key_tiles.end - 1) * kKeys;
     tile.steps = Steps::find(!kBanded && policy.mask.skips_tiles(), key_tiles.end - key_tiles.begin,
                              class_at(job, tile));

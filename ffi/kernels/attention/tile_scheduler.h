@@ -73,13 +73,14 @@ class TileScheduler {
   Divisor section_tiles_;
 };
 
-// `sharers` neighbouring units read the same `shared_bytes`.
+// `sharers` neighbouring units read the same `shared_bytes`. A section has `least_units` or more.
 inline TileScheduler make_scheduler(int units, int ranks, int sharers, int64_t shared_bytes,
-                                    bool is_even, int blocks) {
-  if (is_even) return TileScheduler(units, ranks, sharers, sharers);
+                                    bool is_even, int blocks, int least_units = 1) {
   constexpr int64_t kCachedBytes = 16 << 20;
+  const int64_t groups = is_even ? 1 : kCachedBytes / greater<int64_t>(shared_bytes, 1);
   const int section =
-      lesser<int64_t>(greater<int64_t>(kCachedBytes / shared_bytes, 1) * sharers, units);
+      lesser<int64_t>(greater<int64_t>(groups, ceil_div(least_units, sharers)) * sharers, units);
+  if (is_even) return TileScheduler(units, ranks, section, section);
   return TileScheduler(units, ranks, section, greater(section, ceil_div(2 * blocks, ranks)));
 }
 

@@ -47,7 +47,7 @@ __global__ void __launch_bounds__(kThreads) merge(const __grid_constant__ MergeJ
       tops[i] = -kInfinity<Real>;
       if (part >= parts) continue;
       packs[i].load(outputs + part * params.rows * params.size);
-      if (std::is_same_v<In, float> && params.are_split) {
+      if (std::is_same_v<Real, float> && params.are_split) {
         const SplitLse lse = static_cast<const SplitLse*>(params.residuals.data)[place];
         tops[i] = lse.top, rests[i] = lse.rest;
       } else {

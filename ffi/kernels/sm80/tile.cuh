@@ -57,11 +57,12 @@ struct alignas(128) SharedTile {
 
   uint4 pieces[kRows * kPieces];
 
-  // For a warp: starts to fill kCount rows from `row`, a multiple of that.
+  // For a warp: starts to fill kCount rows from `row`, a multiple of that. They take the source's
+  // columns from `first_column` on.
   template <int kCount, typename Rows>
-  JF_DEVICE void load(int row, const Rows& from) {
+  JF_DEVICE void load(int row, const Rows& from, int first_column = 0) {
     const uint32_t lane = lane_index();
-    const int column = lane % kPieces * kPerPiece;
+    const int column = first_column + lane % kPieces * kPerPiece;
     const uint32_t own = offset(row + lane / kPieces, lane % kPieces);
 #pragma unroll
     for (int i = 0; i < kCount * kPieces; i += kWarpSize) {
@@ -191,10 +192,11 @@ struct HeldRows {
 
   uint4 steps[kSteps];
 
-  JF_DEVICE void load(const GlobalRows<T>& from) {
+  JF_DEVICE void load(const GlobalRows<T>& from, int first_column = 0) {
     const int lane = threadIdx.x % kWarpSize, words = from.size * sizeof(T) / 4;
     const NumberedRow rows[2] = {from.at(lane / 4), from.at(lane / 4 + 8)};
     const auto word = [&](int r, int first) -> uint32_t {
+      first += first_column * sizeof(T) / 4;
       const auto* row =
           reinterpret_cast<const uint32_t*>(from.array) + int64_t{rows[r].number} * words;
       const uint32_t bits = rows[r].exists && first < words ? __ldg(row + lane % 4 + first) : 0;

@@ -36,14 +36,14 @@ struct alignas(1024) SharedTile {
 
   T slabs[kSlabs][kRows][kSlabColumns];
 
-  // As a factor that is summed over its columns, from `row` on.
-  JF_DEVICE TileView<T, kRows, false> rows_from(int row) const {
-    return {shared_address(this) / 16 + row * (kSlabRowBytes / 16)};
+  // As a factor that is summed over its columns, from `row` and `slab` on.
+  JF_DEVICE TileView<T, kRows, false> rows_from(int row, int slab = 0) const {
+    return {shared_address(this) / 16 + (slab * kRows + row) * (kSlabRowBytes / 16)};
   }
 
-  // As a factor that is summed over its rows, from `column` on, a multiple of 64.
-  JF_DEVICE TileView<T, kRows, true> columns_from(int column) const {
-    return {shared_address(this) / 16 + column / kSlabColumns * (kRows * kSlabRowBytes / 16)};
+  // As a factor that is summed over its rows, from `row` and `column` on, a multiple of 64.
+  JF_DEVICE TileView<T, kRows, true> columns_from(int column, int row = 0) const {
+    return {rows_from(row, column / kSlabColumns).address};
   }
 };
 
@@ -111,6 +111,19 @@ JF_DEVICE void start_product(Accumulator<kColumns>& sums, Rounded<T, kTerms>& a,
     Wgmma<kColumns>::template run<T, kTransposedB>(sums.values, a.words + k / 4, b.descriptor(k),
                                                    accumulate || k > 0);
   }
+  commit_products();
+}
+
+// Starts `sums += a b` for one slab of the sums' columns. The caller pins `a` and `sums` first.
+template <int kTerms, int kColumns, typename T, int kRowsB>
+JF_DEVICE void start_slab_product(Accumulator<kColumns>& sums, int slab, Rounded<T, kTerms>& a,
+                                  TileView<T, kRowsB, true> b) {
+  constexpr int kValues = kSlabColumns / 2;
+  auto& own = reinterpret_cast<float (&)[kValues]>(sums.values[slab * kValues]);
+  begin_products();
+#pragma unroll
+  for (int k = 0; k < kTerms; k += 16)
+    Wgmma<kSlabColumns>::template run<T, true>(own, a.words + k / 4, b.descriptor(k), true);
   commit_products();
 }
 

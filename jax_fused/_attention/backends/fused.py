@@ -2,19 +2,19 @@
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jax_fused._attention import tile_map
-from jax_fused._attention.backends import chunks, plain
+from jax_fused._attention.backends import chunks, ordered_sums, plain
 from jax_fused._attention.backends.base import Backend, ceil_div, keys_in_reach
 from jax_fused._attention.problem import Problem, Sizes, Types
 from jax_fused._attention.rules import launch, program
 from jax_fused._core import broadcast, custom_call, extension
 from jax_fused._core.sharding import Arrays
-from jax_fused._core.target import SERVING_SWITCH, Target
+from jax_fused._core.target import Target
 from jax_fused._ops.pad import ResizeRows
 
 _PRESETS = jax.lax.DotAlgorithmPreset
@@ -58,24 +58,36 @@ def why_unsuited(problem: Problem) -> str | None:
 
 
 def why_too_wide(problem: Problem) -> str | None:
-    if extension.why_unusable(None) or problem.why_symbolic:
-        return None  # There is no kernel to ask about its limits, or no size to hold to them.
-    size = max(problem.sizes.head_size, problem.sizes.value_size)
-    if size > (most := extension.module().max_head_size):
-        return f"the fused kernel takes head sizes up to {most}, not {size}"
+    if not is_wide(problem):
+        return None
+    sizes, limits = problem.sizes, extension.module()
+    if sizes.entry_bytes != 2:
+        return (
+            f"in float32 the fused kernel takes head sizes up to {limits.max_head_size}, "
+            f"not {max(sizes.head_size, sizes.value_size)}"
+        )
+    most_of_keys, most_of_values = limits.max_wide_sizes
+    if sizes.head_size > most_of_keys or sizes.value_size > most_of_values:
+        return (
+            f"the fused kernel takes keys of up to {most_of_keys} and values of up to "
+            f"{most_of_values}, not {sizes.head_size} and {sizes.value_size}"
+        )
     return None
+
+
+def is_wide(problem: Problem) -> bool:
+    """Whether its results are too wide for a block's registers, which only some kernels allow."""
+    if extension.why_unusable(None) or problem.why_symbolic:
+        return False  # There is no kernel to ask about its limits, or no size to hold to them.
+    most: int = extension.module().max_head_size
+    return max(problem.sizes.head_size, problem.sizes.value_size) > most
 
 
 def _why_not_over_pages(problem: Problem) -> str | None:
     if not problem.is_paged:
         return None
     if features := problem.serving_features:
-        return (
-            f"only the serving kernels take {' or '.join(features)}. They have never run on a GPU, "
-            f"and {SERVING_SWITCH}=1 turns them on"
-        )
-    if reason := why_too_wide(problem):
-        return reason
+        return f"only the serving kernels take {' or '.join(features)}"
     if problem.sizes.head_size % 8 or problem.sizes.value_size % 8:
         return "the fused kernel reads pages whose head sizes are multiples of 8"
     return None
@@ -109,33 +121,39 @@ def why_too_large(problem: Problem) -> str | None:
     return None
 
 
-def _why_unordered(problem: Problem) -> str | None:
-    wanted = problem.results
-    is_summed = "d_slopes" in wanted or (
-        "d_bias" in wanted and wanted["d_bias"].size < problem.sizes.scores
-    )
-    if problem.options.reproducible and is_summed:
-        return (
-            "the fused kernel sums the gradients of alibi_slopes and of a broadcast bias in no "
-            "fixed order, and reproducible=True asks for one"
-        )
-    return None
-
-
 class FusedBackend(Backend):
     """Calls the handlers `jax_fused_<name>_forward` and `jax_fused_<name>_backward`."""
 
     is_fused = True
     log_of_base = math.log(2)
+    takes_wide_heads: ClassVar[bool] = False
 
     def refusal(self, problem: Problem, target: Target) -> str | None:
         return (
             why_unsuited(problem)
             or target.why_no_kernels
             or _why_not_over_pages(problem)
+            or self._why_not_wide(problem)
             or why_too_large(problem)
-            or _why_unordered(problem)
+            or self.why_unordered(problem)
             or launch.refusal(problem)
+        )
+
+    def _why_not_wide(self, problem: Problem) -> str | None:
+        if not is_wide(problem) or (self.takes_wide_heads and not problem.is_paged):
+            return None
+        return (
+            f"the {self.name} kernel takes {'pages with ' * problem.is_paged}head sizes up to "
+            f"{extension.module().max_head_size}, "
+            f"not {max(problem.sizes.head_size, problem.sizes.value_size)}"
+        )
+
+    def why_unordered(self, problem: Problem) -> str | None:
+        if not ordered_sums.names(problem):
+            return None
+        return (
+            f"the {self.name} kernel sums the gradients of alibi_slopes and of a broadcast bias in "
+            "no fixed order here, and reproducible=True asks for one"
         )
 
     def handler(self, problem: Problem) -> str:
@@ -165,10 +183,16 @@ class FusedBackend(Backend):
     def forward(self, problem: Problem, target: Target, splits: int = 1) -> Arrays:
         return self._call(problem, target, problem.results, splits=splits)
 
-    def backward(self, problem: Problem, target: Target) -> Arrays:
+    def backward(
+        self,
+        problem: Problem,
+        target: Target,
+        split: chunks.Chunks | None = None,
+        **attributes: Any,
+    ) -> Arrays:
         x, wanted, sizes, batch = problem.x, problem.results, problem.sizes, problem.batch
         tile = self.tile(problem)
-        split = chunks.choose(
+        split = split or chunks.choose(
             sizes, problem.options.window, tile.queries, tile.keys, target.multiprocessors
         )
         results = {
@@ -196,6 +220,7 @@ class FusedBackend(Backend):
             unscaled_d_query=problem.options.traced_scale,
             head_chunks=split.heads,
             query_chunks=split.queries,
+            **attributes,
         )
         for name in ("d_key", "d_value"):
             if grads[name].shape != wanted[name].shape:

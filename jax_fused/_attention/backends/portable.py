@@ -1,21 +1,17 @@
 """The kernels of ffi/kernels/attention/portable, for every GPU from sm_80 on."""
 
-from jax_fused._attention.backends.base import time_in_tiles
-from jax_fused._attention.backends.fused import FusedBackend
+from jax_fused._attention.backends.tiled import TiledBackend
 from jax_fused._attention.problem import Problem
-from jax_fused._core.target import Target
 
-# Bytes of keys and values a microsecond, for a tile of queries.
 _PACE = 18_000
 _PACE_OF_WIDE_FLOAT32 = 6_000  # Its tiles are small, so it waits for shared memory.
 
 
-class Portable(FusedBackend):
+class Portable(TiledBackend):
     name = "portable"
 
-    def cost(self, problem: Problem, target: Target) -> float:
+    def pace(self, problem: Problem) -> float:
         is_wide = problem.sizes.entry_bytes == 4 and self.tile(problem).head_size > 128
         x, window = problem.x, problem.options.window
         skips_much = window.left is not None or "query_starts" in x or "query_segments" in x
-        pace = _PACE_OF_WIDE_FLOAT32 if is_wide and not skips_much else _PACE
-        return time_in_tiles(problem, target, self.bytes_in_reach(problem), pace)
+        return _PACE_OF_WIDE_FLOAT32 if is_wide and not skips_much else _PACE

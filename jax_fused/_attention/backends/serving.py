@@ -33,9 +33,9 @@ class Serving(Backend):
     log_of_base = fused.FusedBackend.log_of_base
 
     def is_offered(self, problem: Problem, target: Target) -> bool:
-        if not (target.serves and problem.is_paged) or problem.why_symbolic:
+        if not problem.is_paged or problem.why_symbolic:
             return False
-        return bool(problem.serving_features or fused.why_too_wide(problem)) or self._pays(problem)
+        return bool(problem.serving_features or fused.is_wide(problem)) or self._pays(problem)
 
     def _pays(self, problem: Problem) -> bool:
         """Whether it should take a call that the other kernels could."""
@@ -94,12 +94,8 @@ class PortableServing(Serving):
 
 def _why_wrong_heads(problem: Problem) -> str | None:
     sizes, is_float8 = problem.sizes, problem.x["key"].dtype.itemsize == 1
-    most_of_keys, most_of_values = extension.module().max_serving_sizes
-    if sizes.head_size > most_of_keys or sizes.value_size > most_of_values:
-        return (
-            f"the serving kernel takes keys of up to {most_of_keys} and values of up to "
-            f"{most_of_values}, not {sizes.head_size} and {sizes.value_size}"
-        )
+    if reason := fused.why_too_wide(problem):
+        return reason
     unit = 16 if is_float8 else 8
     if sizes.head_size % unit or sizes.value_size % unit:
         return (
@@ -108,8 +104,6 @@ def _why_wrong_heads(problem: Problem) -> str | None:
         )
     if sizes.entry_bytes == 4 and is_float8:
         return "the serving kernel reads float8 pages for float16 and bfloat16 queries, not float32"
-    if sizes.entry_bytes == 4 and (reason := fused.why_too_wide(problem)):
-        return f"in float32 {reason}"
     return None
 
 

@@ -56,13 +56,15 @@ def source(instance: Instance) -> str:
     traits = sizes if family == "hopper" else f"{sizes}, sizeof({element})"
     logits = "RuleLogits<Score>" if instance.score else f"BuiltinLogits<{_features(instance)}>"
     mask = "RuleMask<Mask>" if instance.mask else "ArrayMask"
-    headers = ["block_kernel.cuh", f"{family}/{step.lower()}.cuh", "policy/rule.cuh"]
+    is_wide = family == "hopper" and not instance.is_paged and instance.head_size > 256
+    kernel, file = (f"Wide{step}", f"wide_{step.lower()}") if is_wide else (step, step.lower())
+    headers = ["block_kernel.cuh", f"{family}/{file}.cuh", "policy/rule.cuh"]
     return "\n".join(
         [
             *(f'#include "kernels/attention/{header}"' for header in headers),
             "namespace jax_fused {",
             structs(instance),
-            f"using Generated = {family}::{step}<{element}, {family}::{step}Traits<{traits}>,",
+            f"using Generated = {family}::{kernel}<{element}, {family}::{step}Traits<{traits}>,",
             f"    Policy<{logits}, {mask}, RuleOperands>>;",
             "}",
             "",

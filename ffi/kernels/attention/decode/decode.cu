@@ -1,7 +1,7 @@
 #include "kernels/attention/block_kernel.cuh"
 #include "kernels/attention/decode/decode.cuh"
 #include "kernels/attention/instances.cuh"
-#include "kernels/reduce/merge.h"
+#include "kernels/attention/split_keys.h"
 
 namespace jax_fused {
 
@@ -32,19 +32,7 @@ cudaError_t launch_decode(const AttentionParams& params, const RuleKernel* rule,
                              Kernel::kWarps * kWarpSize, stream, work);
       });
   if (launched != cudaSuccess || params.splits == 1) return launched;
-  const BroadcastIndex each = {Divisor(1), Divisor(shape.batch)};
-  return launch_merge({shape.batch,
-                       params.splits,
-                       rows,
-                       shape.value_size,
-                       {work.outputs, each, DType::kF32},
-                       {work.residuals, each, DType::kF32},
-                       true,
-                       params.output,
-                       in.query.dtype,
-                       params.lse,
-                       params.split_lse},
-                      stream);
+  return merge_splits(params, work.outputs, DType::kF32, work.residuals, stream);
 }
 
 }  // namespace jax_fused

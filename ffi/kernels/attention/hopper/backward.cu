@@ -1,18 +1,34 @@
 #include "kernels/attention/backward_rows.cuh"
 #include "kernels/attention/hopper/backward.cuh"
 #include "kernels/attention/hopper/describe_rows.cuh"
+#include "kernels/attention/hopper/wide_backward.cuh"
 #include "kernels/attention/instances.cuh"
 
 namespace jax_fused::hopper {
 namespace {
 
+template <typename Kernel>
+MainKernel built_in() {
+  return MainKernel::built_in<Module::kHopperBackward, Kernel, persistent<Kernel>>();
+}
+
 template <typename T, typename Traits>
 MainKernel choose_kernel(const AttentionInputs& inputs) {
-  return with_builtin_policy<Features::kNone, Features::kCap, Features::kAny>(
-      inputs, [](auto* policy) {
-        using Kernel = Backward<T, Traits, std::remove_pointer_t<decltype(policy)>>;
-        return MainKernel::built_in<Module::kHopperBackward, Kernel, persistent<Kernel>>();
-      });
+  const auto with_policy = [](auto* policy) {
+    return built_in<Backward<T, Traits, std::remove_pointer_t<decltype(policy)>>>();
+  };
+  if constexpr (Traits::kIsWide) {
+    return built_in<WideBackward<T, Traits, BuiltinPolicy<Features::kAny>>>();
+  } else if constexpr (Traits::kTakesHalves) {
+    return with_builtin_policy<Features::kNone, Features::kAny>(inputs, with_policy);
+  } else {
+    if constexpr (Traits::kLargerSize <= 128) {
+      if (inputs.options.bias_in_fragments)
+        return built_in<Backward<T, Traits, BuiltinPolicy<Features::kBias>>>();
+    }
+    return with_builtin_policy<Features::kNone, Features::kCap, Features::kAny>(inputs,
+                                                                                with_policy);
+  }
 }
 
 template <typename T, typename Traits>
@@ -36,7 +52,7 @@ cudaError_t launch_backward(const AttentionBackwardParams& params, const RuleKer
   // them.
   const bool counts = params.reproducible || job.scheduler.tiles() > blocks;
   job.counter = counts ? job.workspace.counter : nullptr;
-  return around_main_kernel<T, Module::kHopperBackward>(params, job.workspace, stream, [&] {
+  return around_main_kernel<T, Module::kHopperBackward>(job, stream, [&] {
     return choose_kernel<T, Traits>(in).launch(rule, lesser(blocks, job.scheduler.tiles()),
                                                kThreads, stream, job);
   });
@@ -47,8 +63,11 @@ cudaError_t launch_backward(const AttentionBackwardParams& params, const RuleKer
 
 cudaError_t jax_fused::launch_hopper_backward(const AttentionBackwardParams& params,
                                               const RuleKernel* rule, cudaStream_t stream) {
-  return with_type_and_sizes<f16, bf16>(params.inputs, [&](auto type, auto sizes) {
-    return hopper::launch_backward<decltype(type), hopper::BackwardTraits<decltype(sizes)>>(
-        params, rule, stream);
+  const AttentionShape& shape = params.inputs.shape;
+  return hopper::with_sizes(shape.head_size, shape.value_size, [&](auto sizes) {
+    return with_half_type(params.inputs, sizes, [&](auto type, auto sizes) {
+      return hopper::launch_backward<decltype(type), hopper::BackwardTraits<decltype(sizes)>>(
+          params, rule, stream);
+    });
   });
 }

@@ -29,7 +29,8 @@ struct Backward : BackwardBlock<T, Traits, Policy> {
   class Consumer {
     static constexpr bool kSplitsKeys = Traits::kSplitsKeys;
     static constexpr bool kDelaysDq = Traits::kDelaysDq;
-    static constexpr int kOwnQueries = kSplitsKeys ? kQueries : kQueries / 2;
+    static constexpr bool kTakesHalves = Traits::kTakesHalves;
+    static constexpr int kOwnQueries = kSplitsKeys && !kTakesHalves ? kQueries : kQueries / 2;
     using Dk = sm90::Accumulator<Traits::kHeadSize / (kSplitsKeys ? 1 : 2)>;
     using Dv = sm90::Accumulator<Traits::kValueSize / (kSplitsKeys ? 1 : 2)>;
     using Dq = DqSums<Traits>;
@@ -47,7 +48,7 @@ struct Backward : BackwardBlock<T, Traits, Policy> {
         : job_(job),
           shared_(shared),
           group_(group),
-          adder_(job.workspace, shared.release_warps[group], job.params.reproducible) {}
+          adder_(job.workspace, &shared.release_warps[group], job.params.reproducible) {}
 
     JF_DEVICE void run() {
       for (;; key_at_.advance()) {
@@ -61,9 +62,13 @@ struct Backward : BackwardBlock<T, Traits, Policy> {
         const bool is_open = !Policy::Logits::kMayHide && whole.end == band.columns;
         inner_ = {uniform(whole.begin), uniform(is_open ? INT32_MAX : whole.end)};
         shared_.values.wait_full(key_at_);
-        take_step<true>();
-        while (steps_left_ > 0) take_step<false>();
-        finish_tile();
+        if constexpr (kTakesHalves) {
+          take_tile_in_halves();
+        } else {
+          take_step<true>();
+          while (steps_left_ > 0) take_step<false>();
+          finish_tile();
+        }
       }
     }
 
@@ -86,19 +91,23 @@ struct Backward : BackwardBlock<T, Traits, Policy> {
         start_dq(dq, previous_);
         sm90::finish_products<0>(dq);
       }
+      const KeyTile finished = write_tile();
+      if constexpr (kDelaysDq) add_dq(dq, previous_, finished);
+      adder_.end_tile(finished.index);
+    }
+
+    JF_DEVICE KeyTile write_tile() {
       const KeyTile finished = tile();
       shared_.keys.release(key_at_);
       write(finished, dv_, true, Policy::Logits::kLoadsOrDraws ? inputs().dropout.boost : 1);
       write(finished, dk_, false, finished.scale);
-      if constexpr (kDelaysDq) add_dq(dq, previous_, finished);
-      adder_.end_tile(finished.index);
+      return finished;
     }
 
     template <bool kFirst>
     JF_DEVICE void take_step() {
       const auto& query = shared_.query[query_at_.stage()];
       const auto& d_output = shared_.d_output[d_output_at_.stage()];
-      const auto& terms = shared_.terms[query_at_.stage()];
       auto& exchanged = shared_.exchanged[step_.exchange.stage()];
       Fragment p, ds;
       sm90::Rounded<T, kOwnQueries> rounded_p, rounded_ds;
@@ -106,13 +115,7 @@ struct Backward : BackwardBlock<T, Traits, Policy> {
       const auto send = [&] {
         rounded_ds.store(exchanged[0], own_row(), own_query());
         if constexpr (!kSplitsKeys) rounded_p.store(exchanged[1], own_row(), own_query());
-        sm90::publish_shared_stores();
-        __syncwarp();
-        if (sm90::elect_one()) shared_.exchanges[step_.exchange.stage()].arrive();
-      };
-      const auto release_d_output = [&] {
-        shared_.d_outputs.release(d_output_at_);
-        d_output_at_.advance();
+        announce_exchange();
       };
 
       shared_.queries.wait_full(query_at_);
@@ -121,14 +124,9 @@ struct Backward : BackwardBlock<T, Traits, Policy> {
       shared_.d_outputs.wait_full(d_output_at_);
       sm90::start_product<Traits::kValueSize>(ds, shared_.value[0].rows_from(own_row()),
                                               d_output.rows_from(own_query()));
-      make_gradients(p, rounded_p, ds, terms);
+      make_gradients(p, rounded_p, ds, own_query(), true);
       rounded_ds.assign(ds);
 
-      const auto note_step = [&] {
-        const DqPlace place = shared_.steps[query_at_.stage()].dq;
-        step_.dq = {uniform(place.strip), uniform(place.rows)};
-        step_.after = uniform(shared_.steps[query_at_.stage()].after);
-      };
       if constexpr (kDelaysDq) {
         sm90::start_product(dv_, rounded_p, d_output.columns_from(0), !kFirst);
         if constexpr (!kFirst) start_dq(dq, previous_);
@@ -151,6 +149,90 @@ struct Backward : BackwardBlock<T, Traits, Policy> {
         sm90::finish_products<1>(dv_);
         release_d_output();
       }
+      end_step();
+    }
+
+    // For heads of 192. dQ has three slabs: one for each warpgroup, and one that they make in
+    // turns. It is made in the middle of the next step, so a warpgroup that has sent a step's dS
+    // has also finished with the one before, and two buffers are enough.
+    JF_DEVICE void take_tile_in_halves() {
+      dk_ = {};
+      dv_ = {};
+      for (bool is_first = true; steps_left_ > 0; is_first = false) {
+        shared_.queries.wait_full(query_at_);
+        shared_.d_outputs.wait_full(d_output_at_);
+        take_half<0>([&] {
+          if (!is_first) wait_for_exchange(previous_);
+        });
+        sm90::finish_products<0>(dk_, dv_);
+        if (!is_first) add_dq_by_slabs();
+        take_half<1>([] {});
+        announce_exchange();
+        note_step();
+        sm90::finish_products<1>(dv_);
+        release_d_output();
+        end_step();
+      }
+      wait_for_exchange(previous_);
+      add_dq_by_slabs();
+      adder_.end_tile(write_tile().index);
+    }
+
+    template <int kHalf, typename WaitForBuffer>
+    JF_DEVICE void take_half(WaitForBuffer wait_for_buffer) {
+      constexpr int kFirst = kHalf * kOwnQueries;
+      const auto& query = shared_.query[query_at_.stage()];
+      const auto& d_output = shared_.d_output[d_output_at_.stage()];
+      Fragment p, ds;
+      sm90::Rounded<T, kOwnQueries> rounded_p, rounded_ds;
+      sm90::start_product<Traits::kHeadSize>(p, shared_.key[0].rows_from(own_row()),
+                                             query.rows_from(kFirst));
+      sm90::start_product<Traits::kValueSize>(ds, shared_.value[0].rows_from(own_row()),
+                                              d_output.rows_from(kFirst));
+      make_gradients(p, rounded_p, ds, kFirst, kHalf == 1);
+      rounded_ds.assign(ds);
+      sm90::start_product(dv_, rounded_p, d_output.columns_from(0, kFirst), true);
+      sm90::start_product(dk_, rounded_ds, query.columns_from(0, kFirst), true);
+      wait_for_buffer();
+      rounded_ds.store(shared_.exchanged[step_.exchange.stage()][0], own_row(), kFirst);
+    }
+
+    JF_DEVICE void add_dq_by_slabs() {
+      const int stage = previous_.exchange.stage(), own_warp = uniform(threadIdx.x / kWarpSize - 4);
+#pragma unroll 1
+      for (int slab = group_;; slab = kConsumerGroups) {
+        Dq dq;
+        sm90::start_product<kKeys>(dq, shared_.exchanged[stage][0].columns_from(0),
+                                   shared_.key[0].columns_from(Traits::dq_column(slab)));
+        sm90::finish_products<0>(dq);
+        adder_.add(dq, shared_.dq[own_warp], previous_.dq, 4 * slab + own_warp % 4, tile().index,
+                   previous_.after);
+        if (slab != stage) break;
+      }
+    }
+
+    JF_DEVICE void announce_exchange() {
+      sm90::publish_shared_stores();
+      __syncwarp();
+      if (sm90::elect_one()) shared_.exchanges[step_.exchange.stage()].arrive();
+    }
+
+    JF_DEVICE void wait_for_exchange(const Step& step) const {
+      shared_.exchanges[step.exchange.stage()].wait(step.exchange.parity());
+    }
+
+    JF_DEVICE void release_d_output() {
+      shared_.d_outputs.release(d_output_at_);
+      d_output_at_.advance();
+    }
+
+    JF_DEVICE void note_step() {
+      const DqPlace place = shared_.steps[query_at_.stage()].dq;
+      step_.dq = {uniform(place.strip), uniform(place.rows)};
+      step_.after = uniform(shared_.steps[query_at_.stage()].after);
+    }
+
+    JF_DEVICE void end_step() {
       sm90::finish_products<0>(dk_);
       shared_.queries.release(query_at_);
       query_at_.advance();
@@ -164,33 +246,38 @@ struct Backward : BackwardBlock<T, Traits, Policy> {
       Consumer& consumer;
       Fragment& scores;
       Fragment& dp;
+      bool end_the_step;
 
       JF_DEVICE void wait_for_scores() const { sm90::finish_products<1>(scores); }
       JF_DEVICE void wait_for_both() const {
         sm90::finish_products<0>(scores, dp);
-        if (--consumer.steps_left_ == 0) consumer.shared_.values.release(consumer.key_at_);
+        if (end_the_step && --consumer.steps_left_ == 0)
+          consumer.shared_.values.release(consumer.key_at_);
       }
     };
 
-    // Turns the scores and dP, which are on their way, into the weights for dV, and dS.
+    // Turns the scores and dP, which are on their way, into the weights for dV, and dS. They are
+    // those of the step's queries from `first` on.
     JF_DEVICE void make_gradients(Fragment& p, sm90::Rounded<T, kOwnQueries>& rounded_p,
-                                  Fragment& ds, const RowTerms<kQueries>& terms) {
+                                  Fragment& ds, int first, bool end_the_step) {
+      const RowTerms<kQueries>& terms = shared_.terms[query_at_.stage()];
       const QueryStep& step = shared_.steps[query_at_.stage()];
       const int where = uniform(step.query_and_class);
       const bool is_edge =
-          where & kMixedArrays || !inner_.holds((where & ~kClassBits) + own_query(), kOwnQueries);
+          where & kMixedArrays || !inner_.holds((where & ~kClassBits) + first, kOwnQueries);
       const auto describe = [&] {
-        return Tiles::gradient_tile(job_, tile(), step, terms, where, first_key(), own_query(),
-                                    is_edge, true);
+        return Tiles::gradient_tile(job_, tile(), step, terms, where, first_key(), first, is_edge,
+                                    true);
       };
-      Policy(job_).make_gradients(p, ds, step.terms, describe, Products{*this, p, ds}, [&] {
-        rounded_p.assign(p);
-        if (Policy::Logits::kMayHide) rounded_p.pin();
-      });
+      Policy(job_).make_gradients(p, ds, step.terms, describe, Products{*this, p, ds, end_the_step},
+                                  [&] {
+                                    rounded_p.assign(p);
+                                    if (Policy::Logits::kMayHide) rounded_p.pin();
+                                  });
     }
 
     JF_DEVICE void start_dq(Dq& dq, const Step& step) const {
-      shared_.exchanges[step.exchange.stage()].wait(step.exchange.parity());
+      wait_for_exchange(step);
       sm90::start_product<kKeys>(
           dq, shared_.exchanged[step.exchange.stage()][0].columns_from(Traits::dq_row(group_)),
           shared_.key[0].columns_from(Traits::dq_column(group_)));

@@ -18,6 +18,18 @@ struct BackwardJob : BackwardWork<Traits> {
   int* counter;
 };
 
+// For a whole warp.
+template <typename Tiles, typename Job>
+JF_DEVICE void write_keys_if_empty(const Job& job, WorkTile work_tile) {
+  const KeyTile tile = Tiles::describe(job, work_tile);
+  if (tile.steps.count > 0) return;
+#pragma unroll 1
+  for (int is_dv = 0; is_dv < 2; ++is_dv) {
+    Tiles::with_target(job, tile, is_dv, 0, 0,
+                       [](const auto& target) { target.clear(Tiles::kKeys); });
+  }
+}
+
 template <typename T, typename Traits, typename Policy>
 struct BackwardBlock {
   using Job = WithOperands<BackwardJob<Traits>, typename Policy::Operands>;
@@ -86,14 +98,8 @@ struct BackwardBlock {
       shared.release_warps[warp].serve(job.workspace.semaphores);
   }
 
-  // For a whole warp.
   static JF_DEVICE void write_if_empty(const Job& job, WorkTile work_tile) {
-    const KeyTile tile = Tiles::describe(job, work_tile);
-    if (tile.steps.count > 0) return;
-#pragma unroll 1
-    for (int is_dv = 0; is_dv < 2; ++is_dv) {
-      Tiles::with_target(job, tile, is_dv, 0, 0, [](const auto& target) { target.clear(kKeys); });
-    }
+    write_keys_if_empty<Tiles>(job, work_tile);
   }
 
   template <bool kBanded>
@@ -105,7 +111,6 @@ struct BackwardBlock {
       PrologueBarrier prologue;
       TileFetcher fetcher(job_.counter);
       for (int turn; (turn = fetcher.take()) < job_.scheduler.tiles();) {
-        // The description waits in shared memory, as this warp has few registers.
         const KeyTile described = Tiles::template describe<kBanded>(job_, job_.scheduler.at(turn));
         prologue.pass();
         int left = described.steps.count;
@@ -113,9 +118,7 @@ struct BackwardBlock {
           fetcher.ask();
           continue;
         }
-        __syncwarp();
-        if (sm90::elect_one()) shared_.next_tile = described;
-        __syncwarp();
+        keep_in(shared_.next_tile, described);
         job_.key.template prefetch<Keys>(keys_place());
         job_.value.template prefetch<Values>(keys_place());
         bool is_first = true;
@@ -140,9 +143,7 @@ struct BackwardBlock {
     JF_DEVICE const KeyTile& next() const { return shared_.next_tile; }
 
     JF_DEVICE RowsPlace keys_place() const {
-      const Sequence& sequence = next().sequence;
-      return {sequence.batch, next().key_head, next().index * kKeys, sequence.keys.start,
-              sequence.band.columns};
+      return RowsPlace::of_keys(next().sequence, next().key_head, next().index * kKeys);
     }
 
     JF_DEVICE void load_keys() {
@@ -158,12 +159,12 @@ struct BackwardBlock {
       const int key = next().index * kKeys;
       Policy(job_).prefetch(step.terms, sequence, head, {query, query + kQueries},
                             {key, key + kKeys}, tile_class);
-      if (Policy::Logits::kHasRule && lane_index() < kQueries / 8) {
+      if ((Policy::Logits::kHasRule || Policy::Logits::kStreamsBias) &&
+          lane_index() < kQueries / 8) {
         const float* tops = job_.workspace.tops + int64_t{step.index} * kQueries + 8 * lane_index();
         asm volatile("prefetch.global.L1 [%0];" ::"l"(tops));
       }
-      const RowsPlace place = {sequence.batch, head, query, sequence.queries.start,
-                               sequence.band.rows};
+      const RowsPlace place = RowsPlace::of_queries(sequence, head, query);
       shared_.queries.wait_empty(query_at_);
       if (sm90::elect_one()) {
         constexpr int kTermBytes = sizeof(RowTerms<kQueries>);

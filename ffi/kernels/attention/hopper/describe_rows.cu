@@ -12,13 +12,33 @@ PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
   return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
 }
 
+// Boxes have rows of 128 bytes, which land swizzled.
+cudaError_t encode(CUtensorMap& map, CUtensorMapDataType type, const void* origin,
+                   const cuuint64_t (&sizes)[4], const cuuint64_t (&strides)[3],
+                   cuuint32_t box_columns, cuuint32_t box_rows) {
+  static const auto encoder = find_encoder();
+  if (encoder == nullptr) return cudaErrorSymbolNotFound;
+  if (!is_aligned(origin, kVectorBytes)) return cudaErrorMisalignedAddress;
+  const cuuint32_t box[] = {box_columns, box_rows, 1, 1}, steps[] = {1, 1, 1, 1};
+  const CUresult status =
+      encoder(&map, type, 4, const_cast<void*>(origin), sizes, strides, box, steps,
+              CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  return status == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
+}
+
 }  // namespace
+
+cudaError_t describe_bias(CUtensorMap& map, const BiasTable& bias) {
+  const bool is_half = bias.rows.dtype != DType::kF32;
+  const cuuint64_t entry_bytes = is_half ? 2 : 4, row_bytes = bias.width * entry_bytes;
+  return encode(map, is_half ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32,
+                bias.rows.data, {cuuint64_t(bias.width), cuuint64_t(bias.rows.rows), 1, 1},
+                {row_bytes, row_bytes, row_bytes}, sm90::kSlabRowBytes / entry_bytes, kBiasTile);
+}
 
 cudaError_t describe_rows(HeadRows& rows, const BatchOperand& array, int length, int heads,
                           int size, int tile_rows) {
-  static const auto encode = find_encoder();
-  if (encode == nullptr) return cudaErrorSymbolNotFound;
-  if (!is_aligned(array.data, kVectorBytes)) return cudaErrorMisalignedAddress;
   rows.batch = array.batch;
   rows.rows = length;
   rows.slabs = ceil_div(size, sm90::kSlabColumns);
@@ -26,16 +46,11 @@ cudaError_t describe_rows(HeadRows& rows, const BatchOperand& array, int length,
   const uint64_t slides = array.batch.run.value() * length + 1;
   const cuuint64_t sizes[] = {cuuint64_t(size), cuuint64_t(length), cuuint64_t(heads), slides};
   const cuuint64_t strides[] = {row_bytes, head_bytes, row_bytes};
-  const cuuint32_t box[] = {sm90::kSlabColumns, cuuint32_t(tile_rows), 1, 1},
-                   steps[] = {1, 1, 1, 1};
   // Both row axes count a sequence's length, so the origin lies one whole sequence early.
   void* origin =
       reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(array.data) - length * row_bytes);
-  const CUresult status =
-      encode(&rows.map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, origin, sizes, strides, box, steps,
-             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  return status == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
+  return encode(rows.map, CU_TENSOR_MAP_DATA_TYPE_UINT16, origin, sizes, strides,
+                sm90::kSlabColumns, tile_rows);
 }
 
 }  // namespace jax_fused::hopper

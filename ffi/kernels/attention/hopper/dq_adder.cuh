@@ -14,7 +14,8 @@ class DqAdder {
   using Part = DqPart<Traits>;
 
  public:
-  JF_DEVICE DqAdder(const BackwardWorkspace<Traits>& workspace, ReleaseWarp& release_warp,
+  // Only staged additions need a `release_warp`.
+  JF_DEVICE DqAdder(const BackwardWorkspace<Traits>& workspace, ReleaseWarp* release_warp,
                     bool is_ordered)
       : workspace_(workspace), release_warp_(release_warp), is_ordered_(is_ordered) {}
 
@@ -52,7 +53,7 @@ class DqAdder {
   // After the last tile. Shared memory must outlive the copies that read it.
   JF_DEVICE void finish() {
     if (kStaged) sm90::wait_until_sources_are_read();
-    if (kStaged && is_ordered_) release_warp_.request(message_at_, -1, 0);
+    if (kStaged && is_ordered_) release_warp_->request(message_at_, -1, 0);
   }
 
  private:
@@ -62,7 +63,7 @@ class DqAdder {
       if constexpr (kStaged) {
         sm90::wait_until_added();
         sm90::order_global_copies();
-        release_warp_.request(message_at_, unsettled_, key_tile);
+        release_warp_->request(message_at_, unsettled_, key_tile);
       } else {
         // After additions from registers, the warp's own fence is faster than the spare warp's.
         __threadfence();
@@ -77,7 +78,7 @@ class DqAdder {
   }
 
   const BackwardWorkspace<Traits>& workspace_;
-  ReleaseWarp& release_warp_;
+  ReleaseWarp* const release_warp_;
   ReleaseWarp::Place message_at_;
   const bool is_ordered_;
   int unsettled_ = -1;

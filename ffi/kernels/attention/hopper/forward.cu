@@ -1,22 +1,49 @@
 #include "kernels/attention/hopper/describe_rows.cuh"
 #include "kernels/attention/hopper/forward.cuh"
+#include "kernels/attention/hopper/wide_forward.cuh"
 #include "kernels/attention/instances.cuh"
+#include "kernels/attention/split_keys.h"
 
 namespace jax_fused::hopper {
 namespace {
 
-template <typename T, typename Traits>
-MainKernel choose_kernel(const AttentionInputs& inputs) {
-  return with_builtin_policy<Features::kNone, Features::kCap, Features::kDropout, Features::kAny>(
-      inputs, [](auto* policy) {
-        using Kernel = Forward<T, Traits, std::remove_pointer_t<decltype(policy)>>;
-        return MainKernel::built_in<Module::kHopperForward, Kernel, persistent<Kernel>>();
-      });
+template <typename Kernel>
+MainKernel built_in() {
+  return MainKernel::built_in<Module::kHopperForward, Kernel, persistent<Kernel>>();
 }
 
-template <typename T, typename Traits>
+bool streams_bias(const AttentionInputs& inputs) {
+  const BiasTable& bias = inputs.bias;
+  return inputs.has_only_a_bias() && inputs.shape.larger_size() <= 128 && inputs.sequences == 0 &&
+         bias.height == inputs.shape.queries && bias.width >= inputs.shape.keys &&
+         is_aligned(bias.rows.data, kVectorBytes);
+}
+
+// The larger a head, the less its options cost beside its products, so it has fewer instances.
+template <typename T, typename Sizes>
+MainKernel choose_kernel(const AttentionInputs& inputs) {
+  using Traits = ForwardTraits<Sizes>;
+  const auto with_policy = [](auto* policy) {
+    return built_in<Forward<T, Traits, std::remove_pointer_t<decltype(policy)>>>();
+  };
+  if constexpr (Sizes::kIsWide) {
+    return built_in<WideForward<T, Traits, BuiltinPolicy<Features::kAny>>>();
+  } else if constexpr (std::is_same_v<Sizes, LatentSizes>) {
+    return with_builtin_policy<Features::kNone, Features::kAny>(inputs, with_policy);
+  } else {
+    if constexpr (Sizes::kLargerSize <= 128) {
+      if (streams_bias(inputs))
+        return built_in<Forward<T, BiasForwardTraits<Sizes>, BuiltinPolicy<Features::kBias>>>();
+    }
+    return with_builtin_policy<Features::kNone, Features::kCap, Features::kDropout, Features::kAny>(
+        inputs, with_policy);
+  }
+}
+
+template <typename T, typename Sizes>
 cudaError_t launch_forward(const AttentionParams& params, const RuleKernel* rule,
                            cudaStream_t stream) {
+  using Traits = ForwardTraits<Sizes>;
   const AttentionInputs& in = params.inputs;
   const AttentionShape& shape = in.shape;
   int blocks;
@@ -28,15 +55,16 @@ cudaError_t launch_forward(const AttentionParams& params, const RuleKernel* rule
       describe_rows(job.key, in.key, shape.keys, shape.key_heads, shape.head_size, Traits::kKeys));
   JF_RETURN_IF_ERROR(describe_rows(job.value, in.value, shape.keys, shape.key_heads,
                                    shape.value_size, Traits::kKeys));
+  if (streams_bias(in)) JF_RETURN_IF_ERROR(describe_bias(job.bias, in.bias));
   job.plan<T, Traits>(params, blocks);
-  job.counter = nullptr;
-  if (!job.is_even && job.scheduler.tiles() > blocks) {
-    if (params.workspace_bytes < sizeof(int)) return cudaErrorInvalidValue;
-    job.counter = static_cast<int*>(params.workspace);
-    JF_RETURN_IF_ERROR(cudaMemsetAsync(job.counter, 0, sizeof(int), stream));
-  }
-  return choose_kernel<T, Traits>(in).launch(rule, lesser(blocks, job.scheduler.tiles()), kThreads,
-                                             stream, job);
+  const bool counts = !job.is_even && job.scheduler.tiles() > blocks;
+  if (counts && params.workspace_bytes < sizeof(int)) return cudaErrorInvalidValue;
+  job.counter = counts ? static_cast<int*>(params.workspace) : nullptr;
+  return for_each_column_part(shape.value_size, job.first_column, [&] {
+    if (counts) JF_RETURN_IF_ERROR(cudaMemsetAsync(job.counter, 0, sizeof(int), stream));
+    return choose_kernel<T, Sizes>(in).launch(rule, lesser(blocks, job.scheduler.tiles()), kThreads,
+                                              stream, job);
+  });
 }
 
 }  // namespace
@@ -45,8 +73,13 @@ cudaError_t launch_forward(const AttentionParams& params, const RuleKernel* rule
 cudaError_t jax_fused::launch_hopper_forward(const AttentionParams& params, const RuleKernel* rule,
                                              cudaStream_t stream) {
   if (params.inputs.pages.tables.data != nullptr) return cudaErrorInvalidValue;
-  return with_type_and_sizes<f16, bf16>(params.inputs, [&](auto type, auto sizes) {
-    return hopper::launch_forward<decltype(type), hopper::ForwardTraits<decltype(sizes)>>(
-        params, rule, stream);
+  const AttentionShape& shape = params.inputs.shape;
+  return hopper::with_sizes(shape.head_size, shape.value_size, [&](auto sizes) {
+    return with_half_type(params.inputs, sizes, [&](auto type, auto sizes) {
+      using T = decltype(type);
+      return with_split_keys<T>(params, stream, [&](const AttentionParams& split) {
+        return hopper::launch_forward<T, decltype(sizes)>(split, rule, stream);
+      });
+    });
   });
 }

@@ -110,8 +110,11 @@ struct Forward : ForwardBlock<T, Traits, Policy> {
     }
 
     JF_DEVICE void start_scores() {
+      // With one stage the queries' descriptors never change. Unless the row is hidden from it,
+      // the compiler keeps them all in registers, which a large tile of scores can't spare.
+      const int row = kQueryStages == 1 && kKeys == 128 ? uniform(row_) : row_;
       sm90::start_product<Traits::kHeadSize>(scores_,
-                                             shared_.query[query_at().stage()].rows_from(row_),
+                                             shared_.query[query_at().stage()].rows_from(row),
                                              shared_.key[key_at().stage()].rows_from(0));
     }
 
@@ -165,6 +168,8 @@ struct Forward : ForwardBlock<T, Traits, Policy> {
         // Once the previous tile's product has ended, the registers of its weights are free.
         policy().logits.apply(scores_, tile().terms.logits, origin(step.key),
                               [&] { sm90::finish_products<0>(scores_); });
+        if constexpr (Block::kStreamsBias)
+          shared_.add_bias(scores_, bias_at_, policy().inputs.bias.rows.dtype, row_);
         // Testing here keeps the origin's loads out of the common path.
         if (!is_whole) {
           policy().finish_logits(scores_, tile().terms, origin(step.key), step.tile_class,
@@ -190,6 +195,7 @@ struct Forward : ForwardBlock<T, Traits, Policy> {
     const sm90::PingPong<kConsumerGroups> ping_pong_;
     uint32_t step_ = 0;  // with the next, it gives the place in every pipeline
     uint32_t tile_count_ = 0;
+    typename Block::Bias::Cursor bias_at_;
     int steps_left_;
     Span inner_;  // the keys that are inside the band for all of the warpgroup's rows
     float factor_;

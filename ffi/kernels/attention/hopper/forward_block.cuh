@@ -1,6 +1,7 @@
 // The Hopper forward pass: its shared memory and its producer. forward.cuh has the consumers.
 #pragma once
 
+#include "kernels/attention/hopper/bias_ring.cuh"
 #include "kernels/attention/hopper/head_rows.cuh"
 #include "kernels/attention/hopper/persistent.cuh"
 #include "kernels/attention/query_tile.cuh"
@@ -12,7 +13,19 @@ struct ForwardJob : ForwardWork {
   HeadRows key;
   HeadRows value;
   int* counter;
+  CUtensorMap bias;  // only for a kernel that streams it
 };
+
+// For a whole warp.
+template <typename Tiles, typename Job>
+JF_DEVICE void write_queries_if_empty(const Job& job, WorkTile work_tile) {
+  const typename Tiles::QueryTile tile = Tiles::describe(job, work_tile);
+  if (tile.steps.count > 0) return;
+  Tiles::output_of(job, tile, 0).clear(Tiles::kQueries);
+#pragma unroll 1
+  for (int row = lane_index(); row < Tiles::kQueries; row += kWarpSize)
+    Tiles::write_lse(job, tile, row, {Tiles::sink_of(tile, row), 0});
+}
 
 template <typename T, typename Traits, typename Policy>
 struct ForwardBlock {
@@ -25,13 +38,16 @@ struct ForwardBlock {
   static constexpr int kQueryStages = Traits::kQueryStages;
   static constexpr int kStages = Traits::kStages;
   static constexpr int kDescriptions = Traits::kDescriptions;
+  static constexpr bool kStreamsBias = Policy::Logits::kStreamsBias;
   static constexpr bool kMayBeBanded = !Policy::Mask::kHasRule;
-  static constexpr int kProducerRegisters =
-      Traits::producer_registers(Policy::Logits::kPrefetches || Policy::Mask::kHasRule);
+  static constexpr int kProducerRegisters = Traits::producer_registers(
+      Policy::Logits::kPrefetches || kStreamsBias || Policy::Mask::kHasRule);
 
   using Queries = sm90::SharedTile<T, kQueries, Traits::kHeadSize>;
 
-  struct Shared {
+  using Bias = BiasRing<Traits::kBiasSlabs>;
+
+  struct Shared : Bias {
     Queries query[kQueryStages];
     sm90::SharedTile<T, kKeys, Traits::kHeadSize> key[kStages];
     sm90::SharedTile<T, kKeys, Traits::kValueSize> value[kStages];
@@ -55,18 +71,13 @@ struct ForwardBlock {
     shared.queries.init(kConsumerWarps);
     shared.keys.init(kConsumerWarps);
     shared.values.init(kConsumerWarps);
+    if constexpr (kStreamsBias) shared.set_up_bias();
   }
 
   static JF_DEVICE void use_spare_warp(const Job&, Shared&, int) {}
 
-  // For a whole warp.
   static JF_DEVICE void write_if_empty(const Job& job, WorkTile work_tile) {
-    const QueryTile tile = Tiles::describe(job, work_tile);
-    if (tile.steps.count > 0) return;
-    Tiles::output_of(job, tile, 0).clear(kQueries);
-#pragma unroll 1
-    for (int row = lane_index(); row < kQueries; row += kWarpSize)
-      Tiles::write_lse(job, tile, row, {Tiles::sink_of(tile, row), 0});
+    write_queries_if_empty<Tiles>(job, work_tile);
   }
 
   template <bool kBanded>
@@ -88,7 +99,9 @@ struct ForwardBlock {
           continue;
         }
         if (kQueryStages > 1) load_queries(tile);
-        if (kQueryStages == 1) job_.query.template prefetch<Queries>(queries_of(tile));
+        if (kQueryStages == 1)
+          job_.query.template prefetch<Queries>(
+              RowsPlace::of_queries(tile.sequence, tile.head, tile.row));
         tile.steps.template for_each<kBanded>(
             Tiles::class_at(job_, tile), [&](int step, int tile_class) {
               const bool is_first = left == tile.steps.count;
@@ -105,35 +118,28 @@ struct ForwardBlock {
     }
 
    private:
-    // Moves a description to shared memory at once, as this warp has few registers.
     JF_DEVICE const QueryTile& keep(const QueryTile& tile) {
-      QueryTile& slot = shared_.tiles[published_ % kDescriptions];
-      __syncwarp();
-      if (sm90::elect_one()) slot = tile;
-      __syncwarp();
-      return slot;
-    }
-
-    static JF_DEVICE RowsPlace queries_of(const QueryTile& tile) {
-      const Sequence& sequence = tile.sequence;
-      return {sequence.batch, tile.head, tile.row, sequence.queries.start, sequence.band.rows};
+      return keep_in(shared_.tiles[published_ % kDescriptions], tile);
     }
 
     JF_DEVICE void load_queries(const QueryTile& tile) {
-      job_.query.feed(shared_.queries, query_at_, shared_.query, queries_of(tile));
+      job_.query.feed(shared_.queries, query_at_, shared_.query,
+                      RowsPlace::of_queries(tile.sequence, tile.head, tile.row));
       ++published_;
     }
 
     JF_DEVICE void load_keys(const QueryTile& tile, int key, int tile_class) {
       const Sequence& sequence = tile.sequence;
-      const RowsPlace place = {sequence.batch, tile.key_head, key, sequence.keys.start,
-                               sequence.band.columns};
+      const RowsPlace place = RowsPlace::of_keys(sequence, tile.key_head, key);
       Policy(job_).prefetch(tile.terms, sequence, tile.head, {tile.row, tile.row + kQueries},
                             {key, key + kKeys}, tile_class);
       job_.key.feed(shared_.keys, key_at_, shared_.key, place,
                     [&](int stage) { shared_.steps[stage] = key + tile_class; });
       load_pending_values();
       pending_ = place;
+      if constexpr (kStreamsBias)
+        shared_.feed_bias(bias_at_, job_.bias, job_.params.inputs.bias,
+                          {sequence, tile.head, tile.row, key});
     }
 
     JF_DEVICE void load_pending_values() {
@@ -145,6 +151,7 @@ struct ForwardBlock {
     sm90::Cursor<kQueryStages> query_at_;
     sm90::Cursor<kStages> key_at_;
     sm90::Cursor<kStages> value_at_;
+    typename Bias::Cursor bias_at_;
     uint32_t published_ = 0;
     RowsPlace pending_ = {};
   };

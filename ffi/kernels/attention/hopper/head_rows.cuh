@@ -1,7 +1,7 @@
 // Loads tiles of one head from an array [batch, rows, heads, size], with zeros beyond a length.
 #pragma once
 
-#include "kernels/common/operand.h"
+#include "kernels/attention/sequence.cuh"
 #include "kernels/sm90/pipeline.cuh"
 #include "kernels/sm90/tile.cuh"
 #include "kernels/sm90/tma.cuh"
@@ -15,6 +15,14 @@ struct RowsPlace {
   int row;    // within the sequence
   int start;  // of the sequence
   int length;
+
+  static JF_DEVICE RowsPlace of_queries(const Sequence& sequence, int head, int query) {
+    return {sequence.batch, head, query, sequence.queries.start, sequence.band.rows};
+  }
+
+  static JF_DEVICE RowsPlace of_keys(const Sequence& sequence, int key_head, int key) {
+    return {sequence.batch, key_head, key, sequence.keys.start, sequence.band.columns};
+  }
 };
 
 // The TMA fills with zeros only beyond a tensor's own bounds. So the map has a last axis that also
@@ -53,6 +61,12 @@ struct HeadRows {
       if (slab == 0 || slab < slabs)
         sm90::load_box(tile.slabs[slab], map, coordinates(place, slab), barrier);
     }
+  }
+
+  template <typename Slab>
+  JF_DEVICE void load_slab(Slab& to, const RowsPlace& place, int slab,
+                           sm90::Mbarrier& barrier) const {
+    sm90::load_box(&to, map, coordinates(place, slab), barrier);
   }
 
   // For a whole warp: loads the next stage of a pipeline, once that is free. What `note` writes to

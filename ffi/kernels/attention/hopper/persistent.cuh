@@ -50,6 +50,15 @@ class PrologueBarrier {
   bool is_passed_ = false;
 };
 
+// For a whole warp: moves a description to shared memory at once, as a producer has few registers.
+template <typename Description>
+JF_DEVICE const Description& keep_in(Description& slot, const Description& described) {
+  __syncwarp();
+  if (sm90::elect_one()) slot = described;
+  __syncwarp();
+  return slot;
+}
+
 template <typename Kernel>
 JF_DEVICE void run_spare_warp(const typename Kernel::Job& job, typename Kernel::Shared& shared,
                               int spare) {
@@ -88,7 +97,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     sm90::grow_registers<(3 * 168 - Kernel::kProducerRegisters) / kConsumerGroups>();
     return typename Kernel::Consumer(job, shared, warp / 4 - 1).run();
   }
-  typename Kernel::template Producer<true>(job, shared).run();
+  if constexpr (Kernel::kMayBeBanded) typename Kernel::template Producer<true>(job, shared).run();
 }
 
 }  // namespace jax_fused::hopper

@@ -8,7 +8,7 @@ cudaError_t launch_hopper_serving(const serving::Params& params, const RuleKerne
   const AttentionShape& shape = params.inputs.shape;
   cudaError_t status = cudaErrorInvalidValue;
   dispatch<f16, bf16>(params.inputs.query.dtype, [&](auto type) {
-    status = serving::with_serving_sizes(shape.head_size, shape.value_size, [&](auto sizes) {
+    status = with_wide_sizes(shape.head_size, shape.value_size, [&](auto sizes) {
       return serving::launch_all<Module::kHopperServing, hopper::Serving, decltype(type),
                                  hopper::ServingTraits<decltype(sizes)>>(params, rule, stream);
     });

@@ -12,13 +12,25 @@ inline constexpr int kConsumerWarps = 4 * kConsumerGroups;
 inline constexpr int kSpareWarps = 3;
 inline constexpr int kThreads = (1 + kSpareWarps + kConsumerWarps) * kWarpSize;
 
+// Latent attention's heads have kernels of their own, as padding them to 256 would waste 3/8.
+using LatentSizes = HeadSizes<192, 128>;
+
+// `with_wide_sizes`, with those too.
+template <typename Visit>
+auto with_sizes(int head_size, int value_size, Visit visit) {
+  const bool is_latent = head_size > 128 && head_size <= LatentSizes::kHeadSize &&
+                         value_size <= LatentSizes::kValueSize;
+  return is_latent ? visit(LatentSizes()) : with_wide_sizes(head_size, value_size, visit);
+}
+
 template <typename Sizes>
 struct ForwardTraits : Sizes {
   static constexpr int kQueries = kConsumerGroups * kGroupRows;
-  static constexpr int kKeys = Sizes::kLargerSize <= 128 ? 128 : 64;
+  static constexpr int kKeys = Sizes::kLargerSize <= 192 ? 128 : 64;
   // There are as many stages as fit in shared memory.
   static constexpr int kQueryStages = Sizes::kLargerSize <= 128 ? 2 : 1;
   static constexpr int kStages = Sizes::kLargerSize == 64 ? 4 : 2;
+  static constexpr int kBiasSlabs = 0;
   // A tile's description is written before its queries' stage is free, and is still read during
   // the next two tiles.
   static constexpr int kDescriptions = 8;
@@ -29,24 +41,35 @@ struct ForwardTraits : Sizes {
   }
 };
 
+// A bias passes through shared memory in slabs, whose room comes out of the other stages.
+template <typename Sizes>
+struct BiasForwardTraits : ForwardTraits<Sizes> {
+  static_assert(Sizes::kLargerSize <= 128);
+  static constexpr int kQueryStages = Sizes::kLargerSize == 64 ? 2 : 1;
+  static constexpr int kStages = Sizes::kLargerSize == 64 ? 3 : 2;
+  static constexpr int kBiasSlabs = Sizes::kLargerSize == 64 ? 6 : 4;
+};
+
 // Two warpgroups hold a tile of keys' dK and dV in registers. They take half of the keys each, or
 // for the largest heads half of the columns.
 template <typename Sizes>
 struct BackwardTraits : Sizes {
-  static constexpr bool kSplitsKeys = Sizes::kLargerSize <= 128;
+  static constexpr bool kSplitsKeys = Sizes::kLargerSize <= 192;
   static constexpr int kKeys = kSplitsKeys ? 128 : 64;
   static constexpr int kQueries = Sizes::kHeadSize == 64 ? 128 : 64;
   static constexpr int kWarps = kConsumerWarps;
+  // Beside these heads' dK and dV, the registers hold the scores of only half of the queries.
+  static constexpr bool kTakesHalves = Sizes::kLargerSize == 192;
 
   // There are as many stages as fit in shared memory.
   static constexpr int kQueryStages = Sizes::kLargerSize == 128 ? 3 : 2;
   static constexpr int kOutputStages = 2;
-  static constexpr bool kStagesDq = Sizes::kLargerSize <= 128;
+  static constexpr bool kStagesDq = kSplitsKeys;
   // dQ needs both warpgroups' dS. Where nothing else does, dQ is made one step late, so that
   // neither waits for the other, and one's arithmetic overlaps the other's products.
   static constexpr bool kDelaysDq = kSplitsKeys;
   // A buffer of dS is written again only after the other warpgroup has sent a later one.
-  static constexpr int kExchanges = kDelaysDq ? 3 : 2;
+  static constexpr int kExchanges = kDelaysDq && !kTakesHalves ? 3 : 2;
 
   static JF_HOST_DEVICE constexpr int producer_registers(bool classifies) {
     return classifies ? 56 : 40;
@@ -55,7 +78,7 @@ struct BackwardTraits : Sizes {
   // Each warpgroup makes half of a query tile's dQ: half of the rows, or of the columns.
   static constexpr bool kSplitsDqRows = kQueries > kGroupRows;
   static constexpr int kDqGroupWarps = 4;
-  static constexpr int kDqColumns = kSplitsDqRows ? Sizes::kHeadSize : Sizes::kHeadSize / 2;
+  static constexpr int kDqColumns = Sizes::kHeadSize == 256 ? 128 : 64;
   static JF_HOST_DEVICE int dq_row(int group) { return kSplitsDqRows ? group * kGroupRows : 0; }
   static JF_HOST_DEVICE int dq_column(int group) { return kSplitsDqRows ? 0 : group * kDqColumns; }
 };

@@ -7,6 +7,7 @@
 
 #include "kernels/attention/policy/alibi.cuh"
 #include "kernels/attention/policy/bias.cuh"
+#include "kernels/attention/policy/bias_fragments.cuh"
 #include "kernels/attention/policy/dropout.cuh"
 #include "kernels/attention/policy/soft_cap.cuh"
 
@@ -18,7 +19,11 @@ class BuiltinLogits {
 
  public:
   static constexpr bool kHasRule = false;
-  static constexpr bool kMayHide = kGeneral;  // whether a logit can be so low that it hides its key
+  // A forward kernel then adds the bias itself, after `apply`. A backward one is given it in the
+  // order of its fragments.
+  static constexpr bool kStreamsBias = kFeatures == Features::kBias;
+  // Whether a logit can be so low that it hides its key.
+  static constexpr bool kMayHide = kGeneral || kStreamsBias;
   static constexpr bool kHasPolynomial = kFeatures == Features::kCap;
   static constexpr bool kLoadsOrDraws = kGeneral || kFeatures == Features::kDropout;
   static constexpr bool kPrefetches = kGeneral;
@@ -99,6 +104,24 @@ class BuiltinLogits {
     static_assert(kFeatures != Features::kDropout);
     if constexpr (kGeneral) {
       general_gradients(p, ds, head, draws, tile, hide, products, round_weights);
+    } else if constexpr (kStreamsBias) {
+      // The weights are made while dP is still on its way.
+      touch_bias_fragments<Fragment>(inputs_.bias, tile().at);
+      products.wait_for_scores();
+      add_terms(p, head, tile().at, [] {});
+      add_bias_fragments(p, inputs_.bias, tile().at);
+      by_query<Fragment, 8>(tile().top, [&](int r, int c, float top) { p.at(r, c) -= top; });
+      by_query<Fragment, 8>(
+          tile().lse, [&](int r, int c, float lse) { p.at(r, c) = fast_exp2(p.at(r, c) - lse); });
+      hide(0);
+      p.pin();
+      products.wait_for_both();
+      by_query<Fragment, 8>(tile().delta, [&](int r, int c, float delta) {
+        ds.at(r, c) = p.at(r, c) * (ds.at(r, c) - delta);
+      });
+      round_weights();
+      const BiasTable& d_bias = tile().params.d_bias;
+      if (d_bias.rows.data != nullptr) add_to_bias_fragments(ds, d_bias, tile().at);
     } else if constexpr (kFeatures == Features::kCap) {
       // The cap is taken while dP is still on its way.
       products.wait_for_scores();
@@ -148,7 +171,7 @@ class BuiltinLogits {
   JF_DEVICE bool has_cap() const {
     return kFeatures == Features::kCap || (kGeneral && inputs_.options.soft_cap != 0);
   }
-  JF_DEVICE bool has_terms() const { return kGeneral && inputs_.has_terms(); }
+  JF_DEVICE bool has_terms() const { return kStreamsBias || (kGeneral && inputs_.has_terms()); }
   JF_DEVICE bool has_bias() const {
     return kFeatures == Features::kAny && inputs_.bias.rows.data != nullptr;
   }
@@ -168,7 +191,7 @@ class BuiltinLogits {
                            FreeRegisters free_registers) const {
     const float unit = head.unit, slope = head.slope;
     scores.for_each([&](float& score, int, int) { score = __fmul_rn(score, unit); });
-    if (slope != 0) add_alibi(scores, slope, at);
+    if (kGeneral && slope != 0) add_alibi(scores, slope, at);
     if (has_bias()) {
       free_registers();
       add_bias(scores, inputs_.bias, at);

@@ -62,7 +62,9 @@ struct Policy {
 
   // The keys for which the rows from `first` on need no `is_edge` in `finish_logits`.
   JF_DEVICE Span inner_keys(const Head& head, const Sequence& sequence, int first, int rows) const {
-    return logits.needs_sign(head.logits) ? Span{} : sequence.band.seen_by_all(first, rows);
+    // Rows beyond the sequence's end aren't stored, so they may see anything.
+    const int stored = lesser(rows, sequence.queries.size - first);
+    return logits.needs_sign(head.logits) ? Span{} : sequence.band.seen_by_all(first, stored);
   }
 
   // The second half of making logits, after `logits.apply`: puts -inf where a key is hidden. They

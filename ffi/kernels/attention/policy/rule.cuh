@@ -146,6 +146,7 @@ class RuleLogits : RuleSites<Rule> {
   static constexpr bool kLoadsOrDraws = Rule::kHasDropout;
   static constexpr bool kPrefetches = true;
   static constexpr bool kMayBePlain = false;
+  static constexpr bool kStreamsBias = false;
 
   struct Head {
     float scale;

@@ -9,6 +9,7 @@
 #pragma once
 
 #include "kernels/attention/key_tile.cuh"
+#include "kernels/attention/portable/other_columns.cuh"
 #include "kernels/attention/portable/rows.cuh"
 #include "kernels/attention/portable/traits.h"
 
@@ -17,8 +18,8 @@ namespace jax_fused::portable {
 template <typename T, typename Traits, typename Policy>
 class Backward {
  public:
-  static constexpr int kHeadSize = Traits::kHeadSize;
-  static constexpr int kValueSize = Traits::kValueSize;
+  static constexpr int kHeadSize = Traits::kOwnHeadSize;
+  static constexpr int kValueSize = Traits::kOwnValueSize;
   static constexpr int kWarps = Traits::kWarps;
   static constexpr int kKeys = Traits::kKeys;
   static constexpr int kQueries = Traits::kQueries;
@@ -92,6 +93,8 @@ class Backward {
     return column_part() * 4 * Gradient::kPerRow;
   }
 
+  JF_DEVICE int first_column() const { return Traits::kIsWide ? work_.first_column : 0; }
+
   JF_DEVICE void take_steps() {
     const auto place_of = [&](int row) {
       return KeyPlace(inputs(), tile().sequence, tile().index * kKeys + row + lane_index());
@@ -99,10 +102,12 @@ class Backward {
     const int batch = tile().sequence.batch;
     shared_.key.template load<kWarpKeys>(
         warp_ * kWarpKeys,
-        place_of(warp_ * kWarpKeys).template keys<T>(inputs(), batch, tile().key_head));
+        place_of(warp_ * kWarpKeys).template keys<T>(inputs(), batch, tile().key_head),
+        first_column());
     StepWalker walker(tile().steps.span);
     load_step(walker, 0);
-    value_.load(place_of(own_row()).template values<T>(inputs(), batch, tile().key_head));
+    value_.load(place_of(own_row()).template values<T>(inputs(), batch, tile().key_head),
+                first_column());
     sm80::wait_copies<0>();
     shared_.key.template settle<kWarpKeys>(warp_ * kWarpKeys);
     wait_for_step(0);
@@ -138,9 +143,9 @@ class Backward {
                                   of_first + own * heads + head, heads, sequence.band.rows - own};
     };
     stage.query.template load<kWarpQueries>(
-        row, rows(inputs().query, shape.head_size, shared_.first_query));
+        row, rows(inputs().query, shape.head_size, shared_.first_query), first_column());
     stage.d_output.template load<kWarpQueries>(
-        row, rows(params().d_output, shape.value_size, shared_.first_d_output));
+        row, rows(params().d_output, shape.value_size, shared_.first_d_output), first_column());
     if (warp_ == 0) {
       const QueryStep described = Keys::describe_step(work_, tile(), head, query, tile_class);
       if (lane_index() == 0) {
@@ -172,7 +177,9 @@ class Backward {
 
   JF_DEVICE void add_dk_and_dv(uint32_t index) {
     const Stage& stage = shared_.stages[index % 2];
+    const QueryStep& step = shared_.steps[index % kDescriptions];
     Scores p = {}, ds = {};
+    if constexpr (Traits::kIsWide) add_other_scores(p, ds, step);
     const auto make_scores = [&] {
       sm80::add_product<T, kHeadSize>(&p, shared_.key.left_rows(own_row()),
                                       stage.query.right_rows(0));
@@ -186,7 +193,6 @@ class Backward {
       sm80::add_product<T, kQueries>(&dk_, sm80::rounded<T>(&ds),
                                      stage.query.right_columns(own_column(dk_)));
     };
-    const QueryStep& step = shared_.steps[index % kDescriptions];
     // With no branch between them, a plain step's arithmetic fills the gaps between its products.
     if constexpr (Policy::Logits::kMayBePlain) {
       if (shared_.is_plain[index % kDescriptions]) {
@@ -200,22 +206,40 @@ class Backward {
     const auto describe = [&] {
       const int where = step.query_and_class, key = tile().index * kKeys + own_row();
       return Keys::gradient_tile(work_, tile(), step, stage.terms, where, key, 0,
-                                 is_edge(where, key, kWarpRows), column_part() == 0);
+                                 is_edge(where, key, kWarpRows),
+                                 column_part() == 0 && first_column() == 0);
     };
     policy().make_gradients(p, ds, step.terms, describe, FinishedProducts(), [] {});
     use_gradients();
   }
 
+  JF_DEVICE void add_other_scores(Scores& p, Scores& ds, const QueryStep& step) const {
+    const AttentionShape& shape = inputs().shape;
+    const auto add = [&](Scores& sums, const BatchOperand& of_keys, const BatchOperand& of_queries,
+                         int size) {
+      add_other_columns(sums,
+                        key_rows<T>(shape, of_keys, size, tile().sequence, tile().key_head,
+                                    tile().index * kKeys + own_row()),
+                        query_rows<T>(shape, of_queries, size, tile().sequence, step.head,
+                                      step.query_and_class & ~kClassBits),
+                        first_column());
+    };
+    add(p, inputs().key, inputs().query, shape.head_size);
+    add(ds, inputs().value, params().d_output, shape.value_size);
+  }
+
   JF_DEVICE void add_dq(uint32_t index) {
     const QueryStep& step = shared_.steps[index % kDescriptions];
-    const DqPart<Traits> part = work_.workspace.part(step.dq, warp_);
+    const int maker = first_column() / kPartColumns * kWarps + warp_;
+    if (Traits::kIsWide && Traits::dq_column(maker) >= inputs().shape.head_size) return;
+    const DqPart<Traits> part = work_.workspace.part(step.dq, maker);
     if (uniform(part.is_empty())) return;
     DqSums<Traits> dq = {};
     sm80::add_product<T, kKeys>(
         &dq, shared_.exchanged[index % kExchanges].left_columns(Traits::dq_row(warp_)),
         shared_.key.right_columns(Traits::dq_column(warp_)));
     Semaphore& semaphore =
-        work_.workspace.semaphores[work_.workspace.semaphore_index(step.dq, warp_)];
+        work_.workspace.semaphores[work_.workspace.semaphore_index(step.dq, maker)];
     if (params().reproducible) semaphore.wait_for(step.after);
     part.add(dq);
     if (params().reproducible) {
@@ -227,7 +251,7 @@ class Backward {
 
   template <typename Gradient>
   JF_DEVICE void write(const Gradient& sums, bool is_dv, float factor) const {
-    Keys::with_target(work_, tile(), is_dv, own_row(), own_column(sums),
+    Keys::with_target(work_, tile(), is_dv, own_row(), first_column() + own_column(sums),
                       [&](const auto& target) { store_rows(sums, {factor, factor}, target); });
   }
 

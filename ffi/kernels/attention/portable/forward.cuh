@@ -7,6 +7,7 @@
 // step's keys while its output is.
 #pragma once
 
+#include "kernels/attention/portable/other_columns.cuh"
 #include "kernels/attention/portable/rows.cuh"
 #include "kernels/attention/portable/traits.h"
 #include "kernels/attention/query_tile.cuh"
@@ -16,8 +17,8 @@ namespace jax_fused::portable {
 template <typename T, typename Traits, typename Policy>
 class Forward {
  public:
-  static constexpr int kHeadSize = Traits::kHeadSize;
-  static constexpr int kValueSize = Traits::kValueSize;
+  static constexpr int kHeadSize = Traits::kOwnHeadSize;
+  static constexpr int kValueSize = Traits::kOwnValueSize;
   static constexpr int kWarps = Traits::kWarps;
   static constexpr int kParts = Traits::kParts;
   static constexpr int kWarpQueries = Traits::kWarpQueries;
@@ -94,16 +95,17 @@ class Forward {
     const int size = kValues ? shape.value_size : shape.head_size;
     const int row = warp_ * kWarpKeys, key = (step & ~kClassBits) + row;
     const Sequence& sequence = tile().sequence;
-    if (inputs().pages.tables.data != nullptr) {
+    if (!Traits::kIsWide && inputs().pages.tables.data != nullptr) {
       const KeyPlace place(inputs(), sequence, key + lane_index() % kWarpKeys);
       to.template load<kWarpKeys>(
           row, place.in<T>(inputs(), array, size, sequence.batch, tile().key_head));
     } else {
       const uint32_t heads = shape.key_heads;
-      to.template load<kWarpKeys>(
-          row, sm80::StridedRows<T>{static_cast<const T*>(array.data), size,
-                                    shared_.first_rows[kValues] + key * heads, heads,
-                                    sequence.band.columns - key});
+      to.template load<kWarpKeys>(row,
+                                  sm80::StridedRows<T>{static_cast<const T*>(array.data), size,
+                                                       shared_.first_rows[kValues] + key * heads,
+                                                       heads, sequence.band.columns - key},
+                                  Traits::kIsWide && kValues ? work_.first_column : 0);
     }
     sm80::commit_copies();
   }
@@ -117,9 +119,11 @@ class Forward {
 
   JF_DEVICE void take_steps() {
     const AttentionShape& shape = inputs().shape;
-    shared_.query.template load<kWarpQueries>(
-        own_row(), query_rows<T>(shape, inputs().query, shape.head_size, tile().sequence,
-                                 tile().head, tile().row + own_row()));
+    const auto queries = [&] {
+      return query_rows<T>(shape, inputs().query, shape.head_size, tile().sequence, tile().head,
+                           tile().row + own_row());
+    };
+    shared_.query.template load<kWarpQueries>(own_row(), queries());
     StepWalker walker(tile().steps.span);
     int step = next_step(walker);
     load<false>(shared_.key, step);
@@ -144,6 +148,12 @@ class Forward {
       if (is_seen) {
         sm80::add_product<T, kHeadSize, kParts, kScoreRun>(
             scores, shared_.query.left_rows(own_row()), shared_.key.right_rows(0));
+        if constexpr (Traits::kIsWide) {
+          add_other_columns(scores[0], queries(),
+                            key_rows<T>(shape, inputs().key, shape.head_size, tile().sequence,
+                                        tile().key_head, key),
+                            0);
+        }
       }
       wait_for(shared_.value);
       if (next != 0) load<false>(shared_.key, next);

@@ -16,6 +16,15 @@ JF_DEVICE sm80::StridedRows<T> query_rows(const AttentionShape& shape, const Bat
           static_cast<uint32_t>(shape.heads), sequence.band.rows - query};
 }
 
+// The same for keys or values that aren't paged.
+template <typename T>
+JF_DEVICE sm80::StridedRows<T> key_rows(const AttentionShape& shape, const BatchOperand& array,
+                                        int size, const Sequence& sequence, int key_head, int key) {
+  const uint32_t row = array.batch(sequence.batch) * shape.keys + sequence.keys.start + key;
+  return {static_cast<const T*>(array.data), size, row * shape.key_heads + key_head,
+          static_cast<uint32_t>(shape.key_heads), sequence.band.columns - key};
+}
+
 // Where one key lies. Making it starts the look-up of its page, so make it well before its use.
 class KeyPlace {
  public:

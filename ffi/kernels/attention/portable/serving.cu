@@ -9,7 +9,7 @@ cudaError_t launch_portable_serving(const serving::Params& params, const RuleKer
   cudaError_t status = cudaErrorInvalidValue;
   dispatch<f16, bf16, float>(params.inputs.query.dtype, [&](auto type) {
     using T = decltype(type);
-    status = serving::with_serving_sizes(shape.head_size, shape.value_size, [&](auto sizes) {
+    status = with_wide_sizes(shape.head_size, shape.value_size, [&](auto sizes) {
       using Traits = portable::ServingTraits<decltype(sizes), sizeof(T)>;
       if constexpr (Traits::kIsWide && !kIsHalf<T>) {
         return cudaErrorInvalidValue;

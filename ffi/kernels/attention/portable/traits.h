@@ -5,22 +5,30 @@
 
 namespace jax_fused::portable {
 
+// The columns that a block keeps on chip. Wide heads have more, which it reads where they lie.
+template <typename Sizes>
+struct OwnColumns : Sizes {
+  static constexpr int kOwnHeadSize = lesser(Sizes::kHeadSize, kPartColumns);
+  static constexpr int kOwnValueSize = lesser(Sizes::kValueSize, kPartColumns);
+};
+
 template <typename Sizes, int kEntryBytes>
-struct ForwardTraits : Sizes {
+struct ForwardTraits : OwnColumns<Sizes> {
+  static constexpr int kRowBytes = lesser(Sizes::kLargerSize, kPartColumns) * kEntryBytes;
   static constexpr int kWarps = 4;
   // Two parts of 16 rows a warp halve the reads of shared memory, if their output fits in
   // registers.
   static constexpr int kParts = Sizes::kLargerSize <= 128 ? 2 : 1;
   static constexpr int kWarpQueries = kParts * kWarpRows;
   static constexpr int kQueries = kWarps * kWarpQueries;
-  static constexpr int kKeys = lesser(64, 16384 / (Sizes::kLargerSize * kEntryBytes));
+  static constexpr int kKeys = lesser(64, 16384 / kRowBytes);
 };
 
 // A warp holds the values of 16 keys, and their dK and dV in some or all columns. Warps that share
 // keys each form the same scores.
 template <typename Sizes, int kEntryBytes>
-struct BackwardTraits : Sizes {
-  static constexpr int kRowBytes = Sizes::kLargerSize * kEntryBytes;
+struct BackwardTraits : OwnColumns<Sizes> {
+  static constexpr int kRowBytes = lesser(Sizes::kLargerSize, kPartColumns) * kEntryBytes;
   static constexpr int kKeys = lesser(128, 32768 / kRowBytes);
   static constexpr int kQueries = greater(16, 8192 / kRowBytes);
   static constexpr int kKeyWarps = kKeys / kWarpRows;
@@ -34,7 +42,7 @@ struct BackwardTraits : Sizes {
   // Each warp makes 16 rows of a query tile's dQ, in some of the columns.
   static constexpr int kDqRowParts = kQueries / kWarpRows;
   static constexpr int kDqGroupWarps = 1;
-  static constexpr int kDqColumns = Sizes::kHeadSize * kDqRowParts / kWarps;
+  static constexpr int kDqColumns = OwnColumns<Sizes>::kOwnHeadSize * kDqRowParts / kWarps;
   static JF_HOST_DEVICE int dq_row(int warp) { return warp % kDqRowParts * kWarpRows; }
   static JF_HOST_DEVICE int dq_column(int warp) { return warp / kDqRowParts * kDqColumns; }
 };

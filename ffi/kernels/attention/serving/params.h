@@ -13,8 +13,6 @@
 
 namespace jax_fused::serving {
 
-inline constexpr int kMaxHeadSize = 576;
-inline constexpr int kMaxValueSize = 512;
 inline constexpr int kMaxHeads = 1 << 16;  // which keeps the bytes of a pool's row within int32
 
 struct Params {

@@ -55,13 +55,6 @@ struct Demand {
   }
 };
 
-// One of `parts` nearly equal pieces of a tile's steps. It may be empty.
-JF_HOST_DEVICE Span part_of(Span steps, int part, int parts) {
-  const int count = steps.end - steps.begin, each = count / parts, longer = count % parts;
-  const int begin = steps.begin + part * each + lesser(part, longer);
-  return {begin, begin + each + (part < longer)};
-}
-
 // The plan tries several lengths of a part, from no split at all to a dozen parts for each block.
 inline constexpr int kCandidates = 8;
 inline constexpr int kWholeSequence = 1 << 28;

@@ -10,18 +10,9 @@
 namespace jax_fused {
 namespace serving {
 
-// `with_head_sizes`, with wide heads too.
-template <typename Visit>
-auto with_serving_sizes(int head_size, int value_size, Visit visit) {
-  return greater(head_size, value_size) > AttentionShape::kMaxHeadSize
-             ? visit(HeadSizes<kMaxHeadSize, kMaxValueSize>())
-             : with_head_sizes(head_size, value_size, visit);
-}
-
 template <typename Sizes>
 struct Columns : Sizes {
-  static constexpr bool kIsWide = Sizes::kLargerSize > AttentionShape::kMaxHeadSize;
-  static constexpr int kColumnParts = kIsWide ? 2 : 1;
+  static constexpr int kColumnParts = Sizes::kIsWide ? 2 : 1;
   static constexpr int kOwnColumns = Sizes::kValueSize / kColumnParts;
 };
 
