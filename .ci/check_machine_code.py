@@ -19,6 +19,7 @@ HOPPER = {
 PORTABLE = {
     "forward": "_ZN9jax_fused14block_per_tileINS_8portable7ForwardI",
     "backward": "_ZN9jax_fused14block_per_tileINS_8portable8BackwardI",
+    "tangent": "_ZN9jax_fused14block_per_tileINS_8portable7TangentI",
     "decode": "_ZN9jax_fused14block_per_tileINS_8decoding6DecodeI",
     "serving": "_ZN9jax_fused7serving11main_kernelINS_8portable7ServingI",
 }

@@ -29,13 +29,14 @@ from benchmarks import (
     serving,
     shapes,
     sweep,
+    tangents,
 )
 from benchmarks.case import Case
 from benchmarks.measure import compile_case, measure
 from benchmarks.report import Report, means
 from benchmarks.timing import copy_rate
 
-GROUPS = (blocks, attention, options, decode, serving, shapes, blockwise, rules, cudnn_packed)
+GROUPS = (blocks, attention, options, decode, serving, shapes, blockwise, rules, tangents, cudnn_packed)
 
 
 def _flex_records(path: str) -> dict[str, Any]:

@@ -14,8 +14,9 @@ Shape = tuple[int, int, int, int]  # [B, S, N, H]
 USUAL: Shape = (4, 4096, 16, 128)
 COTANGENT_SEED = 3  # Queries, keys and values take the seeds below it.
 
-# The forward pass has two products and the backward pass five, of two operations a term.
-_FLOPS_PER_TERM = {"forward": 4, "train": 14}
+# The forward pass has two products, the backward pass five and the tangents four, of two
+# operations a term.
+_FLOPS_PER_TERM = {"forward": 4, "train": 14, "jvp": 12}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,10 +5,13 @@
 #include "handlers/attention_names.h"
 #include "kernels/attention/backward_layout.h"
 #include "kernels/attention/decode/traits.h"
+#include "kernels/attention/hopper/tangent_traits.h"
 #include "kernels/attention/hopper/traits.h"
+#include "kernels/attention/portable/tangent_traits.h"
 #include "kernels/attention/portable/traits.h"
 #include "kernels/attention/serving/traits.h"
 #include "kernels/attention/split_keys.h"
+#include "kernels/attention/tangent_params.h"
 
 namespace nb = nanobind;
 
@@ -32,6 +35,8 @@ nb::dict tile_of(std::string_view handler) {
   if (handler == "portable_forward") return tile_of<portable::ForwardTraits<Sizes, kEntryBytes>>();
   if (handler == "portable_backward")
     return tile_of<portable::BackwardTraits<Sizes, kEntryBytes>>();
+  if (handler == "hopper_tangent") return tile_of<hopper::TangentTraits<Sizes>>();
+  if (handler == "portable_tangent") return tile_of<portable::TangentTraits<Sizes, kEntryBytes>>();
   if (handler == "decode_forward") return tile_of<decoding::Traits<Sizes, kEntryBytes>>();
   throw nb::value_error("there is no such handler");
 }
@@ -57,7 +62,8 @@ int64_t workspace_bytes(std::string_view handler, int entry_bytes, int batch, in
   if (handler == "decode_forward") return decoding::workspace_bytes(shape, splits);
   if (splits > 1) return SplitLayout(shape, entry_bytes, splits).bytes;
   if (handler == "hopper_forward") return sizeof(int);  // the tile scheduler's counter
-  if (handler == "portable_forward") return 0;
+  if (handler == "hopper_tangent") return sizeof(int);
+  if (handler == "portable_forward" || handler == "portable_tangent") return 0;
   return with_sizes_of(handler, head_size, value_size, [&](auto sizes) {
     using Sizes = decltype(sizes);
     const auto lay_out =
@@ -100,6 +106,7 @@ void bind_attention_facts(nb::module_& module) {
   module.attr("map_tile") = kMapTile;
   module.attr("bias_group") = BiasTable::kGroup;
   module.attr("max_head_size") = AttentionShape::kMaxHeadSize;
+  module.attr("max_tangent_head_size") = Tangents::kMaxHeadSize;
   module.attr("max_length") = AttentionShape::kMaxLength;
   module.attr("max_rows") = AttentionShape::kMaxRows;
   module.attr("max_wide_sizes") = nb::make_tuple(WideSizes::kHeadSize, WideSizes::kValueSize);

@@ -44,6 +44,7 @@ NB_MODULE(_ffi, module) {
     add("jax_fused_decode_forward", jax_fused::decode_forward_handler());
     add("jax_fused_portable_forward", jax_fused::portable_forward_handler());
     add("jax_fused_portable_backward", jax_fused::portable_backward_handler());
+    add("jax_fused_portable_tangent", jax_fused::portable_tangent_handler());
     add("jax_fused_portable_serving", jax_fused::portable_serving_handler());
     add("jax_fused_decode", jax_fused::decode_handler());
     add("jax_fused_portable_attention", jax_fused::portable_attention_handler());
@@ -51,6 +52,7 @@ NB_MODULE(_ffi, module) {
 #ifdef JAX_FUSED_HOPPER
     add("jax_fused_hopper_forward", jax_fused::hopper_forward_handler());
     add("jax_fused_hopper_backward", jax_fused::hopper_backward_handler());
+    add("jax_fused_hopper_tangent", jax_fused::hopper_tangent_handler());
     add("jax_fused_hopper_serving", jax_fused::hopper_serving_handler());
     add("jax_fused_attention", jax_fused::attention_handler());
     add("jax_fused_attention_backward", jax_fused::attention_backward_handler());

@@ -29,11 +29,13 @@ _TF32_TOLERANCE = 8 * 2.0**-10
 _HOPPER_KERNELS = {
     "jax_fused_hopper_forward",
     "jax_fused_hopper_backward",
+    "jax_fused_hopper_tangent",
     "jax_fused_hopper_serving",
 }
 _PORTABLE_KERNELS = {
     "jax_fused_portable_forward",
     "jax_fused_portable_backward",
+    "jax_fused_portable_tangent",
     "jax_fused_portable_serving",
     "jax_fused_decode_forward",
     "jax_fused_merge_attention",
@@ -49,6 +51,7 @@ class Check:
     options: dict[str, Any]
     dtypes: tuple[str, ...] = tuple(_ROUNDINGS)
     gradients: bool = True
+    tangents: bool = False
 
     def tolerance(self, dtype: str) -> float:
         multiplies = self.function.endswith("_attention") and self.function != "merge_attention"
@@ -88,18 +91,21 @@ CHECKS = (
         "dot_product_attention",
         ((2, 137, 4, 26), (2, 153, 2, 26), (2, 153, 2, 26)),
         {"local_window_size": (99, 5), "key_value_seq_lengths": np.array([153, 70], np.int32)},
+        tangents=True,
     ),
     Check(
         "dot_product_attention",
         ((1, 197, 4, 128), (1, 261, 1, 128), (1, 261, 1, 128)),
         {"is_causal": True, "query_offset": 64, "reproducible": True},
         dtypes=("float32", "bfloat16"),
+        tangents=True,
     ),
     Check(
         "dot_product_attention",
         ((1, 133, 2, 192), (1, 131, 2, 192), (1, 131, 2, 128)),
         {},
         dtypes=("float32", "float16"),
+        tangents=True,
     ),
     Check(
         "dot_product_attention",
@@ -158,11 +164,14 @@ CHECKS = (
 )
 
 
-def _with_gradients(function: Callable[..., Any], cotangent: Any, *operands: Any) -> Any:
+def _with_derivatives(
+    function: Callable[..., Any], with_tangents: bool, cotangent: Any, *operands: Any
+) -> Any:
     if cotangent is None:
         return function(*operands)
     output, pullback = jax.vjp(function, *operands)
-    return output, *pullback(cotangent)
+    pushed = jax.jvp(function, operands, tuple(map(jnp.flip, operands))) if with_tangents else ()
+    return output, *pullback(cotangent), *pushed
 
 
 def _error(actual: jax.Array, expected: jax.Array) -> float:
@@ -177,7 +186,7 @@ def _error(actual: jax.Array, expected: jax.Array) -> float:
 
 
 def run_check(check: Check, dtype: DTypeLike, device: jax.Device) -> tuple[float, set[str]]:
-    """Returns the worst error of the value and the gradients, and the kernels that gave them."""
+    """Returns the worst error of the value and its derivatives, and the kernels that ran."""
     rng = np.random.default_rng(0)
 
     def draw(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
@@ -190,12 +199,14 @@ def run_check(check: Check, dtype: DTypeLike, device: jax.Device) -> tuple[float
     arguments = [jax.tree.map(lambda like: draw(like.shape, like.dtype), outputs), *operands]
 
     on_device = jax.device_put(arguments, device)
-    lowered = jax.jit(functools.partial(_with_gradients, ours)).lower(*on_device)
+    lowered = jax.jit(functools.partial(_with_derivatives, ours, check.tangents)).lower(*on_device)
     kernels = set(re.findall(r"custom_call @(jax_fused_\w+)", lowered.as_text()))
     actual = lowered.compile()(*on_device)
     in_float32 = jax.device_put(jax.tree.map(lambda x: x.astype(np.float32), arguments), device)
     with jax.default_matmul_precision("highest"):
-        expected = jax.jit(functools.partial(_with_gradients, theirs))(*in_float32)
+        expected = jax.jit(functools.partial(_with_derivatives, theirs, check.tangents))(
+            *in_float32
+        )
     return float(np.max(jax.tree.leaves(jax.tree.map(_error, actual, expected)))), kernels
 
 

@@ -14,6 +14,7 @@ OTHER = "_ZN9jax_fused14finish_d_queryIfEEv"
 PORTABLE = {
     "forward": "_ZN9jax_fused14block_per_tileINS_8portable7ForwardIfLi64EEEEEvNT_4WorkE",
     "backward": "_ZN9jax_fused14block_per_tileINS_8portable8BackwardIfLi128EEEEEvNT_4WorkE",
+    "tangent": "_ZN9jax_fused14block_per_tileINS_8portable7TangentIfLi64EEEEEvNT_3JobE",
     "decode": "_ZN9jax_fused14block_per_tileINS_8decoding6DecodeIfLi128EEEEEvNT_4WorkE",
     "serving": "_ZN9jax_fused7serving11main_kernelINS_8portable7ServingIfLi64EEEEEvNT_3JobE",
 }
@@ -64,7 +65,7 @@ def test_a_kernel_that_is_not_found_is_reported(kernel):
 
 
 def test_output_in_an_unknown_form_fails():
-    assert len(faults("")) == 6
+    assert len(faults("")) == 7
 
 
 @pytest.mark.parametrize("code", [2 * AWAITED, ""], ids=["serialised", "no-products"])

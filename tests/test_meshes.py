@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 from support import parts, ring, rules, samples, serving
 from support.examples import load_example
 from support.meshes import AUTO, EXPLICIT, absent_gpus, make_mesh, shapes_on, specs_of
-from support.problem import with_gradients
+from support.problem import with_gradients, with_tangents
 from support.samples import each_sample
 
 import jax_fused
@@ -83,6 +83,27 @@ def test_value_and_gradient(kind, card, sample):
         assert any("portable" in name for name, _ in launches) == (card == 80)
 
 
+@pytest.mark.parametrize(("kind", "card"), [*((kind, 90) for kind in KINDS), ("auto", 80)])
+def test_tangents(kind, card):
+    (mode, manual), problem = KINDS[kind], samples.fused_options()
+    mesh, function = make_mesh(mode, devices=absent_gpus(card)), problem.call
+    if manual:
+        taken = specs_of(problem, manual)
+        function = jax.shard_map(
+            function, in_specs=(taken[0],), out_specs=taken[1], axis_names=set(manual)
+        )
+    arrays, _ = on_mesh(problem, specs_of(problem), mesh)
+    with jax.set_mesh(mesh):
+        text = compiled_text(with_tangents(function), arrays, of_heads(arrays))
+    assert not re.findall("all-gather|all-to-all|collective-permute|all-reduce", text)
+    family, quarter = "hopper" if card == 90 else "portable", problem.expected[0].value.size // 4
+    assert [x for x in kernels_in(text) if x[0] != "tile_map"] == [(f"{family}_tangent", quarter)]
+
+
+def of_heads(arrays):
+    return {name: arrays[name] for name in ("query", "key", "value")}
+
+
 def kernels_with_no_collective(problem, mode, axes, card=90):
     mesh = make_mesh(mode, devices=absent_gpus(card))
     with jax.set_mesh(mesh):
@@ -137,6 +158,18 @@ def test_a_ring_within_automatic_axes(layout, card):
     assert any("backward" in name for name, _ in kernels_in(text))
 
 
+def test_the_tangents_of_a_ring():
+    problem = ring.full_problem("bfloat16")
+    mesh = make_mesh(AUTO, names=("ring", "n"), devices=absent_gpus(90))
+    function = ring.sharded(ring.on_each_device(problem, "zigzag"), mesh, axis_names={"ring"})
+    specs = dict.fromkeys(problem.arrays, P())
+    specs |= dict.fromkeys(of_heads(specs), P(None, "ring", "n"))
+    arrays = shapes_on(problem.arrays, specs, mesh)
+    text = compiled_text(lambda *x: with_tangents(function)(*x)[1], arrays, of_heads(arrays))
+    assert "all-gather" not in text
+    assert {name for name, _ in kernels_in(text)} == {"hopper_tangent", "resize_rows"}
+
+
 def causal(x, **options):
     return jax_fused.dot_product_attention(x, x, x, is_causal=True, **options)
 
@@ -149,6 +182,13 @@ def test_queries_stay_split_and_only_keys_and_values_are_gathered():
     x = rows_on(make_mesh(AUTO, devices=absent_gpus(90)), P("b", "n"))
     text = compiled_text(jax.grad(lambda x: causal(x).astype("float32").var()), x)
     assert {size for _, size in kernels_in(text)} == {x.size // 4}
+
+
+def test_queries_stay_split_in_tangents_and_second_derivatives():
+    x = rows_on(make_mesh(AUTO, devices=absent_gpus(90)), P("b", "n"))
+    gradient = jax.grad(lambda x: causal(x).astype("float32").var())
+    text = compiled_text(lambda x: jax.jvp(gradient, (x,), (x,)), x)
+    assert set(kernels_in(text)) == {(f"hopper_{y}", x.size // 4) for y in ("tangent", "backward")}
 
 
 def check_a_quarter_of_the_queries(problem, card, **axes):

@@ -12,6 +12,8 @@ from support.lowering import handlers
 from support.nnx import can_run, needs_nnx, nnx
 from support.problem import dropout_factors
 
+import jax_fused
+
 PAGE = Path(__file__).parents[1] / "docs" / "recipes.md"
 
 
@@ -149,6 +151,52 @@ def test_packed_documents(recipes):
     check(recipes.documents_in_rows, q, k, v, starts, expected=expected)
     lengths = np.int32([7, 1, 0, 12])
     check(recipes.documents_end_to_end, q[0], k[0], v[0], lengths, expected=expected[0])
+
+
+def flow_model(gain, z, r, t):
+    return jax_fused.dot_product_attention(z * gain, z * t, z + r)
+
+
+def flow_model_in_numpy(gain, z, r, t):
+    return mix(scores_of(z * gain, z * t) / 8**0.5, True, z + r)
+
+
+def test_mean_flow(recipes):
+    (x, noise, _), (r, t) = heads(20), np.float32([[0.1, 0.4], [0.7, 0.5]])[..., None, None, None]
+    z, velocity = (np.float64(y) for y in ((1 - t) * x + t * noise, noise - x))
+    after, before = (
+        flow_model_in_numpy(0.8, z + step * velocity, r, np.float64(t) + step)
+        for step in (1e-5, -1e-5)
+    )
+    target = velocity - (t - r) * (after - before) / 2e-5
+    less, loss, more = (
+        np.mean((flow_model_in_numpy(gain, z, r, t) - target) ** 2) for gain in (0.799, 0.8, 0.801)
+    )
+    with jax.default_matmul_precision(None):  # Only then is the call a primitive.
+        actual = recipes.mean_flow_step(0.8, flow_model, x, noise, r, t)
+    np.testing.assert_allclose(actual, (loss, (more - less) / 0.002), 1e-2)
+
+
+@pytest.mark.usefixtures("hopper")
+def test_mean_flow_is_fused(recipes):
+    def step(gain, x, t):
+        return recipes.mean_flow_step(gain, flow_model, x, x, t, t)
+
+    launched = handlers_by_default(step, (), (2, 256, 4, 64), (), dtype="bfloat16")
+    assert launched == ["hopper_tangent", "hopper_backward"]
+
+
+def test_hessian_product(recipes):
+    q, k, v = heads(20)
+
+    def loss(gain):
+        return (jax_fused.dot_product_attention(q * gain, k, v) ** 2).sum()
+
+    less, middle, more = (
+        (mix(scores_of(q, k) * gain / 8**0.5, True, v) ** 2).sum() for gain in (0.999, 1, 1.001)
+    )
+    actual = jax.jit(recipes.hessian_product, static_argnums=0)(loss, 1.0, 3.0)
+    np.testing.assert_allclose(actual, 3 * (more - 2 * middle + less) / 1e-6, 1e-3)
 
 
 each_fused_type = pytest.mark.parametrize(

@@ -56,7 +56,12 @@ def test_no_fragment_spills_and_no_product_waits(name, size, capability, lower_f
 
     rows = jax.ShapeDtypeStruct((2, 4096, 4, size), jnp.bfloat16)
     lowered_text(jax.grad(loss, (0, 1), allow_int=True), rows, jax.ShapeDtypeStruct(shape, dtype))
-    assert len(logs) == 2
+    lowered_text(
+        lambda x, array: jax.jvp(lambda x: loss(x, array), (x,), (x,)),
+        rows,
+        jax.ShapeDtypeStruct(shape, dtype),
+    )
+    assert len(logs) == 3
     for log in logs:
         assert max(map(int, re.findall(r"(\d+) bytes stack frame", log))) <= MOST_STACK_BYTES
         assert "serialized" not in log

@@ -91,10 +91,11 @@ def test_names_a_checkout_that_hides_the_installed_extension(tmp_path, monkeypat
     assert f"hides the installed package in {tmp_path}" in reason
 
 
-HOPPER = {"hopper_forward", "hopper_backward", "hopper_serving"}
+HOPPER = {"hopper_forward", "hopper_backward", "hopper_serving", "hopper_tangent"}
 PORTABLE = {
     "portable_forward",
     "portable_backward",
+    "portable_tangent",
     "decode_forward",
     "merge_attention",
     "portable_serving",
@@ -150,7 +151,7 @@ def test_the_checks_reach_every_handler(capability, lower_for):
 
         def run(*operands, function=function, check=check):
             cotangent = function(*operands) if check.gradients else None
-            return self_check._with_gradients(function, cotangent, *operands)
+            return self_check._with_derivatives(function, check.tangents, cotangent, *operands)
 
         for dtype in check.dtypes:
             launched.update(handlers(run, *(jax.ShapeDtypeStruct(x, dtype) for x in check.shapes)))

@@ -11,7 +11,7 @@ from support import samples
 from support.arrays import Random
 from support.lowering import RETIRED, launches
 from support.parts import split_queries_by_hand
-from support.problem import with_gradients
+from support.problem import with_gradients, with_tangents
 from support.strategies import attention_problem
 from support.tour import Tour
 
@@ -38,6 +38,8 @@ BY_NAME = {
     "hopper_backward",
     "portable_forward",
     "portable_backward",
+    "hopper_tangent",
+    "portable_tangent",
 }
 SERVING = {"hopper_serving", "portable_serving"}
 OPERANDS = {
@@ -47,10 +49,12 @@ OPERANDS = {
     *("mask_classes", "mask_bits", "bias", "slopes", "sinks"),
     *("seed", "examples", "head_ids", "first_query", "block_tables"),
     *("output", "lse", "split_lse", "d_output", "d_lse"),
+    *("tangent_query", "tangent_key", "tangent_value"),
 }
 RESULTS = {
     *("output", "lse", "split_lse", "workspace"),
     *("d_query", "d_key", "d_value", "d_bias", "d_slopes", "delta", "chunks"),
+    *("tangent_output", "tangent_lse"),
 }
 ATTRIBUTES = {
     **WINDOW,
@@ -104,6 +108,8 @@ def test_python_sends_those_names_and_no_empty_buffer(force_chunks, monkeypatch)
     calls = [call for problem in problems for call in calls_of(problem)]
     shapes, bias = [(4, 200, 1, 8)] * 2, Random().normal((200, 200))
     calls += calls_of(attention_problem(Random(), *shapes, "float16", bias=bias))
+    dense = samples.dense_attention()
+    calls += launches(with_tangents(dense.call), dense.arrays, dense.tangents())
     with split_queries_by_hand(monkeypatch, 2):
         shape = (1, 32, 2, 8), (1, 32, 1, 8)
         calls += calls_of(attention_problem(Random(), *shape, "float16", **dropout))

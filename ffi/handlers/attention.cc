@@ -11,6 +11,8 @@ constexpr int kMaxSplits = 1 << 16;
 using ForwardLauncher = cudaError_t (*)(const AttentionParams&, const RuleKernel*, cudaStream_t);
 using BackwardLauncher = cudaError_t (*)(const AttentionBackwardParams&, const RuleKernel*,
                                          cudaStream_t);
+using TangentLauncher = cudaError_t (*)(const AttentionTangentParams&, const RuleKernel*,
+                                        cudaStream_t);
 
 template <typename Launcher, typename Params>
 ffi::Error finish(AttentionCall& call, Launcher launcher, const Params& params,
@@ -25,9 +27,7 @@ ffi::Error finish(AttentionCall& call, Launcher launcher, const Params& params,
       params, stream);
 }
 
-ffi::Error forward(AttentionCall& call, ForwardLauncher launcher, cudaStream_t stream) {
-  call.read_shape(Output::output);
-  if (call.has_fault()) return call.fault();
+AttentionParams forward_params(AttentionCall& call) {
   AttentionParams params = {};
   params.inputs = call.inputs();
   const AttentionShape& shape = params.inputs.shape;
@@ -42,6 +42,32 @@ ffi::Error forward(AttentionCall& call, ForwardLauncher launcher, cudaStream_t s
   params.splits = splits;
   params.workspace = call[Output::workspace].untyped_data();
   params.workspace_bytes = call[Output::workspace].size_bytes();
+  return params;
+}
+
+ffi::Error forward(AttentionCall& call, ForwardLauncher launcher, cudaStream_t stream) {
+  call.read_shape(Output::output);
+  if (call.has_fault()) return call.fault();
+  return finish(call, launcher, forward_params(call), stream);
+}
+
+ffi::Error tangent(AttentionCall& call, TangentLauncher launcher, cudaStream_t stream) {
+  call.read_shape(Output::output);
+  call.require(!call.has(Operand::block_tables), "pages have no tangents");
+  if (call.has_fault()) return call.fault();
+  AttentionTangentParams params = {forward_params(call), {}};
+  const auto [batch, queries, keys, heads, key_heads, head_size, value_size] = params.inputs.shape;
+  call.require(greater(head_size, value_size) <= Tangents::kMaxHeadSize, "bad head size");
+  call.require(params.splits == 1, "a tangent pass doesn't split its keys");
+  const auto given = [&](Operand name, Shape own) {
+    return call.input_if(call.has(name), name, own, call.dtype());
+  };
+  params.tangents = {
+      given(Operand::tangent_query, {queries, heads, head_size}),
+      given(Operand::tangent_key, {keys, key_heads, head_size}),
+      given(Operand::tangent_value, {keys, key_heads, value_size}),
+      call.result(Output::tangent_output, {queries, heads, value_size}, call.dtype()),
+      call.result_if_given<float>(Output::tangent_lse, {queries, heads})};
   return finish(call, launcher, params, stream);
 }
 
@@ -114,6 +140,8 @@ JF_DEFINE_ATTENTION(portable_forward, forward, launch_portable_forward, std::nul
                     Module::kPortableForward, Module::kMerge)
 JF_DEFINE_ATTENTION(portable_backward, backward, launch_portable_backward, std::nullopt,
                     Module::kPortableBackward, Module::kDkvChunks)
+JF_DEFINE_ATTENTION(portable_tangent, tangent, launch_portable_tangent, std::nullopt,
+                    Module::kPortableTangent)
 
 JF_DEFINE_ATTENTION(decode, forward, launch_decode, kFirstForward, Module::kDecode, Module::kMerge)
 JF_DEFINE_ATTENTION(portable_attention, forward, launch_portable_forward, kFirstForward,
@@ -126,6 +154,8 @@ JF_DEFINE_ATTENTION(hopper_forward, forward, launch_hopper_forward, std::nullopt
                     Module::kHopperForward, Module::kMerge)
 JF_DEFINE_ATTENTION(hopper_backward, backward, launch_hopper_backward, std::nullopt,
                     Module::kHopperBackward, Module::kDkvChunks)
+JF_DEFINE_ATTENTION(hopper_tangent, tangent, launch_hopper_tangent, std::nullopt,
+                    Module::kHopperTangent)
 
 JF_DEFINE_ATTENTION(attention, forward, launch_hopper_forward, kFirstForward,
                     Module::kHopperForward, Module::kMerge)

@@ -23,6 +23,8 @@ Handler portable_forward_handler();
 Handler portable_backward_handler();
 Handler hopper_forward_handler();
 Handler hopper_backward_handler();
+Handler portable_tangent_handler();
+Handler hopper_tangent_handler();
 Handler portable_serving_handler();
 Handler hopper_serving_handler();
 

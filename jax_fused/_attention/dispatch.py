@@ -65,7 +65,8 @@ def _attend(options: Options, x: Arrays, implementation: str | None, with_weight
 
 
 def _by_primitive(problem: Problem, operands: Arrays, implementation: str | None) -> Arrays:
-    out = Attention(problem.options, implementation == "cuda")(operands)
+    attention = Attention(problem.options, implementation == "cuda")
+    out = attention.bind(attention.aligned(operands))
     return out | {"output": resize_rows(out["output"], problem.sizes.value_size)}
 
 

@@ -1,4 +1,8 @@
-"""Attention's two primitives. Each lowers to the back end that is chosen for one device's shard."""
+"""Attention's primitives. Each lowers to the back end that is chosen for one device's shard.
+
+The forward pass's JVP rule gives its results in two ways. Reverse mode takes a forward pass, and a
+linear map whose transpose is the backward pass. Forward mode takes one tangent pass.
+"""
 
 import dataclasses
 from collections.abc import Hashable, Mapping
@@ -9,15 +13,26 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from jax_fused._attention import backends, dropout, packing, tile_map
-from jax_fused._attention.backends import composed, plain
+from jax_fused._attention.backends import plain
 from jax_fused._attention.backends.base import Backend
 from jax_fused._attention.backends.blockwise import Blockwise
-from jax_fused._attention.problem import WHOLE, Options, Problem, forward_results, operand
+from jax_fused._attention.higher_order import Smooth, Solver, blockwise_tangents, solver_for
+from jax_fused._attention.problem import (
+    TANGENT,
+    Options,
+    Problem,
+    forward_results,
+    operand,
+    tangents_in,
+)
 from jax_fused._core import checks
-from jax_fused._core.primitive import Arrays, Kernel, Op, Shapes, present
+from jax_fused._core.either import either
+from jax_fused._core.linear import linear_map
+from jax_fused._core.primitive import Arrays, Kernel, Shapes, fitted, present
 from jax_fused._core.target import Target
 
 _HEADS = ("query", "key", "value")
+_MOVING_RESULTS = ("output", "lse")
 _CHECKPOINT_NAMES = {
     "output": "attention_output",
     "lse": "attention_residual",
@@ -49,17 +64,12 @@ def _with_sinks(out: Arrays, x: Arrays, log_of_base: float) -> Arrays:
 
 
 @dataclasses.dataclass(frozen=True)
-class AttentionPass(Kernel):
-    """What the forward and the backward primitive share."""
+class AttentionPass(Smooth):
+    """What the forward, tangent and backward primitives share."""
 
     options: Options
     required: bool  # Leaving the fused kernels is then an error.
     unused: tuple[str, ...] = ()  # It is sorted, so that its repr is the same in every process.
-
-    whole = WHOLE + "t"
-
-    def axes(self, name: str) -> str:
-        return operand(name).axes
 
     def argument(self, name: str) -> str | None:
         if self.options.page_size and name in ("key", "value"):
@@ -67,7 +77,7 @@ class AttentionPass(Kernel):
         return operand(name).argument
 
     def without(self, unused: set[str]) -> Kernel:
-        always = {"output", *(f"d_{name}" for name in _HEADS)}
+        always = {"output", f"{TANGENT}output", *(f"d_{name}" for name in _HEADS)}
         return dataclasses.replace(self, unused=tuple(sorted({*self.unused, *unused} - always)))
 
     def used(self, results: Shapes) -> Shapes:
@@ -107,8 +117,11 @@ class AttentionPass(Kernel):
         if self.required and target.why_no_kernels:
             self.choose(self.problem(x), target).require_fused()
 
-    def plain(self, x: Arrays) -> Arrays:
-        return composed.solve(self.problem(x))
+    def moves(self, name: str) -> bool:
+        return self.options.traced_scale if name == "scale" else operand(name).has_gradient
+
+    def smoothly(self, x: Arrays, solve: Solver) -> Arrays:
+        return solve(self.problem(x))
 
     def lower(self, x: Arrays, target: Target) -> Arrays:
         if any(array.size == 0 for array in x.values()):
@@ -125,7 +138,13 @@ class AttentionPass(Kernel):
 
 
 @dataclasses.dataclass(frozen=True)
-class Attention(AttentionPass, Op, name="attention"):
+class Attention(AttentionPass, name="attention"):
+    # Its derivatives are then second ones, which never insist on the fused kernels.
+    is_differentiated: bool = False
+
+    def reads(self, name: str) -> bool:
+        return not name.startswith(TANGENT)
+
     def results(self, x: Arrays) -> Shapes:
         return self.used(forward_results(self.options, x))
 
@@ -148,40 +167,138 @@ class Attention(AttentionPass, Op, name="attention"):
             out = _with_sinks(out, packing.as_segments(problem.x), backend.log_of_base)
         return out | {"max_logit": top.astype(jnp.float32)}
 
-    def forward(self, x: Arrays) -> tuple[Arrays, Arrays]:
-        out = named_for_checkpoint(self.bind(x))
-        return out, x | {name: out[name] for name in _CHECKPOINT_NAMES if name in out}
+    def jvp(self, x: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
+        tangents = {name: own for name, own in tangents.items() if self.moves(name)}
+        if not tangents:
+            return self.bind(x), {}
+        forward = dataclasses.replace(self, unused=(), is_differentiated=True)
+        out = named_for_checkpoint(forward.bind(x))
+        required = self.required and not self.is_differentiated
+        d_out = linear_tangents(self.options, required, x, out, tangents)
+        joint = AttentionTangent.of(self.options, self.required).along(x, tangents)
+        return (
+            out | {n: either(out["output"], a, joint[n]) for n, a in out.items() if n in joint},
+            {n: either(out["output"], a, joint[TANGENT + n]) for n, a in d_out.items()},
+        )
 
-    def backward(self, saved: Arrays, d_out: Arrays, types: dict[str, Any]) -> Arrays:
+
+def linear_tangents(
+    options: Options, required: bool, x: Arrays, out: Arrays, tangents: Arrays
+) -> Arrays:
+    """The tangents of `output` and `lse`, as a map whose transpose is the backward pass."""
+    types = {name: jax.typeof(array) for name, array in x.items()}
+
+    def push(saved: Arrays, tangents: Arrays) -> Arrays:
+        operands = {name: saved[name] for name in types}
+        return tangents_in(AttentionTangent.of(options, required).along(operands, tangents))
+
+    def pull(saved: Arrays, d_out: Arrays) -> Arrays:
         d_output = d_out["output"] if "output" in d_out else jnp.zeros_like(saved["output"])
-        x = saved | present(d_output=d_output, d_lse=d_out.get("lse"))
-        out = AttentionBackward.of(self.options, self.required, types).bind(x)
+        # A transformation may have sorted the names.
+        x = {name: saved[name] for name in (*types, *_CHECKPOINT_NAMES) if name in saved}
+        x |= present(d_output=d_output, d_lse=d_out.get("lse"))
+        out = AttentionBackward.of(options, required, types).bind(x)
         grads = {name.removeprefix("d_"): gradient for name, gradient in out.items()}
-        if self.options.traced_scale:
+        if options.traced_scale:
             lengths = packing.as_segments(x).get("query_lengths")
             query = plain.zero_beyond(x["query"], lengths).astype(x["scale"].dtype)
             grads["scale"] = (out["d_query"] * query).sum((-3, -2, -1))
             grads["query"] = out["d_query"] * x["scale"][..., None, None, None]
-        return grads
+        return fitted(grads, types)
+
+    saved = x | {name: out[name] for name in _CHECKPOINT_NAMES if name in out}
+    return linear_map(push, pull, saved, tangents, {name: out[name] for name in _MOVING_RESULTS})
+
+
+@dataclasses.dataclass(frozen=True)
+class AttentionTangent(AttentionPass, name="attention_tangent"):
+    """A forward pass that also takes tangents, and gives those of `output` and `lse`.
+
+    `required` holds only for the forward results: the tangents may always go blockwise.
+    """
+
+    @classmethod
+    def of(cls, options: Options, required: bool) -> "AttentionTangent":
+        return cls(dataclasses.replace(options, with_max_logit=False), required)
+
+    def along(self, x: Arrays, tangents: Arrays) -> Arrays:
+        return self.bind(x | {TANGENT + name: own for name, own in tangents.items()})
+
+    @property
+    def forward(self) -> Attention:
+        unused = tuple(name for name in self.unused if not name.startswith(TANGENT))
+        return Attention(self.options, self.required, unused, is_differentiated=True)
+
+    def primals(self, x: Arrays) -> Arrays:
+        return {name: array for name, array in x.items() if self.forward.reads(name)}
+
+    def results(self, x: Arrays) -> Shapes:
+        results = forward_results(self.options, x)
+        return self.used(results | {TANGENT + name: results[name] for name in _MOVING_RESULTS})
+
+    def without(self, unused: set[str]) -> Kernel:
+        if all(TANGENT + name in {*unused, *self.unused} for name in _MOVING_RESULTS):
+            return self.forward.without({n for n in unused if not n.startswith(TANGENT)})
+        return super().without(unused)
+
+    def moves(self, name: str) -> bool:
+        return super().moves(name.removeprefix(TANGENT))
+
+    def smoothly(self, x: Arrays, solve: Solver) -> Arrays:
+        whole = Attention(self.options, self.required)
+        out, d_out = whole.pushed(self.primals(x), solve, tangents_in(x))
+        return out | {TANGENT + name: d_out[name] for name in _MOVING_RESULTS}
+
+    def check_target(self, x: Arrays, target: Target) -> None:
+        self.forward.check_target(self.primals(x), target)
+
+    def lower(self, x: Arrays, target: Target) -> Arrays:
+        if any(array.size == 0 for array in x.values()):
+            return self.plain(x)
+        problem = self.problem(x)
+        choice = self.choose(problem, target)
+        if choice.backend.is_fused:
+            return choice.backend.solve(problem, target)
+        choice.warn_unless_fused(target)
+        out = self.smoothly(x, solver_for(target))
+        if self.choose(problem.forward_pass(), target).name == choice.name and not self.required:
+            return out
+        # A backward pass expects the `split_lse` of the back end that a forward pass takes.
+        return out | self.forward.lower(self.primals(x), target)
+
+    def jvp(self, x: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
+        whole, primals = dataclasses.replace(self, unused=()), self.primals(x)
+        out = named_for_checkpoint(whole.bind(x))
+        tangents = {name: own for name, own in tangents.items() if self.moves(name)}
+        of_primals, d_out = self.primals(tangents), {}
+        if of_primals:
+            # Where only these get a cotangent, as in MeanFlow, the gradient is all fused.
+            d_out = linear_tangents(self.options, False, primals, out, of_primals)
+            like = {TANGENT + name: out[TANGENT + name] for name in _MOVING_RESULTS}
+            d_out |= blockwise_tangents(whole, x, of_primals, like)
+        if of_tangents := tangents_in(tangents):
+            for name, term in linear_tangents(
+                self.options, False, primals, out, of_tangents
+            ).items():
+                d_out[TANGENT + name] = d_out[TANGENT + name] + term if of_primals else term
+        return out, d_out
 
 
 @dataclasses.dataclass(frozen=True)
 class AttentionBackward(AttentionPass, name="attention_backward"):
     """With a traced scale, `d_query` is float32 and lacks that factor: it gives both gradients."""
 
-    # Large gradients are summed in the kernel over those of the call's own batch axes that share
-    # the operand, but never over those of `vmap`. This has their names, and a flag for each axis.
+    # Large gradients are summed in the kernel over the batch axes that share the operand, but not
+    # over those of a `vmap` around the gradient. This has their names, and a flag for each axis.
     shared: tuple[tuple[str, tuple[bool, ...]], ...] = ()
 
     @classmethod
     def of(
         cls, options: Options, required: bool, operands: Mapping[str, Any]
     ) -> "AttentionBackward":
+        whole = cls(options, required)
         shared = tuple(
-            (
-                f"d_{name}",
-                tuple(size == 1 for size in like.shape[: like.ndim - len(operand(name).axes)]),
-            )
+            (f"d_{name}", whole.broadcast_axes(name, like))
             for name, like in operands.items()
             if name == "bias" or name.startswith("rule_score_table")
         )
@@ -193,7 +310,7 @@ class AttentionBackward(AttentionPass, name="attention_backward"):
         return self.used(
             {
                 f"d_{name}": (
-                    x[name].shape[x[name].ndim - len(self.axes(name)) :],
+                    self.trailing(name, x[name]),
                     x[name].dtype if name in narrow else real,
                 )
                 for name in dict.fromkeys([*_HEADS, *x])
@@ -201,15 +318,13 @@ class AttentionBackward(AttentionPass, name="attention_backward"):
             }
         )
 
-    def shapes(self, x: Arrays) -> dict[str, jax.ShapeDtypeStruct]:
-        shapes = super().shapes(x)
-        for name, flags in self.shared:
-            if name in shapes:
-                shape = list(shapes[name].shape)
-                for axis, is_shared in enumerate(flags, -len(self.axes(name)) - len(flags)):
-                    shape[axis] = 1 if is_shared else shape[axis]
-                shapes[name] = jax.ShapeDtypeStruct(tuple(shape), shapes[name].dtype)
-        return shapes
+    def summed_axes(self) -> dict[str, tuple[bool, ...]]:
+        return dict(self.shared)
+
+    def moves(self, name: str) -> bool:
+        # Over all of the keys, the forward results are made again from the other operands.
+        is_free = self.options.is_partial and name in _MOVING_RESULTS
+        return is_free or name.startswith("d_") or super().moves(name)
 
     def solve(self, problem: Problem, backend: Backend, target: Target) -> Arrays:
         if (

@@ -80,13 +80,14 @@ OPERANDS = {
 }
 # The operands of rules are named `rule_<score or mask>_<kind>_<number>`.
 _RULE_AXES = {"head": "nb", "query": "nt", "key": "ns", "diagonal": "nw", "table": "nw"}
+TANGENT = "tangent_"  # before the name of what an array is the tangent of
 WHOLE = "shvbw2"  # the axes that no back end can shard
 
 
 def operand(name: str) -> Operand:
-    """The row of an operand or result, or of the gradient of one."""
-    if name.startswith("d_"):
-        return Operand(operand(name[2:]).axes)
+    """The row of an operand or result, or of a gradient or tangent of one."""
+    if name.startswith(("d_", "tangent", "cotangent")):
+        return Operand(operand(name.partition("_")[2]).axes)
     if name.startswith("rule_"):
         _, role, kind, _ = name.split("_")
         return Operand(_RULE_AXES[kind], f"what {role}_mod reads", has_gradient=role == "score")
@@ -162,6 +163,11 @@ class Problem:
         return "d_output" in self.x
 
     @property
+    def tangents(self) -> Arrays:
+        """Those that a tangent pass carries along with its forward pass, by their operands."""
+        return tangents_in(self.x)
+
+    @property
     def is_paged(self) -> bool:
         return "block_tables" in self.x or "sequence_tables" in self.x
 
@@ -217,9 +223,12 @@ class Problem:
         return None
 
     def forward_pass(self) -> "Problem":
-        return forward_problem(
-            self.options, {name: a for name, a in self.x.items() if not name.startswith("d_")}
-        )
+        x = {name: a for name, a in self.x.items() if not name.startswith(("d_", TANGENT))}
+        return forward_problem(self.options, x)
+
+
+def tangents_in(x: Arrays) -> Arrays:
+    return {name.removeprefix(TANGENT): a for name, a in x.items() if name.startswith(TANGENT)}
 
 
 def forward_results(options: Options, x: Arrays) -> dict[str, tuple[tuple[int, ...], Any]]:

@@ -15,7 +15,7 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-from jax.custom_derivatives import SymbolicZero
+from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 from jax.sharding import AbstractMesh, ManualAxisType, NamedSharding
@@ -23,6 +23,7 @@ from jax.typing import DTypeLike
 
 from jax_fused._core import _compat, broadcast, extension, partitioner, sharding
 from jax_fused._core import target as targets
+from jax_fused._core.linear import linear_map
 from jax_fused._core.sharding import Arrays, Axes
 from jax_fused._core.target import Target
 
@@ -62,6 +63,24 @@ class Kernel(abc.ABC):
         """This kernel, less any of the `unused` results that it can spare itself."""
         return self
 
+    def reads(self, name: str) -> bool:
+        """False for an operand that only the kernel before `without` needed."""
+        return True
+
+    def summed_axes(self) -> dict[str, tuple[bool, ...]]:
+        """For each result that is summed over batch axes, a flag for each of the last ones."""
+        return {}
+
+    def jvp(self, x: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
+        """The results and their tangents. Both sets of tangents leave out what is known to be 0."""
+        shapes = self.shapes(x)
+        _, d_out = jax.jvp(
+            lambda moved: _in_order(self.plain(x | moved), shapes),
+            ({name: x[name] for name in tangents},),
+            (tangents,),
+        )
+        return self.bind(x), dict(zip(shapes, d_out, strict=True))
+
     def argument(self, name: str) -> str | None:
         """What the user calls an operand, for warnings. None for one that isn't the user's."""
         return None
@@ -100,11 +119,25 @@ class Kernel(abc.ABC):
         own = (array.shape[: array.ndim - len(self.axes(name))] for name, array in x.items())
         return tuple(jnp.broadcast_shapes(*own))
 
+    def trailing(self, name: str, array: Any) -> tuple[int, ...]:
+        return tuple(array.shape[array.ndim - len(self.axes(name)) :])
+
+    def broadcast_axes(self, name: str, array: Any) -> tuple[bool, ...]:
+        """Which of an operand's batch axes have size 1."""
+        return tuple(size == 1 for size in array.shape[: array.ndim - len(self.axes(name))])
+
     def shapes(self, x: Arrays) -> dict[str, jax.ShapeDtypeStruct]:
-        return {
-            name: jax.ShapeDtypeStruct((*self.batch(x), *shape), dtype)
-            for name, (shape, dtype) in self.results(x).items()
-        }
+        batch, summed, shapes = self.batch(x), self.summed_axes(), {}
+        for name, (shape, dtype) in self.results(x).items():
+            flags = summed.get(name, ())
+            own = (1 if is_summed else batch[i] for i, is_summed in enumerate(flags, -len(flags)))
+            shapes[name] = jax.ShapeDtypeStruct(
+                (*batch[: len(batch) - len(flags)], *own, *shape), dtype
+            )
+        return shapes
+
+    def aligned(self, x: Arrays) -> Arrays:
+        return sharding.align(x, self.labelled(x))
 
     def bind(self, x: Arrays) -> Arrays:
         targets.ask_for_devices_if_mixed(self.primitive)
@@ -127,8 +160,42 @@ class Op(Kernel):
         to be zero. A gradient may come back in a wider type, not yet summed over broadcast axes.
         """
 
+    def push(self, saved: Arrays, tangents: Arrays) -> Arrays:
+        """The results' tangents, for `in_both_modes`. `backward` is its transpose."""
+        raise NotImplementedError
+
     def __call__(self, x: Arrays) -> Arrays:
         return _apply(self, tuple(x), *x.values())
+
+    def in_both_modes(self, x: Arrays) -> Arrays:
+        """The same results and gradients, but with no `custom_vjp` to forbid `jvp`."""
+        return _apply_in_both_modes(self, tuple(x), *x.values())
+
+
+def fitted(grads: Arrays, types: Mapping[str, Any]) -> Arrays:
+    """The gradients of the floating operands, each in its operand's shape and type."""
+    return {
+        name: broadcast.summed_to(grads[name], like.shape).astype(like.dtype)
+        for name, like in types.items()
+        if name in grads and jnp.issubdtype(like.dtype, jnp.inexact)
+    }
+
+
+def nonzero(arrays: Mapping[str, Any]) -> Arrays:
+    """The tangents or cotangents that aren't known to be zero."""
+    return {
+        name: array
+        for name, array in arrays.items()
+        if not isinstance(array, SymbolicZero | ad.Zero) and array.dtype != jax.float0
+    }
+
+
+def with_zeros(tangents: Arrays, out: Arrays) -> dict[str, Any]:
+    """A tangent for each result, as a `custom_jvp` rule with symbolic zeros returns them."""
+    return {
+        name: tangents[name] if name in tangents else zero_from_primal(array, symbolic_zeros=True)
+        for name, array in out.items()
+    }
 
 
 def present(**arrays: Any) -> Arrays:
@@ -138,8 +205,7 @@ def present(**arrays: Any) -> Arrays:
 
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
 def _apply(op: Op, names: tuple[str, ...], *arrays: jax.Array) -> Arrays:
-    x = dict(zip(names, arrays, strict=True))
-    x = sharding.align(x, op.labelled(x))
+    x = op.aligned(dict(zip(names, arrays, strict=True)))
     types = {name: jax.typeof(array) for name, array in x.items()}
 
     # What is saved must not depend on `perturbed`: JAX caches this function for each set of
@@ -148,21 +214,30 @@ def _apply(op: Op, names: tuple[str, ...], *arrays: jax.Array) -> Arrays:
         return op.forward({name: primal.value for name, primal in zip(names, primals, strict=True)})
 
     def backward(saved: Arrays, cotangents: Arrays) -> tuple[Any, ...]:
-        d_out = {
-            name: cotangent
-            for name, cotangent in cotangents.items()
-            if not isinstance(cotangent, SymbolicZero) and cotangent.dtype != jax.float0
-        }
-        grads = op.backward(saved, d_out, types) if d_out else {}
-        return tuple(
-            broadcast.summed_to(grads[name], like.shape).astype(like.dtype)
-            if name in grads and jnp.issubdtype(like.dtype, jnp.inexact)
-            else None
-            for name, like in types.items()
-        )
+        d_out = nonzero(cotangents)
+        grads = fitted(op.backward(saved, d_out, types), types) if d_out else {}
+        return tuple(map(grads.get, names))
 
     differentiable = jax.custom_vjp(lambda *arrays: op.bind(dict(zip(names, arrays, strict=True))))
     differentiable.defvjp(forward, backward, symbolic_zeros=True)
+    return differentiable(*x.values())
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
+def _apply_in_both_modes(op: Op, names: tuple[str, ...], *arrays: jax.Array) -> Arrays:
+    x = op.aligned(dict(zip(names, arrays, strict=True)))
+    types = {name: jax.typeof(array) for name, array in x.items()}
+
+    def pull(saved: Arrays, d_out: Arrays) -> Arrays:
+        return fitted(op.backward(saved, d_out, types), types)
+
+    def jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Arrays, dict[str, Any]]:
+        out, saved = op.forward(dict(zip(names, primals, strict=True)))
+        moving = nonzero(dict(zip(names, tangents, strict=True)))
+        return out, with_zeros(linear_map(op.push, pull, saved, moving, out) if moving else {}, out)
+
+    differentiable = jax.custom_jvp(lambda *arrays: op.bind(dict(zip(names, arrays, strict=True))))
+    differentiable.defjvp(jvp, symbolic_zeros=True)
     return differentiable(*x.values())
 
 
@@ -203,13 +278,13 @@ def _jvp(
     primals: Sequence[Any], tangents: Sequence[Any], *, kernel: Kernel, names: tuple[str, ...]
 ) -> tuple[Any, Any]:
     x = dict(zip(names, primals, strict=True))
-    moving = {name: t for name, t in zip(names, tangents, strict=True) if type(t) is not ad.Zero}
-    _, d_out = jax.jvp(
-        lambda moved: _in_order(kernel.plain(x | moved), kernel.shapes(x)),
-        ({name: x[name] for name in moving},),
-        (moving,),
-    )
-    return list(kernel.bind(x).values()), d_out
+    moving = nonzero(dict(zip(names, tangents, strict=True)))
+    out, d_out = kernel.jvp(x, moving) if moving else (kernel.bind(x), {})
+    wanted = list(kernel.results(x))
+    return [out[name] for name in wanted], [
+        d_out[name] if name in d_out else ad.Zero(jax.typeof(out[name]).to_tangent_aval())
+        for name in wanted
+    ]
 
 
 def _remove_dead_results(used: Sequence[bool], eqn: Any) -> tuple[list[bool], Any]:
@@ -219,8 +294,15 @@ def _remove_dead_results(used: Sequence[bool], eqn: Any) -> tuple[list[bool], An
     x = {name: var.aval for name, var in zip(eqn.params["names"], eqn.invars, strict=True)}
     made = dict(zip(kernel.results(x), eqn.outvars, strict=True))
     lean = kernel.without({name for name, live in zip(made, used, strict=True) if not live})
-    outvars = [made[name] for name in lean.results(x)]
-    return [True] * len(x), eqn.replace(outvars=outvars, params={**eqn.params, "kernel": lean})
+    read = {name: aval for name, aval in x.items() if lean.reads(name)}
+    if len(read) < len(x) and lean.batch(read) != lean.batch(x):
+        return [True] * len(x), eqn  # The others alone gave the results an axis of `vmap`.
+    return [name in read for name in x], eqn.replace(
+        primitive=lean.primitive,
+        invars=[var for name, var in zip(x, eqn.invars, strict=True) if name in read],
+        outvars=[made[name] for name in lean.results(read)],
+        params={"kernel": lean, "names": tuple(read)},
+    )
 
 
 def _free_devices(context: mlir.ModuleContext) -> tuple[AbstractMesh, tuple[str, ...]]:

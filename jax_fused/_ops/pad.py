@@ -41,6 +41,9 @@ class ResizeRows(Op, name="resize_rows"):
     def backward(self, saved: Arrays, d_out: Arrays, types: dict[str, Any]) -> Arrays:
         return ResizeRows(types["rows"].shape[-1]).bind(d_out)
 
+    def push(self, saved: Arrays, tangents: Arrays) -> Arrays:
+        return self.bind(tangents)
+
 
 def prepare(x: Any, size: Any, *, widen: bool) -> tuple[ResizeRows, Arrays]:
     x, size = checks.array("x", x), checks.count("size", size)
@@ -57,16 +60,21 @@ def prepare(x: Any, size: Any, *, widen: bool) -> tuple[ResizeRows, Arrays]:
 
 
 def resize_rows(rows: jax.Array, size: int) -> jax.Array:
-    return rows if rows.shape[-1] == size else ResizeRows(size)({"rows": rows})["rows"]
+    """Attention's own padding, which allows `jvp`."""
+    if rows.shape[-1] == size:
+        return rows
+    return ResizeRows(size).in_both_modes({"rows": rows})["rows"]
+
+
+def _resized(op: ResizeRows, x: Arrays) -> jax.Array:
+    return x["rows"] if x["rows"].shape[-1] == op.size else op(x)["rows"]
 
 
 def pad_heads(x: ArrayLike, size: int) -> jax.Array:
     """`[..., H]` filled up with zeros to `[..., size]`. Takes any dtype of one byte or more."""
-    op, operands = prepare(x, size, widen=True)
-    return resize_rows(operands["rows"], op.size)
+    return _resized(*prepare(x, size, widen=True))
 
 
 def unpad_heads(x: ArrayLike, size: int) -> jax.Array:
     """`[..., H]` cut to its first entries, `[..., size]`. Takes any dtype of one byte or more."""
-    op, operands = prepare(x, size, widen=False)
-    return resize_rows(operands["rows"], op.size)
+    return _resized(*prepare(x, size, widen=False))

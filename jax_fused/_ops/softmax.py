@@ -82,6 +82,21 @@ class Softmax(Op, name="softmax"):
             grads["scale"] = d_logits * scores.astype(d_logits.dtype)
         return grads
 
+    def push(self, saved: Arrays, tangents: Arrays) -> Arrays:
+        dtype = saved["weights"].dtype
+        weights = saved["weights"].astype(checks.compute_dtype(dtype))
+        terms = [tangents[name].astype(weights.dtype) for name in BIASES if name in tangents]
+        if "scores" in tangents:
+            terms.append(saved["scale"] * tangents["scores"].astype(weights.dtype))
+        if "slopes" in tangents:
+            ahead = logits.distance(saved["positions"], weights.shape[-1])
+            terms.append(-tangents["slopes"] * abs(ahead).astype(weights.dtype))
+        if "scale" in tangents and self.traced_scale:
+            terms.append(tangents["scale"] * saved["scores"].astype(weights.dtype))
+        d_logits = jnp.where(weights == 0, 0, sum(terms, jnp.zeros_like(weights)))
+        d_lse = (weights * d_logits).sum(-1, keepdims=True)
+        return {"weights": (weights * (d_logits - d_lse)).astype(dtype), "lse": d_lse}
+
 
 @dataclasses.dataclass(frozen=True)
 class SoftmaxBackward(Kernel, name="softmax_backward"):

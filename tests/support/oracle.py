@@ -170,12 +170,15 @@ def dot_product_attention(query, key, value, *, precision=None, **options):
     """`dropout_factors`, `[*B, N, T, S]`, multiply the weights.
 
     `final_logits` is an elementwise function of logits of that shape. The pullback ignores it.
+    Given `tangents` of some arguments by name, the expected outputs are the results' tangents.
     """
     uses_tf32 = query.dtype == np.float32 and precision is None and jax.default_backend() != "cpu"
     expected, pullback = _attention(query, key, value, uses_tf32, **options)
     if not uses_tf32:
         return expected, pullback
     # All of a row's scores share the rounding of its query, so many keys don't average that out.
+    if "query" in (tangents := options.get("tangents") or {}):
+        options["tangents"] = tangents | {"query": rounded_to_tf32(tangents["query"])}
     moved, moved_pullback = _attention(rounded_to_tf32(query), key, value, False, **options)
 
     def admitting(*trees):
@@ -197,6 +200,7 @@ def _attention(
     return_residual=False,
     dropout_factors=1.0,
     final_logits=None,
+    tangents=None,
     **rules,
 ):
     dtype, real = query.dtype, accumulator_for(query.dtype)
@@ -277,6 +281,34 @@ def _attention(
             **gradients,
         }
 
+    def pushforward():
+        dq, dk, dv = (
+            swap_heads(tangents.get(name, np.zeros_like(x))).where(is_real)
+            for name, x, is_real in (
+                ("query", query, real_queries),
+                ("key", key, real_keys),
+                ("value", value, real_keys),
+            )
+        )
+        d_scores = group_product(dq, transpose(k)) + group_product(q, transpose(dk))
+        if "scale" in tangents:
+            d_scores = d_scores + scores * (float(tangents["scale"]) / float(scale))
+        # Each logit has one score, so that pullback is also the derivative.
+        d_logits = logits_pullback(d_scores)[0].rounded(real) + tangents.get("bias", 0.0)
+        if "alibi_slopes" in tangents:
+            distances = np.abs(_distances(scores.value.shape, query_offset))
+            slopes = Estimate(tangents["alibi_slopes"][..., None, None])
+            d_logits = d_logits - (slopes * distances).rounded(real)
+        d_logits = d_logits.where(visible[..., :keys])
+        d_residual = (key_columns(saved) * d_logits).sum(-1, real)
+        if "sinks" in tangents:
+            of_sink = saved.rearranged(lambda array: array[..., keys:])
+            d_residual = d_residual + of_sink * tangents["sinks"][:, None, None]
+        moved = group_product((applied * d_logits).rounded(dtype), v) + group_product(applied, dv)
+        return moved - d_residual * output, d_residual
+
+    if tangents is not None:
+        output, residual = pushforward()
     expected = swap_heads(output).stored_as(dtype)
     if return_residual:
         expected = expected, swap_heads(residual).rearranged(np.squeeze, -1).stored_as(real)
@@ -304,7 +336,15 @@ def _end_to_end(parts, total, fill=0.0):
 
 
 def packed_attention(
-    query, key, value, cu_seqlens, cu_seqlens_kv=None, *, dropout_factors=None, **options
+    query,
+    key,
+    value,
+    cu_seqlens,
+    cu_seqlens_kv=None,
+    *,
+    dropout_factors=None,
+    tangents=None,
+    **options,
 ):
     """Each sequence on its own. `dropout_factors` are those of a padded batch."""
     query_rows, key_rows = packed_rows(query, key, cu_seqlens, cu_seqlens_kv)
@@ -314,6 +354,9 @@ def packed_attention(
         own = {"query_offset": len(k) - len(q)}
         if dropout_factors is not None:
             own["dropout_factors"] = dropout_factors[index, :, : len(q), : len(k)]
+        if tangents is not None:
+            parts = {"query": rows, "key": columns, "value": columns}
+            own["tangents"] = {name: x[parts.get(name, ...)] for name, x in tangents.items()}
         solutions.append(dot_product_attention(q, k, v, **own, **options))
     outputs, pullbacks = zip(*solutions, strict=True)
 
@@ -332,7 +375,8 @@ def packed_attention(
     if not options.get("return_residual"):
         return _end_to_end(outputs, len(query)), pullback
     outputs, residuals = zip(*outputs, strict=True)
-    return (_end_to_end(outputs, len(query)), _end_to_end(residuals, len(query), -np.inf)), pullback
+    fill = -np.inf if tangents is None else 0.0
+    return (_end_to_end(outputs, len(query)), _end_to_end(residuals, len(query), fill)), pullback
 
 
 def _per_sequence(lengths, batch, limit):

@@ -49,9 +49,9 @@ def split_queries_by_hand(monkeypatch, count, where=None):
 
     Yields a list that gets the name of each primitive that was split. `where` defaults to an H100.
     """
-    where, split = where or target.Target(), []
+    where, split, lower = where or target.Target(), [], AttentionPass.lower
 
-    def bind(kernel, x):
+    def lower_in_parts(kernel, x, _):
         queries = x["query"].shape[-3]
         size = queries // count
         assert size * count == queries and size % kernel.granules(x)["t"] == 0
@@ -69,7 +69,7 @@ def split_queries_by_hand(monkeypatch, count, where=None):
                 else a
                 for name, a in x.items()
             }
-            return kernel.lower(kernel.on_shard(own, {"t": jnp.int32(part)}), where)
+            return lower(kernel, kernel.on_shard(own, {"t": jnp.int32(part)}), where)
 
         def join(name, like):
             arrays = [out[name] for out in outs]
@@ -81,10 +81,10 @@ def split_queries_by_hand(monkeypatch, count, where=None):
         split.append(kernel.primitive.name)
         return {name: join(name, like) for name, like in kernel.shapes(x).items()}
 
-    jax.clear_caches()  # The primitives are bound while tracing, which JAX caches.
+    jax.clear_caches()  # JAX caches lowerings.
     try:
         with monkeypatch.context() as patch:
-            patch.setattr(AttentionPass, "bind", bind)
+            patch.setattr(AttentionPass, "lower", lower_in_parts)
             yield split
     finally:
         jax.clear_caches()

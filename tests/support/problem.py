@@ -1,5 +1,6 @@
 """One call of a public function, which can be run, differentiated and held to the oracle."""
 
+import contextlib
 import functools
 
 import jax
@@ -44,6 +45,16 @@ def with_gradients(function):
     return run
 
 
+def with_tangents(function):
+    """Turns `arrays -> outputs` into `(arrays, tangents) -> (outputs, their tangents)`."""
+
+    def run(arrays, tangents):
+        moving = {name: arrays[name] for name in tangents}
+        return jax.jvp(lambda x: function(arrays | x), (moving,), (tangents,))
+
+    return run
+
+
 class Problem:
     """Arguments given as NumPy arrays are traced and differentiated; the others are static.
 
@@ -81,7 +92,10 @@ class Problem:
 
     @functools.cached_property
     def _solution(self):
-        arguments = self.arrays | self.options
+        return self._solve()
+
+    def _solve(self, **more):
+        arguments = self.arrays | self.options | more
         if arguments.get("dropout_rate"):
             batch = _as_padded_batch(arguments) if "cu_seqlens" in arguments else arguments
             arguments["dropout_factors"] = dropout_factors(**batch)
@@ -109,23 +123,44 @@ class Problem:
         gradients = self._solution[1](cotangent)
         return {name: gradients[name] for name in differentiable(self.arrays)}
 
+    def tangents(self, names=None):
+        """For these arguments of attention, or for all that are differentiable."""
+        random = Random(7)
+        return {
+            name: random.like(self.arrays[name]) for name in names or differentiable(self.arrays)
+        }
+
+    def expected_tangents(self, tangents):
+        return self._solve(tangents=tangents)[0]
+
+    def check_tangents(self, tangents, function=None, *, transform=jax.jit):
+        """As `check`, for the outputs and their tangents."""
+        with self._strictly():
+            run = transform(with_tangents(function or self.call))
+            outputs, moved = run(self.arrays, tangents)
+        check_tree(outputs, self.expected, "output")
+        check_tree(moved, self.expected_tangents(tangents), "tangent")
+
     def check_results(self, outputs, gradients):
         check_tree(outputs, self.expected, "output")
         check_tree(gradients, self.expected_gradients(self.cotangent), "gradient")
 
     def check(self, function=None, *, library=jax_fused, transform=jax.jit):
-        """Holds the outputs and every gradient of `function`, by default `call`, to the oracle.
-
-        Promotion is strict: code that passes so passes under JAX's default rules too.
-        """
+        """Holds the outputs and every gradient of `function`, by default `call`, to the oracle."""
         function = function or functools.partial(self.call, library=library)
+        with self._strictly():
+            self.check_results(*transform(with_gradients(function))(self.arrays, self.cotangent))
+
+    @contextlib.contextmanager
+    def _strictly(self):
+        """Code that passes under strict promotion passes under JAX's default rules too."""
         leaves = jax.tree.leaves((self.arrays, self.expected))
         with (
             jax.enable_x64(jax.enable_x64.value or any(x.dtype.itemsize == 8 for x in leaves)),
             jax.numpy_dtype_promotion("strict"),
             jax.numpy_rank_promotion("raise"),
         ):
-            self.check_results(*transform(with_gradients(function))(self.arrays, self.cotangent))
+            yield
 
 
 class Mapped(Problem):

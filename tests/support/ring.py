@@ -72,10 +72,7 @@ def sharded(local, mesh, specs=None, axis_name="ring", **keywords):
 
 
 def on_one_device(problem, layout, devices):
-    """The output and the gradients, from a whole ring that `vmap` plays on the default device.
-
-    The gradients are taken inside `vmap`, as its axis has no name in a backward pass outside it.
-    """
+    """The output and the gradients, from a whole ring that `vmap` plays on the default device."""
     order = device_order(problem.cotangent.shape[1], devices, layout)
 
     def dealt(x):

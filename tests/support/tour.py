@@ -5,7 +5,7 @@ import numpy as np
 
 from support import samples
 from support.arrays import Random
-from support.problem import with_gradients
+from support.problem import check_tree, with_gradients, with_tangents
 from support.strategies import attention_problem
 
 
@@ -22,6 +22,11 @@ def _problems():
     ]
 
 
+def _moving_problems():
+    shapes = (1, 70, 2, 8), (1, 90, 1, 8)
+    return [attention_problem(Random(), *shapes, dtype) for dtype in ("bfloat16", "float32")]
+
+
 class Tour:
     """Each `shift` gives other data for the same program."""
 
@@ -31,14 +36,22 @@ class Tour:
             return problem.replace(**{name: np.roll(main, shift)})
 
         self.problems = [shifted(problem) for problem in _problems()]
+        self.moving = list(map(shifted, _moving_problems()))
         self.inputs = [(problem.arrays, problem.cotangent) for problem in self.problems]
+        self.inputs += [(problem.arrays, problem.tangents()) for problem in self.moving]
 
     def jitted(self):
+        steps = [with_gradients(problem.call) for problem in self.problems]
+        steps += [with_tangents(problem.call) for problem in self.moving]
+
         def tour(inputs):
-            return [with_gradients(p.call)(*x) for p, x in zip(self.problems, inputs, strict=True)]
+            return [step(*x) for step, x in zip(steps, inputs, strict=True)]
 
         return jax.jit(tour)
 
     def check(self, results):
-        for problem, result in zip(self.problems, results, strict=True):
+        count = len(self.problems)
+        for problem, result in zip(self.problems, results[:count], strict=True):
             problem.check_results(*result)
+        for problem, result in zip(self.moving, results[count:], strict=True):
+            check_tree(result, (problem.expected, problem.expected_tangents(problem.tangents())))

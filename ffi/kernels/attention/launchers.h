@@ -6,6 +6,7 @@
 #include "kernels/attention/params.h"
 #include "kernels/attention/policy/rule_operands.h"
 #include "kernels/attention/serving/params.h"
+#include "kernels/attention/tangent_params.h"
 #include "kernels/common/compiled.h"
 
 namespace jax_fused {
@@ -31,6 +32,12 @@ cudaError_t launch_portable_forward(const AttentionParams& params, const RuleKer
                                     cudaStream_t stream);
 cudaError_t launch_portable_backward(const AttentionBackwardParams& params, const RuleKernel* rule,
                                      cudaStream_t stream);
+
+// A forward pass that also gives the tangents of its results, without pages.
+cudaError_t launch_hopper_tangent(const AttentionTangentParams& params, const RuleKernel* rule,
+                                  cudaStream_t stream);
+cudaError_t launch_portable_tangent(const AttentionTangentParams& params, const RuleKernel* rule,
+                                    cudaStream_t stream);
 
 // A forward pass for up to kMapTile queries, without dropout or packed sequences.
 cudaError_t launch_decode(const AttentionParams& params, const RuleKernel* rule,

@@ -25,6 +25,8 @@ enum class Module {
   kServingPlan,
   kHopperServing,
   kPortableServing,
+  kHopperTangent,
+  kPortableTangent,
   kCount,
 };
 

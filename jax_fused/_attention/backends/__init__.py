@@ -57,7 +57,7 @@ def choose(problem: Problem, target: Target, *, prefer_fused: bool = False) -> C
     reasons = {
         name: backend.refusal(problem, target)
         for name, backend in BACKENDS.items()
-        if backend.is_offered(problem, target)
+        if backend.is_offered(problem, target) and (backend.has_tangents or not problem.tangents)
     }
     able = [BACKENDS[name] for name, reason in reasons.items() if reason is None]
     if prefer_fused:

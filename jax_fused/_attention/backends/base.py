@@ -14,6 +14,7 @@ BLOCK_OVERHEAD = 1.0  # in microseconds
 class Backend(abc.ABC):
     name: ClassVar[str]
     is_fused: ClassVar[bool] = False
+    has_tangents: ClassVar[bool] = False  # If not, it isn't offered a tangent pass.
     log_of_base: ClassVar[float] = 1  # what turns its `split_lse` into natural logarithms
 
     def is_offered(self, problem: Problem, target: Target) -> bool:

@@ -31,11 +31,13 @@ State = TypeVar("State")
 _SCORES_ON_A_CPU = 2**20
 _SCORES_ON_AN_ACCELERATOR = 2**27
 _SHRINKING_TO_SKIP = 4
+_SHRINKING_TO_DIFFERENTIATE = 4  # A derivative keeps several times as many arrays for a block.
 _LEAST_SIDE = 128
 
 
 class Blockwise(Backend):
     name = "blockwise"
+    has_tangents = True
 
     def refusal(self, problem: Problem, target: Target) -> str | None:
         return problem.why_symbolic or pagewise.why_not_copied(problem, target)
@@ -44,10 +46,7 @@ class Blockwise(Backend):
         return math.inf  # It is the last resort.
 
     def solve(self, problem: Problem, target: Target) -> Arrays:
-        x = plain.unpacked(problem.options, problem.x)
-        compute = checks.compute_dtype(x["query"].dtype)
-        x = x | {name: x[name].astype(compute) for name in ("query", "key", "value")}
-        x["query"] = jnp.broadcast_to(x["query"], problem.batch + x["query"].shape[-3:])
+        x = _widened(problem)
         grid = _Grid(problem.options, *choose_sides(problem, target))
         if problem.is_backward:
             out = _backward(grid, x, problem)
@@ -57,6 +56,27 @@ class Blockwise(Backend):
             is_plain = target.why_no_kernels or "split_lse" in problem.results
             out = _forward(grid, x, _absorb if is_plain else _absorb_by_kernel)
         return {name: out[name].astype(like.dtype) for name, like in problem.results.items()}
+
+
+def solve_smoothly(problem: Problem, target: Target) -> Arrays:
+    """A forward or backward pass that JAX can differentiate once, in linear memory in either mode.
+
+    A backward pass makes its forward results again, unless they also cover other keys.
+    """
+    x = _widened(problem)
+    sides = choose_sides(problem, target, _SHRINKING_TO_DIFFERENTIATE)
+    grid = _Grid(problem.options, *sides, is_smooth=True)
+    out = {} if problem.options.is_partial else _forward(grid, x, _absorb)
+    if problem.is_backward:
+        out = _backward(grid, x | out, problem)
+    return {name: out[name].astype(like.dtype) for name, like in problem.results.items()}
+
+
+def _widened(problem: Problem) -> Arrays:
+    x = plain.unpacked(problem.options, problem.x)
+    compute = checks.compute_dtype(x["query"].dtype)
+    x = x | {name: x[name].astype(compute) for name in ("query", "key", "value")}
+    return x | {"query": jnp.broadcast_to(x["query"], problem.batch + x["query"].shape[-3:])}
 
 
 class Side(NamedTuple):
@@ -83,13 +103,13 @@ class Side(NamedTuple):
         return axis if self.label in axes and array.shape[axis] == self.length else None
 
 
-def choose_sides(problem: Problem, target: Target) -> tuple[Side, Side]:
+def choose_sides(problem: Problem, target: Target, shrinking: int = 1) -> tuple[Side, Side]:
     sizes = problem.sizes
     budget = _SCORES_ON_A_CPU if target.platform == "cpu" else _SCORES_ON_AN_ACCELERATOR
     may_skip = problem.options.mask_rule or problem.x.keys() & {"query_starts", "query_segments"}
     if target.platform != "cpu" and (may_skip or not problem.options.window.is_open):
         budget //= _SHRINKING_TO_SKIP
-    area = max(budget // (sizes.batch * sizes.heads), _LEAST_SIDE**2)
+    area = max(budget // (shrinking * sizes.batch * sizes.heads), _LEAST_SIDE**2)
 
     def even(length: int, most: int) -> int:
         # Products are faster on rows that start at a multiple of 16 bytes.
@@ -106,6 +126,7 @@ class _Grid:
     options: Options
     queries: Side
     keys: Side
+    is_smooth: bool = False
 
     def corner(
         self, name: str, array: jax.Array, row: Any, column: Any
@@ -165,7 +186,17 @@ class _Grid:
                 else jax.lax.cond(is_seen, run, lambda state: state, state)
             )
 
-        return _fold(self.keys.blocks, visit, state)
+        return self.fold(self.keys.blocks, visit, state)
+
+    def fold(self, count: int, visit: Callable[[Any, State], State], state: State) -> State:
+        if count == 1:
+            return visit(0, state)
+        if self.is_smooth:
+            # Reverse mode would otherwise keep every block's weights.
+            step = jax.checkpoint(lambda state, i: (visit(i, state), None), prevent_cse=False)
+            return jax.lax.scan(step, state, jnp.arange(count, dtype=jnp.int32))[0]
+        folded: State = jax.lax.fori_loop(jnp.int32(0), jnp.int32(count), visit, state)
+        return folded
 
     def _may_be_seen(self, own: Arrays) -> jax.Array | None:
         """False only if all of a block is hidden. None if nothing can hide it."""
@@ -190,16 +221,11 @@ class _Grid:
         return logits.all_of(tests)
 
 
-def _fold(count: int, visit: Callable[[Any, State], State], state: State) -> State:
-    if count == 1:
-        return visit(0, state)
-    folded: State = jax.lax.fori_loop(jnp.int32(0), jnp.int32(count), visit, state)
-    return folded
-
-
 def _absorb(grid: _Grid, state: Arrays, own: Arrays, column: Any) -> Arrays:
     operands = plain.softmax_operands(grid.options, own)
-    top = jnp.maximum(state["top"], grid.logits(operands, column).max(-1, keepdims=True))
+    # No result depends on the top, so it needs no derivative.
+    highest = grid.logits(jax.lax.stop_gradient(operands), column).max(-1, keepdims=True)
+    top = jnp.maximum(state["top"], highest)
     # The barrier has XLA make the logits again from the scores, which is cheaper than storing.
     operands["scores"], top = jax.lax.optimization_barrier((operands["scores"], top))
     weights = jnp.exp(grid.logits(operands, column) - running.base(top))
@@ -232,7 +258,7 @@ def _forward(grid: _Grid, x: Arrays, absorb: Callable[..., Arrays]) -> Arrays:
         return grid.put(out, running.finished(state, grid.operands(x, row, 0)), row, None)
 
     widths = {"output": size, "split_lse": 2}
-    out = _fold(
+    out = grid.fold(
         grid.queries.blocks,
         finish_row,
         {
@@ -294,12 +320,14 @@ def _backward(grid: _Grid, x: Arrays, problem: Problem) -> Arrays:
 
         return grid.over_keys(x, row, add_block, grads)
 
-    grads = _fold(
+    grads = grid.fold(
         grid.queries.blocks,
         add_row,
         {name: jnp.zeros(like.shape, compute) for name, like in wanted.items()},
     )
     grads["d_query"] /= factor
     if "d_sinks" in problem.results:
-        grads["d_sinks"] = plain.sinks_gradient(x["sinks"], x["lse"], delta)
+        # An empty row's infinite weight would make NaN of a second derivative.
+        lse = jnp.where(x["lse"] == -jnp.inf, jnp.inf, x["lse"])
+        grads["d_sinks"] = plain.sinks_gradient(x["sinks"], lse, delta)
     return grads

@@ -29,12 +29,15 @@ Attend = Callable[[Options, Arrays], Arrays]
 
 class Composed(Backend):
     name = "composed"
+    has_tangents = True
 
     def refusal(self, problem: Problem, target: Target) -> str | None:
         if problem.why_symbolic:
             return None
         if reason := pagewise.why_not_copied(problem, target):
             return reason
+        if problem.tangents:
+            return "it would keep the weights and their tangents in memory"
         if problem.options.rules:
             return "it would evaluate the rules for all T x S scores, hidden or not"
         most = _WEIGHTS_ON_A_CPU if target.platform == "cpu" else _WEIGHTS_ON_AN_ACCELERATOR
@@ -68,7 +71,7 @@ def in_plain_jax(options: Options, x: Arrays) -> Arrays:
 
 
 def with_softmax_kernel(options: Options, x: Arrays) -> Arrays:
-    return _attend(options, x, _softmax(options))
+    return _attend(options, x, _softmax(options).in_both_modes)
 
 
 def _output_alone(options: Options, x: Arrays) -> Arrays:
@@ -148,7 +151,8 @@ def _backward(problem: Problem, attend: Attend) -> Arrays:
 
 
 def _share_of_the_whole(part: Arrays, whole: Arrays) -> Arrays:
-    """An array whose derivative is what these keys add to that of the output over all keys."""
+    """Arrays whose derivatives are what these keys add to those of the results over all keys."""
     lse = jnp.where(whole["lse"] == -jnp.inf, 0, whole["lse"])
     difference = part["output"].astype(lse.dtype) - whole["output"].astype(lse.dtype)
-    return {"output": jnp.exp(part["lse"] - lse)[..., None] * difference}
+    share = jnp.exp(part["lse"] - lse)
+    return {"output": share[..., None] * difference, "lse": share}

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax_fused._attention import tile_map
 from jax_fused._attention.backends import chunks, ordered_sums, plain
 from jax_fused._attention.backends.base import Backend, ceil_div, keys_in_reach
-from jax_fused._attention.problem import Problem, Sizes, Types
+from jax_fused._attention.problem import Problem, Sizes, Types, operand
 from jax_fused._attention.rules import launch, program
 from jax_fused._core import broadcast, custom_call, extension
 from jax_fused._core.sharding import Arrays
@@ -26,6 +26,7 @@ _AS_TF32 = (
 
 # The gradients that are added up by atomics, and so in no fixed order.
 _TERMS = ("d_bias", "d_slopes")
+_ARGUMENTS = {"slopes": "alibi_slopes"}
 
 
 class Tile(NamedTuple):
@@ -121,8 +122,22 @@ def why_too_large(problem: Problem) -> str | None:
     return None
 
 
+def _why_no_tangents(problem: Problem) -> str | None:
+    if not problem.tangents:
+        return None
+    others = (name for name in problem.tangents if name not in ("query", "key", "value"))
+    if names := sorted({_ARGUMENTS.get(name) or operand(name).argument or name for name in others}):
+        return (
+            f"the fused kernel takes tangents of query, key and value, not of {' or '.join(names)}"
+        )
+    size = max(problem.sizes.head_size, problem.sizes.value_size)
+    if size > (most := extension.module().max_tangent_head_size):
+        return f"the fused kernel takes tangents for head sizes up to {most}, not {size}"
+    return None
+
+
 class FusedBackend(Backend):
-    """Calls the handlers `jax_fused_<name>_forward` and `jax_fused_<name>_backward`."""
+    """Calls the handlers `jax_fused_<name>_forward`, `_backward` and `_tangent`."""
 
     is_fused = True
     log_of_base = math.log(2)
@@ -134,6 +149,7 @@ class FusedBackend(Backend):
             or target.why_no_kernels
             or _why_not_over_pages(problem)
             or self._why_not_wide(problem)
+            or _why_no_tangents(problem)
             or why_too_large(problem)
             or self.why_unordered(problem)
             or launch.refusal(problem)
@@ -157,6 +173,8 @@ class FusedBackend(Backend):
         )
 
     def handler(self, problem: Problem) -> str:
+        if problem.tangents:
+            return f"{self.name}_tangent"
         return f"{self.name}_{'backward' if problem.is_backward else 'forward'}"
 
     def tile(self, problem: Problem) -> Tile:
@@ -171,6 +189,8 @@ class FusedBackend(Backend):
         )
 
     def solve(self, problem: Problem, target: Target) -> Arrays:
+        if problem.tangents:
+            return self._call(problem, target, problem.results)
         if not problem.is_backward:
             return self.forward(problem, target)
         others = {name: like for name, like in problem.results.items() if name not in _TERMS}

@@ -17,6 +17,7 @@ _PACE_OF_WIDE_HEADS = 20_000  # Each part of the columns forms the scores again.
 
 class Hopper(TiledBackend):
     name = "hopper"
+    has_tangents = True
 
     def refusal(self, problem: Problem, target: Target) -> str | None:
         if reason := super().refusal(problem, target) or target.why_not_hopper:

@@ -9,6 +9,7 @@ _PACE_OF_WIDE_FLOAT32 = 6_000  # Its tiles are small, so it waits for shared mem
 
 class Portable(TiledBackend):
     name = "portable"
+    has_tangents = True
 
     def pace(self, problem: Problem) -> float:
         is_wide = problem.sizes.entry_bytes == 4 and self.tile(problem).head_size > 128

@@ -37,10 +37,14 @@ def finished(state: Arrays, x: Arrays) -> Arrays:
     """`output` and `split_lse`, with the sinks and the query lengths of these rows' operands."""
     top, total, decay = state["top"], state["total"], jnp.ones_like(state["top"])
     if "sinks" in x:
-        top = jnp.maximum(top, x["sinks"])
+        top = jnp.maximum(top, jax.lax.stop_gradient(x["sinks"]))
         decay = jnp.exp(state["top"] - base(top))
         total = decay * total + jnp.exp(x["sinks"] - base(top))
-    factor = jnp.where(total == 0, 0, decay / total)
-    split = jnp.stack([plain.by_query(x, top), plain.by_query(x, jnp.log(total))], -1)
+    # Dividing by an empty row's total would make NaN of its derivatives.
+    is_empty = total == 0
+    total = jnp.where(is_empty, 1, total)
+    factor = jnp.where(is_empty, 0, decay / total)
+    rest = jnp.where(is_empty, -jnp.inf, jnp.log(total))
+    split = jnp.stack([plain.by_query(x, top), plain.by_query(x, rest)], -1)
     output = plain.zero_beyond(factor.swapaxes(-2, -3) * state["sums"], x.get("query_lengths"))
     return {"output": output, "split_lse": split}

@@ -57,7 +57,9 @@ class TiledBackend(FusedBackend):
     def splits(self, problem: Problem, target: Target) -> int:
         """Between how many blocks the keys of one tile of queries are best divided."""
         tiles = _tiles(problem)
-        if problem.is_backward or problem.sizes.sequences or tiles >= 2 * target.multiprocessors:
+        if problem.is_backward or problem.tangents or problem.sizes.sequences:
+            return 1
+        if tiles >= 2 * target.multiprocessors:
             return 1
         most = min(
             ceil_div(keys_in_reach(problem), 256), ceil_div(4 * target.multiprocessors, tiles)

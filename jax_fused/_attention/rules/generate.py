@@ -8,7 +8,8 @@ Each rule becomes a struct for ffi/kernels/attention/policy/rule.cuh. Both kinds
   for_each_vector   the vectors, so that they can be fetched early
 
 A mask has `is_visible` for an entry and `visibility` for a tile. A score has `logit`, in base 2,
-and `pull`, which takes the logit's gradient to those of the score, the bias and the operands.
+`slope`, its derivative by the score, and `pull`, which takes the logit's gradient to those of the
+score, the bias and the operands.
 """
 
 import math
@@ -51,6 +52,7 @@ def kernel_name(instance: Instance) -> str:
 def source(instance: Instance) -> str:
     family = instance.family
     step = "Serving" if instance.is_paged else "Backward" if instance.is_backward else "Forward"
+    step = "Tangent" if instance.is_tangent else step
     element = _ELEMENTS[instance.dtype]
     sizes = f"HeadSizes<{instance.head_size:d}, {instance.value_size:d}>"
     traits = sizes if family == "hopper" else f"{sizes}, sizeof({element})"
@@ -88,7 +90,8 @@ def _features(instance: Instance) -> str:
     has = {"kCap": instance.has_cap, "kDropout": instance.has_dropout}
     has["kAny"] = instance.has_slopes or instance.bias_dtype is not None
     names = [name for name in has if has[name]] or ["kNone"]
-    special = ["kCap", *["kDropout"] * (not instance.is_backward)] * (instance.family == "hopper")
+    special = ["kCap", *["kDropout"] * (not instance.is_backward)]
+    special *= instance.family == "hopper" and not instance.is_tangent
     return f"Features::{names[0] if not names[1:] and names[0] in ('kNone', *special) else 'kAny'}"
 
 
@@ -165,7 +168,15 @@ def _score(instance: Instance, rule: Rule) -> list[str]:
         _flag("kGathers", _gathers(rule) > 0),
         *_function("Entry", f"float logit({_LOGIT_PARAMETERS})", body),
         *(_pull(instance, rule) if instance.is_backward else []),
+        *(_slope(instance, rule) if instance.is_tangent else []),
     ]
+
+
+def _slope(instance: Instance, rule: Rule) -> list[str]:
+    partial = derivative.derivative(rule.root, relax.SCORE) or e.const(0, e.FLOAT32)
+    slope = relax.relaxed(partial, is_rough=instance.dtype == "bfloat16")
+    body = _returning(Values(instance.places(rule)), slope)
+    return _function("Entry", f"float slope({_LOGIT_PARAMETERS})", body)
 
 
 def _pull(instance: Instance, rule: Rule) -> list[str]:

@@ -30,6 +30,7 @@ class Instance:
     wants_bias_gradient: bool = False
     wanted_gradients: tuple[int, ...] = ()  # by their operands' places
     is_paged: bool = False  # It is then the family's serving kernel.
+    is_tangent: bool = False
 
     @property
     def rules(self) -> list[Rule]:

@@ -67,6 +67,7 @@ def instance(family: str, problem: Problem, head_size: int, value_size: int) -> 
         bias_dtype=x["bias"].dtype.name if "bias" in x else None,
         wants_bias_gradient="d_bias" in wanted,
         wanted_gradients=tuple(place for place, name in places if f"d_{name}" in wanted),
+        is_tangent=bool(problem.tangents),
     )
 
 

@@ -95,6 +95,19 @@ class BuiltinLogits {
     if (has_terms()) add_terms(scores, head, at, free_registers);
   }
 
+  // Does `apply`, and takes the scores' tangents to those of the logits, but for the factor that it
+  // returns, which is the scale.
+  template <typename Fragment>
+  JF_DEVICE float push(Fragment& scores, Fragment& d_scores, const Head& head,
+                       const TileOrigin<false>& at) const {
+    if (has_cap()) {
+      apply_tanh(scores, head);
+      d_scores.for_each([&](float& d, int r, int c) { d *= tanh_derivative(scores.at(r, c)); });
+    }
+    if (has_terms()) add_terms(scores, head, at, [] {});
+    return has_cap() ? head.scale_over_cap * inputs_.options.soft_cap : head.unit * (1 / kLog2E);
+  }
+
   // With P = exp2(z - lse), dS = P * (dP - delta) * dz/dscore. See Policy::make_gradients.
   template <typename Fragment, typename Describe, typename Hide, typename Products,
             typename RoundWeights>

@@ -2,11 +2,12 @@
 //
 //   What is the logit of a score?                        Logits::apply
 //   What is the gradient of the score?                   Logits::gradients
+//   What is the tangent of the logit?                    Logits::push
 //   Is a tile of scores hidden, whole or mixed?          Mask::classify
 //   Which entries of a tile that isn't whole are hidden? Mask::hide
 //
-// The forward, backward and decode kernels take one as a template argument. A policy is only a view
-// of the kernel's parameters, so making one costs nothing.
+// Every attention kernel takes one as a template argument. A policy is only a view of the kernel's
+// parameters, so making one costs nothing.
 #pragma once
 
 #include "kernels/attention/online_softmax.cuh"

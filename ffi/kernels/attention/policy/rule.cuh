@@ -195,6 +195,24 @@ class RuleLogits : RuleSites<Rule> {
         [](int) {});
   }
 
+  // Does `apply`, and takes the scores' tangents to those of the logits, but for the factor that it
+  // returns, which is the scale.
+  template <typename Fragment>
+  JF_DEVICE float push(Fragment& scores, Fragment& d_scores, const Head& head,
+                       const TileOrigin<false>& at) const {
+    const rule::Site own = this->template own_site<Fragment>(at, head.diagonal_origin);
+    const float scale = head.scale;
+    this->template by_entry<Fragment, false>(
+        own,
+        [&](const auto& entry, int r, int c) {
+          const float product = scores.at(r, c), bias = bias_at(entry);
+          scores.at(r, c) = Rule::logit(entry, product, scale, bias);
+          d_scores.at(r, c) *= Rule::slope(entry, product, scale, bias);
+        },
+        [](int) {});
+    return scale;
+  }
+
   // With P = exp2(z - top - lse) and dz = P * (dP - delta), the rule's `pull` turns dz into dS and
   // into the terms of its operands' gradients. See Policy::make_gradients.
   template <typename Fragment, typename Describe, typename Hide, typename Products,

@@ -17,8 +17,9 @@ from jax_fused._attention.rules.hoist import Hoisted
 from jax_fused._attention.rules.operands import trace_rules
 from jax_fused._attention.rules.trace import MaskMod, ScoreMod
 from jax_fused._core import sharding
+from jax_fused._core.linear import linear_map
 from jax_fused._core.logits import MAX_OFFSET, Window, WindowSize
-from jax_fused._core.primitive import Arrays
+from jax_fused._core.primitive import Arrays, nonzero, with_zeros
 from jax_fused._ops.pad import resize_rows
 
 
@@ -145,7 +146,7 @@ def _attend(
     index = operands.pop("index")
     # The rules' arrays have no labels to align, and keep their sharding.
     operands |= passes.closed_over([_varying_along(varying, array) for array in closed_over])
-    return resize_rows(_differentiable(options, ring, rules, operands, index), shape[-1])
+    return resize_rows(_differentiable(options, ring, rules, operands, index)["output"], shape[-1])
 
 
 def _varying_along(axes: frozenset[str], x: jax.Array) -> jax.Array:
@@ -154,30 +155,41 @@ def _varying_along(axes: frozenset[str], x: jax.Array) -> jax.Array:
     return x
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
 def _differentiable(
     options: problem.Options, ring: Ring, rules: tuple[Hoisted, ...], x: Arrays, index: jax.Array
-) -> jax.Array:
-    return passes.forward(options, ring, rules, x, index)["output"]
+) -> Arrays:
+    return passes.forward(options, ring, rules, x, index)
 
 
-def _forward(
-    options: problem.Options, ring: Ring, rules: tuple[Hoisted, ...], x: Arrays, index: jax.Array
-) -> tuple[jax.Array, tuple[Arrays, jax.Array]]:
-    out = named_for_checkpoint(passes.forward(options, ring, rules, x, index))
-    return out["output"], (x | out, index)
-
-
-def _backward(
+@functools.partial(_differentiable.defjvp, symbolic_zeros=True)
+def _jvp(
     options: problem.Options,
     ring: Ring,
     rules: tuple[Hoisted, ...],
-    saved: tuple[Arrays, jax.Array],
-    d_output: jax.Array,
-) -> tuple[dict[str, jax.Array | None], None]:
-    x, index = saved
-    grads = passes.backward(options, ring, rules, x | {"d_output": d_output}, index)
-    return {name: grads.get(name) for name in x if name not in ("output", "lse", "split_lse")}, None
+    primals: tuple[Arrays, jax.Array],
+    tangents: tuple[Arrays, Any],
+) -> tuple[Arrays, dict[str, Any]]:
+    """JAX's own transpose of the forward pass would keep the keys of every step."""
+    x, index = primals
+    names = tuple(x)
 
+    def push(saved: Arrays, moving: Arrays) -> Arrays:
+        def forward(moved: Arrays) -> Arrays:
+            operands = {name: saved[name] for name in names} | moved
+            return passes.forward(options, ring, rules, operands, saved["index"])
 
-_differentiable.defvjp(_forward, _backward)
+        d_out: Arrays = jax.jvp(forward, ({name: saved[name] for name in moving},), (moving,))[1]
+        return d_out
+
+    def pull(saved: Arrays, d_out: Arrays) -> Arrays:
+        d_out = d_out if "output" in d_out else d_out | {"output": jnp.zeros_like(saved["output"])}
+        operands = saved | {f"d_{name}": cotangent for name, cotangent in d_out.items()}
+        return passes.backward(options, ring, rules, operands, operands.pop("index"))
+
+    out, moving = _differentiable(options, ring, rules, x, index), nonzero(tangents[0])
+    if not moving:
+        return out, with_zeros({}, out)
+    out = named_for_checkpoint(out)
+    like = {name: out[name] for name in ("output", "lse")}
+    return out, with_zeros(linear_map(push, pull, x | out | {"index": index}, moving, like), out)

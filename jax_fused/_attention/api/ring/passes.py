@@ -32,6 +32,7 @@ _OF_QUERIES = {
     "output": -3,
     "d_output": -3,
     "lse": -2,
+    "d_lse": -2,
     "split_lse": -3,
 }
 _OF_KEYS = {"key": -3, "value": -3, "key_segments": -1}
@@ -216,7 +217,7 @@ def _floating(x: Arrays) -> Arrays:
 def backward(
     options: Options, ring: Ring, rules: tuple[Hoisted, ...], x: Arrays, index: jax.Array
 ) -> Arrays:
-    """The operands' gradients. `x` also has the results of `forward`, and `d_output`.
+    """The operands' gradients. `x` also has the results of `forward`, and their cotangents.
 
     The gradients of keys and values follow them a step behind, and are then sent home.
     """

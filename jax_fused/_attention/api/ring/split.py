@@ -9,12 +9,12 @@ import dataclasses
 
 import jax.numpy as jnp
 
-from jax_fused._attention.backends import composed
 from jax_fused._attention.backends.base import Backend
 from jax_fused._attention.backends.blockwise import Blockwise
+from jax_fused._attention.higher_order import Solver
 from jax_fused._attention.primitives import Attention, AttentionBackward
 from jax_fused._attention.problem import Problem, forward_problem
-from jax_fused._core.primitive import Arrays, Shapes
+from jax_fused._core.primitive import Arrays, Shapes, present
 from jax_fused._core.target import Target
 
 _ROWS = ("top", "rest", "log_of_base")
@@ -37,8 +37,13 @@ class SplitAttention(Attention):
     def problem(self, x: Arrays) -> Problem:
         return forward_problem(self.options, x)
 
-    def plain(self, x: Arrays) -> Arrays:
-        return _in_parts(super().plain(x), composed.Composed.log_of_base)
+    def smoothly(self, x: Arrays, solve: Solver) -> Arrays:
+        return _in_parts(super().smoothly(x, solve), Blockwise.log_of_base)
+
+    def jvp(self, x: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
+        """The top counts as a constant, so the rest moves as the log-sum-exp does."""
+        _, d_out = Attention(self.options, self.required).jvp(x, tangents)
+        return self.bind(x), present(output=d_out.get("output"), rest=d_out.get("lse"))
 
     def solve(self, problem: Problem, backend: Backend, target: Target) -> Arrays:
         return _in_parts(backend.solve(problem, target), backend.log_of_base)
