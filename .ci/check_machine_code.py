@@ -1,4 +1,4 @@
-"""Fails if an attention kernel spills registers, or a Hopper kernel runs its products one by one.
+"""Fails if attention or the softmax spills registers, or a Hopper kernel serialises its products.
 
 Either leaves the results right and the kernel slow, so no test of values would notice.
 """
@@ -22,7 +22,11 @@ PORTABLE = {
     "tangent": "_ZN9jax_fused14block_per_tileINS_8portable7TangentI",
     "decode": "_ZN9jax_fused14block_per_tileINS_8decoding6DecodeI",
     "serving": "_ZN9jax_fused7serving11main_kernelINS_8portable7ServingI",
+    "short forward": "_ZN9jax_fused15short_sequences11main_kernelINS0_7ForwardI",
+    "short backward": "_ZN9jax_fused15short_sequences11main_kernelINS0_8BackwardI",
 }
+# Their namespace has no name, so they are known by a parameter.
+SOFTMAX = "7RowPlanE"
 _ON_HOPPER = tuple(HOPPER.values())
 
 
@@ -59,7 +63,8 @@ def all_kernels(usage: str) -> list[Kernel]:
 
 
 def attention_kernels(usage: str) -> list[Kernel]:
-    return [x for x in all_kernels(usage) if x.name.startswith((*_ON_HOPPER, *PORTABLE.values()))]
+    prefixes = (*_ON_HOPPER, *PORTABLE.values())
+    return [x for x in all_kernels(usage) if x.name.startswith(prefixes) or SOFTMAX in x.name]
 
 
 def absences(kernels: list[Kernel]) -> list[str]:

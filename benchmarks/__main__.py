@@ -28,6 +28,7 @@ from benchmarks import (
     rules,
     serving,
     shapes,
+    short,
     sweep,
     tangents,
 )
@@ -36,7 +37,19 @@ from benchmarks.measure import compile_case, measure
 from benchmarks.report import Report, means
 from benchmarks.timing import copy_rate
 
-GROUPS = (blocks, attention, options, decode, serving, shapes, blockwise, rules, tangents, cudnn_packed)
+GROUPS = (
+    blocks,
+    attention,
+    options,
+    decode,
+    serving,
+    shapes,
+    short,
+    blockwise,
+    rules,
+    tangents,
+    cudnn_packed,
+)
 
 
 def _flex_records(path: str) -> dict[str, Any]:

@@ -137,8 +137,8 @@ def _padding(dtype: DTypeLike, narrow: int, wide: int) -> Iterator[Case]:
 
 
 def cases() -> Iterator[Case]:
-    for shape in ((256, 16, 128, 128), (32, 16, 512, 512), (2, 16, 4096, 4096)):
-        yield from _softmax(shape, " + mask", masked=True)
+    for batch, length in ((256, 128), (32, 512), (16, 1100), (16, 1371), (2, 4096)):
+        yield from _softmax((batch, 16, length, length), " + mask", masked=True)
     yield from _softmax((256, 12, 197, 197))
     square = (4, 16, 2048, 2048)
     yield from _softmax(square, " causal", is_causal=True)

@@ -10,6 +10,7 @@
 #include "kernels/attention/portable/tangent_traits.h"
 #include "kernels/attention/portable/traits.h"
 #include "kernels/attention/serving/traits.h"
+#include "kernels/attention/short/plan.h"
 #include "kernels/attention/split_keys.h"
 #include "kernels/attention/tangent_params.h"
 
@@ -64,6 +65,7 @@ int64_t workspace_bytes(std::string_view handler, int entry_bytes, int batch, in
   if (handler == "hopper_forward") return sizeof(int);  // the tile scheduler's counter
   if (handler == "hopper_tangent") return sizeof(int);
   if (handler == "portable_forward" || handler == "portable_tangent") return 0;
+  if (handler == "short_forward" || handler == "short_backward") return 0;
   return with_sizes_of(handler, head_size, value_size, [&](auto sizes) {
     using Sizes = decltype(sizes);
     const auto lay_out =
@@ -85,6 +87,14 @@ int64_t serving_workspace_bytes(int batch, int queries, int keys, int heads, int
                                 int sequences, bool reproducible) {
   const AttentionShape shape = {batch, queries, keys, heads, 0, 0, value_size};
   return serving::WorkspaceLayout(shape, batch * greater(sequences, 1), reproducible).bytes;
+}
+
+// The width of the scores that a kernel for short sequences is compiled for, or 0 if none fits.
+int short_columns(bool is_backward, int entry_bytes, int queries, int keys, int heads,
+                  int key_heads, int head_size, int value_size) {
+  const AttentionShape shape = {1, queries, keys, heads, key_heads, head_size, value_size};
+  if (!short_sequences::takes(shape, entry_bytes, is_backward)) return 0;
+  return short_sequences::columns_for(is_backward ? queries : keys);
 }
 
 }  // namespace
@@ -113,6 +123,8 @@ void bind_attention_facts(nb::module_& module) {
   module.attr("max_serving_heads") = serving::kMaxHeads;
   module.def("serving_sizes", serving_sizes);
   module.def("serving_workspace_bytes", serving_workspace_bytes);
+  module.attr("max_short_length") = short_sequences::kMaxLength;
+  module.def("short_columns", short_columns);
   module.def("tile", tile);
   module.def("workspace_bytes", workspace_bytes);
 }

@@ -45,6 +45,8 @@ NB_MODULE(_ffi, module) {
     add("jax_fused_portable_forward", jax_fused::portable_forward_handler());
     add("jax_fused_portable_backward", jax_fused::portable_backward_handler());
     add("jax_fused_portable_tangent", jax_fused::portable_tangent_handler());
+    add("jax_fused_short_forward", jax_fused::short_forward_handler());
+    add("jax_fused_short_backward", jax_fused::short_backward_handler());
     add("jax_fused_portable_serving", jax_fused::portable_serving_handler());
     add("jax_fused_decode", jax_fused::decode_handler());
     add("jax_fused_portable_attention", jax_fused::portable_attention_handler());

@@ -37,6 +37,8 @@ _PORTABLE_KERNELS = {
     "jax_fused_portable_backward",
     "jax_fused_portable_tangent",
     "jax_fused_portable_serving",
+    "jax_fused_short_forward",
+    "jax_fused_short_backward",
     "jax_fused_decode_forward",
     "jax_fused_merge_attention",
 }
@@ -126,6 +128,13 @@ CHECKS = (
         ((201, 4, 64), (201, 2, 64), (201, 2, 64)),
         {"cu_seqlens": np.array([0, 37, 37, 190], np.int32), "is_causal": True},
         dtypes=("bfloat16",),
+    ),
+    # Short sequences have kernels of their own. The batch shares this bias.
+    Check(
+        "dot_product_attention",
+        ((37, 49, 4, 24), (37, 27, 2, 24), (37, 27, 2, 24), (4, 49, 27)),
+        {"is_causal": True},
+        dtypes=("float32", "bfloat16"),
     ),
     # Few queries take the decode kernel, which splits this many keys.
     Check(

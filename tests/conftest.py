@@ -14,7 +14,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 import jax
 import pytest
 
-from jax_fused._attention.backends import blockwise, chunks, composed, decode
+from jax_fused._attention.backends import blockwise, chunks, composed, decode, short
 from jax_fused._core import extension
 from jax_fused._core.warn import warn_once
 
@@ -87,8 +87,20 @@ def force_chunks(monkeypatch):
 
 
 @pytest.fixture
-def large_tiles(monkeypatch):
-    """Keeps the decode kernel from taking problems that are small only to be quick."""
+def short_kernels(monkeypatch):
+    """Gives the kernels for short sequences every problem that they can take."""
+    monkeypatch.setattr(short.Short, "cost", lambda *_: -1)
+
+
+@pytest.fixture
+def long_kernels(monkeypatch):
+    """Keeps the kernels for short sequences from taking problems that are short to be quick."""
+    monkeypatch.setattr(short.Short, "is_offered", lambda *_: False)
+
+
+@pytest.fixture
+def large_tiles(long_kernels, monkeypatch):
+    """Keeps the decode kernel away too."""
     monkeypatch.setattr(decode.Decode, "refusal", lambda *_: "a test wants large tiles")
 
 
@@ -118,14 +130,17 @@ def portable(large_tiles, monkeypatch):
     monkeypatch.setenv(target.SWITCH, "portable")
 
 
+_OTHER_KERNELS = ("long_kernels", "large_tiles", "portable")
+
+
 @pytest.fixture(
     params=[
         "chosen",
-        *(pytest.param(x, marks=pytest.mark.gpu) for x in ("large_tiles", "portable")),
+        *(pytest.param(x, marks=pytest.mark.gpu) for x in _OTHER_KERNELS),
     ]
 )
 def each_kernel(request):
-    """Takes a problem with few queries through the decode, the Hopper and the portable kernel."""
+    """Takes a small problem through the short, the decode, the Hopper and the portable kernel."""
     if request.param != "chosen":
         request.getfixturevalue(request.param)
 

@@ -17,6 +17,8 @@ PORTABLE = {
     "tangent": "_ZN9jax_fused14block_per_tileINS_8portable7TangentIfLi64EEEEEvNT_3JobE",
     "decode": "_ZN9jax_fused14block_per_tileINS_8decoding6DecodeIfLi128EEEEEvNT_4WorkE",
     "serving": "_ZN9jax_fused7serving11main_kernelINS_8portable7ServingIfLi64EEEEEvNT_3JobE",
+    "short forward": "_ZN9jax_fused15short_sequences11main_kernelINS0_7ForwardIfLi16EEEEEvNT_3JobE",
+    "short backward": "_ZN9jax_fused15short_sequences11main_kernelINS0_8BackwardIfEEEEvNT_3JobE",
 }
 BUILT = [(KERNEL, "sm_90a"), (SERVING, "sm_90a")] + [
     (name, architecture)
@@ -42,8 +44,14 @@ def faults(usage, changed=None):
     return runpy.run_path(str(SCRIPT))["faults"](usage, listing)
 
 
-def test_only_the_attention_kernels_count():
+def test_other_kernels_may_spill():
     assert faults(usage(spilling=(OTHER, "sm_80"), stack=64)) == []
+
+
+def test_a_softmax_that_spills_is_reported():
+    kernel = "_ZN9jax_fused12_GLOBAL__N_17softmaxIfLb1EEEvNS_13SoftmaxParamsENS_7RowPlanE", "sm_90"
+    (fault,) = faults(usage([*BUILT, kernel], spilling=kernel, stack=16))
+    assert "spills on sm_90: 16 bytes" in fault
 
 
 each_kernel_built = pytest.mark.parametrize("kernel", [x for x in BUILT if x[0] != OTHER])
@@ -65,7 +73,7 @@ def test_a_kernel_that_is_not_found_is_reported(kernel):
 
 
 def test_output_in_an_unknown_form_fails():
-    assert len(faults("")) == 7
+    assert len(faults("")) == 9
 
 
 @pytest.mark.parametrize("code", [2 * AWAITED, ""], ids=["serialised", "no-products"])

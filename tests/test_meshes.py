@@ -236,6 +236,22 @@ def test_rules_stay_split(split, mode, card):
     assert not re.findall(r"f16\[\S* all-gather|all-to-all", text)
 
 
+@each_card
+@pytest.mark.parametrize("mode", [AUTO, EXPLICIT], ids=["auto", "explicit"])
+def test_short_sequences_stay_split_and_sum_their_bias_gradient(mode, card):
+    def loss(x, bias):
+        return jax_fused.dot_product_attention(x, x, x, bias).astype("float32").var()
+
+    mesh = make_mesh(mode, devices=absent_gpus(card))
+    x = shapes_on(jax.ShapeDtypeStruct((512, 49, 4, 32), jnp.bfloat16), P("b", None, "n"), mesh)
+    bias = shapes_on(jax.ShapeDtypeStruct((1, 4, 49, 49), jnp.float32), P(None, "n"), mesh)
+    with jax.set_mesh(mesh):
+        text = compiled_text(jax.grad(loss, (0, 1)), x, bias)
+    assert kernels_in(text) == [("short_forward", x.size // 4), ("short_backward", x.size // 4)]
+    assert re.search(r"f32\[1,2,49,49\].* all-reduce", text)
+    assert not re.findall("all-gather|all-to-all|collective-permute", text)
+
+
 def test_blocks_stay_split():
     mesh = make_mesh(AUTO, devices=absent_gpus(90))
     x = shapes_on(jax.ShapeDtypeStruct((2, 9001, 4, 64), jnp.float32), P("b", None, "n"), mesh)

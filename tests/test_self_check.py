@@ -96,6 +96,8 @@ PORTABLE = {
     "portable_forward",
     "portable_backward",
     "portable_tangent",
+    "short_forward",
+    "short_backward",
     "decode_forward",
     "merge_attention",
     "portable_serving",

@@ -40,6 +40,8 @@ BY_NAME = {
     "portable_backward",
     "hopper_tangent",
     "portable_tangent",
+    "short_forward",
+    "short_backward",
 }
 SERVING = {"hopper_serving", "portable_serving"}
 OPERANDS = {

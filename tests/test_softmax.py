@@ -26,6 +26,21 @@ def test_long_rows_match_the_oracle(dtype, data):
     data.draw(softmax_problems(dtype, (2048, 4096, 5000, 8192, 16384, 32768, 50000))).check()
 
 
+@pytest.mark.parametrize("keys", [601, 1100, 1371, 1790, 2307, 3500])
+@pytest.mark.parametrize(
+    ("dtype", "table_type"), [("bfloat16", "bfloat16"), ("float16", "bool"), ("float32", "float32")]
+)
+def test_rows_that_share_their_warps(dtype, table_type, keys):
+    """With 19 queries, most rows of the table are aligned unlike the rows that read them."""
+    random = Random()
+    table = (
+        {"mask": random.mask((19, keys))}
+        if table_type == "bool"
+        else {"bias": random.normal((19, keys), table_type)}
+    )
+    softmax_problem(random, (3, 19, keys), dtype, **table).check()
+
+
 @pytest.mark.parametrize("masked", [False, True], ids=["plain", "masked"])
 @pytest.mark.parametrize(
     ("keys", "dtype"),

@@ -54,6 +54,14 @@ def test_classes_and_bits(shape, dtype):
     assert check_map(mask) == {EMPTY, FULL, MIXED}
 
 
+@pytest.mark.parametrize("dtype", ["bool", "float32"])
+@pytest.mark.parametrize("shape", [(64, 64), (49, 33), (7, 64), (33, 5), (1, 17), (9, 1)], ids=str)
+def test_many_small_masks(shape, dtype):
+    density = np.array([0, 1, 0.02, 0.98, *[0.5] * 7]).reshape(-1, 1, 1)
+    mask = Choices(seed=2).random.mask((11, *shape), dtype, density=density)
+    assert check_map(mask) == {EMPTY, FULL, MIXED}
+
+
 @pytest.mark.parametrize("background", [False, True])
 def test_one_entry_makes_a_tile_mixed(background):
     mask = np.full((4, 128, 128), background)

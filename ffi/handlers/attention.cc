@@ -142,6 +142,10 @@ JF_DEFINE_ATTENTION(portable_backward, backward, launch_portable_backward, std::
                     Module::kPortableBackward, Module::kDkvChunks)
 JF_DEFINE_ATTENTION(portable_tangent, tangent, launch_portable_tangent, std::nullopt,
                     Module::kPortableTangent)
+JF_DEFINE_ATTENTION(short_forward, forward, launch_short_forward, std::nullopt,
+                    Module::kShortForward)
+JF_DEFINE_ATTENTION(short_backward, backward, launch_short_backward, std::nullopt,
+                    Module::kShortBackward)
 
 JF_DEFINE_ATTENTION(decode, forward, launch_decode, kFirstForward, Module::kDecode, Module::kMerge)
 JF_DEFINE_ATTENTION(portable_attention, forward, launch_portable_forward, kFirstForward,

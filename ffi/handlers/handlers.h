@@ -21,6 +21,8 @@ Handler merge_attention_handler();
 Handler decode_forward_handler();
 Handler portable_forward_handler();
 Handler portable_backward_handler();
+Handler short_forward_handler();
+Handler short_backward_handler();
 Handler hopper_forward_handler();
 Handler hopper_backward_handler();
 Handler portable_tangent_handler();

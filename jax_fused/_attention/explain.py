@@ -57,9 +57,9 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
       **kwargs: likewise.
 
     Returns:
-      A tuple with an entry for each call: `backend` is "decode", "hopper", "portable", "composed",
-      "blockwise", "pagewise", "hopper_serving" or "portable_serving", and `refusals` has each
-      preferred back end's reason by name.
+      A tuple with an entry for each call: `backend` is "short", "decode", "hopper", "portable",
+      "composed", "blockwise", "pagewise", "hopper_serving" or "portable_serving", and `refusals`
+      has each preferred back end's reason by name.
     """
     if not callable(function):
         raise TypeError(f"function must be callable, got {function!r}")

@@ -33,9 +33,15 @@ void check_plan(int64_t keys, const Window& window, ThreadTile tile, bool aligne
   CHECK_PLAN(105 <= rows && rows < 105 + plan.rows_per_block);
   CHECK_PLAN(threads > 0 && threads * plan.rows_per_block <= 512);
   // The slots of RowReduction.
-  CHECK_PLAN(threads / 32 * plan.rows_per_block * blocks <= 128);
-  // Shuffles need whole warps, in which no row straddles two.
-  CHECK_PLAN((threads % 32 == 0 || 32 % threads == 0) && threads * plan.rows_per_block % 32 == 0);
+  CHECK_PLAN(threads / team_lanes(threads) * plan.rows_per_block * blocks <= 128);
+  // Shuffles need whole warps, and a cluster needs its teams to be warps.
+  CHECK_PLAN(threads * plan.rows_per_block % 32 == 0 && (blocks == 1 || threads % 32 == 0));
+  // A team holds an unbroken stretch.
+  const int team = plan.chunk_stride / tile.width;
+  CHECK_PLAN(32 % team == 0 && threads % team == 0 && team == team_lanes(threads));
+  // A whole row of middling length keeps over two thirds of its threads busy.
+  if (window.is_open() && tile.width == 8 && 528 < keys && keys < 4000)
+    CHECK_PLAN(3 * keys > 2 * held);
   CHECK_PLAN(blocks == 1 || (clusters && blocks <= 8 && plan.rows_per_block == 1));
   CHECK_PLAN(plan.is_huge() || (plan.rounds == 1 && keys < int64_t{1} << 30));
 }

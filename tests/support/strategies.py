@@ -363,6 +363,39 @@ def _draw_tiled(choose, dtype, tiling):
     return attention_problem(random, *shapes, dtype, **options), scores
 
 
+def short_problem(seed, dtype):
+    """Any options, on sequences that the kernels for short ones have room for."""
+    choose = Choices(seed=f"short {seed} {dtype}")
+    while True:
+        problem, scores = _draw_short(choose, dtype)
+        if oracle.visible_keys(scores, **problem.arrays, **problem.options).mean() > 0.05:
+            return problem
+
+
+def _draw_short(choose, dtype):
+    random, share = choose.random, choose.one_of([0, 0.25, 0.5, 0.5, 1])
+    queries, keys = (min(choose.near([1, 8, 16, 24, 32, 48, 64]), 64) for _ in range(2))
+    keys = queries if choose.chance(0.3) else keys
+    batch = choose.one_of([(), (3,), (7,), (2, 3)])
+    key_heads, heads = choose.one_of([(1, 1), (3, 3), (2, 2), (1, 3), (2, 4)])
+    # The bytes of a row that surely fit, with a group's sums.
+    room = 512 if max(queries, keys) <= 16 else 256 if key_heads == heads else 128
+    most = room // np.dtype(dtype).itemsize // (2 if dtype == "float32" and room == 256 else 1)
+    sizes = [size for size in (8, 16, 26, 32, 40, 64, 72, 96, 128, 200, 256) if size <= most]
+    head_size = choose.one_of(sizes)
+    value_size = head_size if choose.chance(0.6) else choose.one_of(sizes)
+    scores = (*batch, heads, queries, keys)
+
+    options = _common_attention_options(choose, batch, queries, keys, head_size, dtype)
+    if choose.chance(share):
+        options |= choose.logit_operands(scores, dtype)
+    if choose.chance(share / 2):
+        options["segment_ids"] = tuple(random.integers((*batch, n), 0, 1) for n in (queries, keys))
+    options |= choose.head_options(heads, share)
+    shapes = (*batch, queries, heads, head_size), (*batch, keys, key_heads, value_size)
+    return attention_problem(random, *shapes, dtype, **options), scores
+
+
 def random_packed_problem(seed, dtype, tiling):
     choose = Choices(seed=f"packed {seed} {dtype} {tiling}")
     count, edges = choose.one_of([(1, [128, 256]), (3, [1, 64, 128, 256]), (7, [1, 20, 64, 128])])

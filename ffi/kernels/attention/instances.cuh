@@ -49,13 +49,14 @@ struct MainKernel {
             kBytes};
   }
 
-  // Launches `rule` instead, unless that is null.
+  // Launches `rule` instead, unless that is null. A kernel may need less than its shared memory.
   template <typename Job>
   cudaError_t launch(const RuleKernel* rule, int64_t blocks, int threads, cudaStream_t stream,
-                     const Job& job) const {
+                     const Job& job, int used_bytes = INT32_MAX) const {
     const auto start = [&](const void* kernel, int bytes, const auto& argument) {
       const void* arguments[] = {&argument};
-      return launch_untyped(kernel, {blocks, dim3(threads), 1, bytes}, stream, arguments);
+      return launch_untyped(kernel, {blocks, dim3(threads), 1, lesser(bytes, used_bytes)}, stream,
+                            arguments);
     };
     if (rule == nullptr) return start(function, shared_bytes, WithOperands<Job, NoOperands>{job});
     const WithOperands<Job, RuleOperands> argument = {job, rule->operands};

@@ -39,6 +39,12 @@ cudaError_t launch_hopper_tangent(const AttentionTangentParams& params, const Ru
 cudaError_t launch_portable_tangent(const AttentionTangentParams& params, const RuleKernel* rule,
                                     cudaStream_t stream);
 
+// For what `short_sequences::takes`, without pages or packed sequences. They need no workspace.
+cudaError_t launch_short_forward(const AttentionParams& params, const RuleKernel* rule,
+                                 cudaStream_t stream);
+cudaError_t launch_short_backward(const AttentionBackwardParams& params, const RuleKernel* rule,
+                                  cudaStream_t stream);
+
 // A forward pass for up to kMapTile queries, without dropout or packed sequences.
 cudaError_t launch_decode(const AttentionParams& params, const RuleKernel* rule,
                           cudaStream_t stream);

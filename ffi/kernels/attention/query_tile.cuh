@@ -71,7 +71,8 @@ struct QueryTiles {
 
   static JF_DEVICE RowsTarget<T> output_of(const Job& job, const QueryTile& tile, int row) {
     const AttentionShape& shape = job.params.inputs.shape;
-    const int column = Traits::kIsWide ? job.first_column : 0;
+    int column = 0;
+    if constexpr (Traits::kIsWide) column = job.first_column;
     return {static_cast<T*>(job.params.output) +
                 int64_t{row_index(job, tile, row)} * shape.value_size + column,
             int64_t{shape.heads} * shape.value_size, tile.sequence.queries.size - tile.row - row,
@@ -89,11 +90,10 @@ struct QueryTiles {
     if (job.params.split_lse != nullptr) job.params.split_lse[index] = lse;
   }
 
-  // The results of the rows from `first` on.
+  // Writes the log-sum-exp of the rows from `first` on, and gives the factors of their output.
   template <typename Fragment>
-  static JF_DEVICE void write(const Job& job, const QueryTile& tile, int first,
-                              const OnlineSoftmax& softmax, const Fragment& output) {
-    float factors[2];
+  static JF_DEVICE void finish(const Job& job, const QueryTile& tile, int first,
+                               const OnlineSoftmax& softmax, float (&factors)[2]) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const int row = first + Fragment::row(r);
@@ -102,6 +102,14 @@ struct QueryTiles {
       if (Policy(job).logits.has_dropout()) factors[r] *= job.params.inputs.dropout.boost;
       if (threadIdx.x % 4 == 0) write_lse(job, tile, row, lse);
     }
+  }
+
+  // The results of the rows from `first` on.
+  template <typename Fragment>
+  static JF_DEVICE void write(const Job& job, const QueryTile& tile, int first,
+                              const OnlineSoftmax& softmax, const Fragment& output) {
+    float factors[2];
+    finish<Fragment>(job, tile, first, softmax, factors);
     store_rows(output, factors, output_of(job, tile, first));
   }
 

@@ -13,6 +13,10 @@ struct RowsTarget {
   int rows;  // those that exist, counted from the first; may be more than the tile has
   int width;
 
+  JF_DEVICE RowsTarget from_column(int column) const {
+    return {first + column, stride, rows, width - column};
+  }
+
   // By one warp.
   JF_DEVICE void clear(int tile_rows) const {
     const int pieces = width * sizeof(T) / kVectorBytes;

@@ -107,6 +107,66 @@ __global__ void __launch_bounds__(kThreads) row_map(const TileMapParams params) 
   }
 }
 
+constexpr int kSmallSide = 2 * kWarpSize;
+
+// The words of a tile's row, given its first 64 entries. The last of those stands for the rest.
+JF_DEVICE uint4 words_of(uint64_t entries) {
+  const auto word = [&](int quad_lane) {
+    // The product gathers two bits from each byte in the highest one.
+    const auto gathered = [&](uint32_t half) {
+      return (half >> 2 * quad_lane & 0x03030303) * 0x01041040 >> 24;
+    };
+    return gathered(entries) | gathered(entries >> 32) << 8 | (entries >> 63 ? 0xffff0000 : 0);
+  };
+  return {word(0), word(1), word(2), word(3)};
+}
+
+// For the many small masks of short sequences. A warp reads one, and each lane ends up with two of
+// its rows and two of its columns.
+template <typename T>
+__global__ void __launch_bounds__(kThreads) small_map(const TileMapParams params) {
+  const int lane = threadIdx.x % kWarpSize;
+  const int64_t tile = (int64_t{blockIdx.x} * kThreads + threadIdx.x) / kWarpSize;
+  if (tile >= params.planes) return;
+  const T* plane = static_cast<const T*>(params.mask) + tile * params.queries * params.keys;
+  uint64_t lines[2][2] = {};  // rows, then columns
+  constexpr int kRowsAtOnce = 8;
+  for (int first = 0; first < params.queries; first += kRowsAtOnce) {
+    float entries[kRowsAtOnce][2];
+#pragma unroll
+    for (int i = 0; i < 2 * kRowsAtOnce; ++i) {
+      const int query = lesser(first + i / 2, params.queries - 1);
+      const int key = lesser(lane + i % 2 * kWarpSize, params.keys - 1);
+      entries[i / 2][i % 2] = convert<float>(plane[query * params.keys + key]);
+    }
+    // Each row also fills the places after it, so that the last one repeats.
+#pragma unroll
+    for (int i = 0; i < kRowsAtOnce; ++i) {
+      const uint64_t onwards = ~uint64_t{0} << (first + i);
+      uint64_t row = 0;
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const bool is_visible = !mask_hides(entries[i][half]);
+        row |= uint64_t{__ballot_sync(~0u, is_visible)} << half * kWarpSize;
+        lines[1][half] = is_visible ? lines[1][half] | onwards : lines[1][half] & ~onwards;
+      }
+      if (first + i <= lane) lines[0][0] = row;
+      if (first + i <= lane + kWarpSize) lines[0][1] = row;
+    }
+  }
+  const bool any = __any_sync(~0u, (lines[0][0] | lines[0][1]) != 0);
+  const bool all = __all_sync(~0u, ~(lines[0][0] & lines[0][1]) == 0);
+  if (lane == 0) params.classes[tile] = class_of(any, all);
+  if (all || !any) return;
+#pragma unroll
+  for (int side = 0; side < 2; ++side) {
+    uint4* own = reinterpret_cast<uint4*>(params.bits[tile].words[side]) + lane;
+    own[0] = words_of(lines[side][0]);
+    own[kWarpSize] = words_of(lines[side][1]);
+    own[2 * kWarpSize] = own[3 * kWarpSize] = words_of(__shfl_sync(~0u, lines[side][1], 31));
+  }
+}
+
 }  // namespace
 
 cudaError_t launch_tile_map(const TileMapParams& params, cudaStream_t stream) {
@@ -115,11 +175,16 @@ cudaError_t launch_tile_map(const TileMapParams& params, cudaStream_t stream) {
   cudaError_t status = cudaErrorInvalidValue;
   dispatch<bool, f16, bf16, float>(params.dtype, [&](auto type) {
     using T = decltype(type);
-    status = params.queries == 1
-                 ? launch(registered<Module::kTileMap, row_map<T>>(),
-                          {ceil_div(tiles, kThreads / kWarpSize), kThreads}, stream, params)
-                 : launch(registered<Module::kTileMap, tile_map<T>>(), {tiles, kThreads}, stream,
-                          params);
+    const Grid warps = {ceil_div(tiles, kThreads / kWarpSize), kThreads};
+    if (greater(params.queries, params.keys) <= kSmallSide &&
+        is_aligned(params.bits, kVectorBytes)) {
+      status = launch(registered<Module::kTileMap, small_map<T>>(), warps, stream, params);
+    } else if (params.queries == 1) {
+      status = launch(registered<Module::kTileMap, row_map<T>>(), warps, stream, params);
+    } else {
+      status =
+          launch(registered<Module::kTileMap, tile_map<T>>(), {tiles, kThreads}, stream, params);
+    }
   });
   return status;
 }

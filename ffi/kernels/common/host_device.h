@@ -39,4 +39,9 @@ JF_HOST_DEVICE constexpr T round_up(T a, U multiple) {
   return ceil_div(a, multiple) * multiple;
 }
 
+// The threads that share a row work in teams: the largest aligned parts of a warp that divide them.
+JF_HOST_DEVICE constexpr int team_lanes(int threads) {
+  return lesser(threads & -threads, kWarpSize);
+}
+
 }  // namespace jax_fused

@@ -21,6 +21,8 @@ enum class Module {
   kHopperBackward,
   kPortableForward,
   kPortableBackward,
+  kShortForward,
+  kShortBackward,
   kDecode,
   kServingPlan,
   kHopperServing,

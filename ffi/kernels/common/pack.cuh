@@ -39,6 +39,20 @@ class Pack {
     }
   }
 
+  // From any address. It reads no word that lacks a byte of the pack.
+  JF_DEVICE void load_unaligned(const T* address) {
+    const uint32_t skipped = sizeof(T) < 4 ? reinterpret_cast<uintptr_t>(address) % 4 : 0;
+    const auto* words =
+        reinterpret_cast<const uint32_t*>(reinterpret_cast<const char*>(address) - skipped);
+    __builtin_assume(__isGlobal(words));
+    constexpr int kWords = ceil_div(kBytes, 4);
+    uint32_t read[kWords + 1];
+#pragma unroll
+    for (int i = 0; i <= kWords; ++i) read[i] = 4 * i < kBytes + skipped ? words[i] : 0;
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) words_[i] = __funnelshift_r(read[i], read[i + 1], 8 * skipped);
+  }
+
   JF_DEVICE void store(T* address) const {
 #pragma unroll
     for (int i = 0; i < kBytes / kAlignment; ++i) {

@@ -8,7 +8,7 @@
 
 namespace jax_fused {
 
-inline constexpr int kMaxRowWarps = 128;
+inline constexpr int kMaxRowTeams = 128;
 
 // Over each aligned group of `lanes` lanes, a power of two.
 template <typename T, typename Combine>
@@ -61,7 +61,8 @@ struct ExpSum {
 };
 
 // A row's threads are those with one threadIdx.y, in each of a cluster's `blocks` blocks. Every
-// thread makes one RowReduction at the kernel's start and calls it once.
+// thread makes one RowReduction at the kernel's start and calls it once. In a cluster, a team is a
+// whole warp.
 template <typename Value>
 class RowReduction {
  public:
@@ -70,7 +71,7 @@ class RowReduction {
     if (blocks_ == 1) return;
     if (threadIdx.x == 0) {
       arrivals().init(1);
-      arrivals().arrive_expecting(warps_in_row() * sizeof(Value));
+      arrivals().arrive_expecting(teams_in_row() * sizeof(Value));
       sm90::Mbarrier::publish_inits();
     }
     __syncwarp();
@@ -79,30 +80,33 @@ class RowReduction {
   }
 
   JF_DEVICE Value operator()(Value value) const {
-    value = value.across(lesser<int>(blockDim.x, kWarpSize));
-    if (blockDim.x <= kWarpSize && blocks_ == 1) return value;
+    const int team = team_lanes(blockDim.x);
+    value = value.across(team);
+    if (blockDim.x == team && blocks_ == 1) return value;
 
-    __shared__ Value slots[kMaxRowWarps];
-    const int lane = threadIdx.x % kWarpSize;
-    Value* of_row = slots + threadIdx.y * warps_in_row();
-    Value* of_warp = of_row + threadIdx.x / kWarpSize;
+    __shared__ Value slots[kMaxRowTeams];
+    const int lane = threadIdx.x & (team - 1);
+    Value* of_row = slots + threadIdx.y * teams_in_row();
+    Value* of_team = of_row + in_teams(threadIdx.x);
     if (blocks_ == 1) {
-      if (lane == 0) *of_warp = value;
+      if (lane == 0) *of_team = value;
       __syncthreads();
     } else {
-      share_with_cluster(value, of_warp);
+      share_with_cluster(value, of_team);
     }
-    const int lanes = lesser(1 << (32 - __clz(warps_in_row() - 1)), kWarpSize);
+    const int lanes = lesser(1 << (32 - __clz(teams_in_row() - 1)), team);
     const int slot = lane & (lanes - 1);
-    value = slot < warps_in_row() ? of_row[slot] : Value::none();
+    value = slot < teams_in_row() ? of_row[slot] : Value::none();
 #pragma unroll 1
-    for (int i = lane + kWarpSize; i < warps_in_row(); i += kWarpSize)
-      value = value.with(of_row[i]);
+    for (int i = lane + team; i < teams_in_row(); i += team) value = value.with(of_row[i]);
     return value.across(lanes);
   }
 
  private:
-  JF_DEVICE int warps_in_row() const { return blockDim.x / kWarpSize * blocks_; }
+  static JF_DEVICE int in_teams(uint32_t threads) {
+    return threads >> (31 - __clz(team_lanes(blockDim.x)));
+  }
+  JF_DEVICE int teams_in_row() const { return in_teams(blockDim.x) * blocks_; }
 
   static JF_DEVICE sm90::Mbarrier& arrivals() {
     __shared__ sm90::Mbarrier barrier;

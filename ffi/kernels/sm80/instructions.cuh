@@ -14,6 +14,12 @@ JF_DEVICE void start_copy(uint32_t to, const void* from, bool is_live) {
       : "memory");
 }
 
+// The same for one float.
+JF_DEVICE void start_copy(float* to, const float* from) {
+  const uint32_t address = __cvta_generic_to_shared(to);
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(address), "l"(from) : "memory");
+}
+
 JF_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits for all but the last kPending groups of this thread's copies.

@@ -9,14 +9,12 @@
 #include "kernels/common/in_runs.cuh"
 #include "kernels/common/pack.cuh"
 #include "kernels/sm80/instructions.cuh"
+#include "kernels/sm80/row_format.h"
 
 namespace jax_fused::sm80 {
 
-// What the smallest of the supported GPUs gives a block.
-inline constexpr int kMaxSharedBytes = 99 * 1024;
-
 template <typename T>
-inline constexpr int kStepTerms = 32 / sizeof(T);
+inline constexpr int kStepTerms = kStepBytes / sizeof(T);
 
 struct NumberedRow {
   uint32_t number;

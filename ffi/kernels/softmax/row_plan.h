@@ -1,6 +1,8 @@
 // How rows are dealt out to threads, so that each stays in registers between its read and write.
 #pragma once
 
+#include <cstdlib>
+
 #include "kernels/softmax/softmax.h"
 
 namespace jax_fused {
@@ -18,7 +20,7 @@ struct Row {
 };
 
 struct RowPlan {
-  int threads;  // for one row, in one block: a power of two, or whole warps
+  int threads;  // for one row, in one block: whole teams (see `team_lanes`)
   int rows_per_block;
   int blocks_log2;   // for one row: they form a cluster
   int rounds;        // above 1, a row doesn't fit in registers and is read twice
@@ -87,8 +89,15 @@ inline RowPlan plan_rows(const RowsShape& shape, const Window& window, ThreadTil
   plan.threads = 1;
   while (plan.threads < lesser(threads, kWarpSize)) plan.threads *= 2;
   if (threads > kWarpSize) plan.threads = round_up(threads, kWarpSize);
-  plan.chunk_stride = lesser(plan.threads, kWarpSize) * tile.width;
-  plan.rows_per_block = plan.blocks_log2 ? 1 : greater(kBlockThreads / plan.threads, 1);
+  // An idle lane takes as long as a busy one, so rows of a few warps are cut finer. With a window
+  // it is better that whole warps have nothing to do.
+  if (window.is_open() && kWarpSize / 2 < threads && threads < 4 * kWarpSize &&
+      !getenv("JF_COARSE"))
+    plan.threads = round_up(threads, threads < 2 * kWarpSize ? 8 : 16);
+  const int lanes = team_lanes(plan.threads), whole_warps = kWarpSize / lanes;
+  plan.chunk_stride = lanes * tile.width;
+  plan.rows_per_block =
+      plan.blocks_log2 ? 1 : whole_warps * greater(kBlockThreads / (whole_warps * plan.threads), 1);
   return plan;
 }
 

@@ -8,7 +8,7 @@
 
 namespace jax_fused {
 
-// A thread holds kChunks chunks of 16 bytes, and a warp holds one unbroken stretch of them. The
+// A thread holds kChunks chunks of 16 bytes, and a team holds one unbroken stretch of them. The
 // first stretch starts where the window does. Chunks are aligned in the output, not in the row: a
 // row of odd length starts inside one, and only its two edges are written element by element.
 //
@@ -25,7 +25,12 @@ class RowSlice {
 
   // As few as do without spills, for more rows in flight. A block of the most threads can have 128.
   static constexpr int registers(bool with_tables) {
-    return sizeof(T) > 2 || kHuge ? 128 : with_tables ? 80 : 64;
+#if __CUDA_ARCH__ >= 900
+    constexpr int kWithTables = 80;
+#else
+    constexpr int kWithTables = 96;
+#endif
+    return sizeof(T) > 2 || kHuge ? 128 : with_tables ? kWithTables : 64;
   }
 
   JF_DEVICE RowSlice(const RowPlan& plan, const Window& window, const RowsOperand& positions,
@@ -49,7 +54,7 @@ class RowSlice {
 
   JF_DEVICE void start_round(int round) {
     const Index thread = static_cast<Index>(round) * threads_in_row() + thread_in_row();
-    const int lane = threadIdx.x % kWarpSize;
+    const int lane = threadIdx.x & (team_lanes(blockDim.x) - 1);
     first_ = origin() + ((thread - lane) * kChunks + lane) * kWidth;
   }
 
@@ -107,13 +112,19 @@ class RowSlice {
   JF_DEVICE void read(const RowsOperand& operand, uint32_t wanted, Visit visit) const {
     constexpr int kAtOnce = clamped<int>(64 / (kWidth * sizeof(Element)), 1, kChunks);
     const Source<Element> source = source_of<Element>(operand);
+    const int stride = hidden(plan_.chunk_stride);
 #pragma unroll
     for (int from = 0; from < kChunks; from += kAtOnce) {
       Pack<Element, kWidth> chunks[kAtOnce];
       if (source.takes_vectors) {
 #pragma unroll
         for (int k = from; k < from + kAtOnce; ++k) {
-          if (of_chunk(wanted, k)) chunks[k - from].load(source.first + chunk_offset(k));
+          if (of_chunk(wanted, k)) chunks[k - from].load(source.first + k * stride);
+        }
+      } else if (source.takes_words) {
+#pragma unroll
+        for (int k = from; k < from + kAtOnce; ++k) {
+          if (of_chunk(wanted, k)) chunks[k - from].load_unaligned(source.first + k * stride);
         }
       } else {
 #pragma unroll
@@ -176,8 +187,16 @@ class RowSlice {
   struct Source {
     const Element* first;
     int key_stride;
-    bool takes_vectors;  // aligned like the output, with no edge chunk outside the buffer
+    bool takes_words;    // No edge chunk lies outside the buffer.
+    bool takes_vectors;  // It is also aligned like the output.
   };
+
+  // The compiler would otherwise work out all offsets that a stride gives ahead of a loop, and
+  // spill.
+  static JF_DEVICE int hidden(int stride) {
+    asm volatile("" : "+r"(stride));
+    return stride;
+  }
 
   static JF_DEVICE uint32_t first_elements(int count) {
     return ~(~0u << clamped(count, 0, kWidth));
@@ -215,22 +234,20 @@ class RowSlice {
     const Index margin = plan_.is_ragged ? kWidth : 0;
     const bool is_inside = index >= margin && index < rows - margin;
     const bool takes_vectors = Pack<Element, kWidth>::can_access(first) && is_inside;
-    if (operand.key_stride == 0) return {data + index, 0, false};
-    return {first, 1, takes_vectors};
+    if (operand.key_stride == 0) return {data + index, 0, false, false};
+    return {first, 1, is_inside, takes_vectors};
   }
 
   template <typename Element>
   JF_DEVICE Pack<Element, kWidth> load_singly(const Source<Element>& source, uint32_t wanted,
                                               int k) const {
-    // Hidden from the compiler, which would keep every element's offset in a register of its own.
-    int stride = source.key_stride;
-    asm volatile("" : "+r"(stride));
-    const Element* address = source.first + chunk_offset(k) * stride;
-    Element values[kWidth] = {};
+    // A broadcast entry repeats without a load, so that all loads can share one address.
+    const Element* address = source.first + chunk_offset(k) * hidden(source.key_stride);
+    const Element otherwise = source.key_stride == 0 ? *address : Element{};
+    if (source.key_stride == 0) wanted = 0;
+    Element values[kWidth];
 #pragma unroll
-    for (int e = 0; e < kWidth; ++e) {
-      if (wanted & bit(k, e)) values[e] = address[e * stride];
-    }
+    for (int e = 0; e < kWidth; ++e) values[e] = wanted & bit(k, e) ? address[e] : otherwise;
     return Pack<Element, kWidth>::of(values);
   }
 

@@ -10,15 +10,16 @@ from jax_fused._attention.backends.hopper import Hopper
 from jax_fused._attention.backends.pagewise import Pagewise
 from jax_fused._attention.backends.portable import Portable
 from jax_fused._attention.backends.serving import HopperServing, PortableServing
+from jax_fused._attention.backends.short import Short
 from jax_fused._attention.problem import Problem
 from jax_fused._core import extension
 from jax_fused._core.target import Target
 from jax_fused._core.warn import warn_once
 
 # In order of preference, which settles ties.
-_SERVING = (HopperServing(), PortableServing())
+_SPECIAL = (HopperServing(), PortableServing(), Short())
 _OTHERS = (Decode(), Hopper(), Portable(), Composed(), Blockwise(), Pagewise())
-BACKENDS: dict[str, Backend] = {backend.name: backend for backend in (*_SERVING, *_OTHERS)}
+BACKENDS: dict[str, Backend] = {backend.name: backend for backend in (*_SPECIAL, *_OTHERS)}
 
 
 @dataclasses.dataclass(frozen=True)

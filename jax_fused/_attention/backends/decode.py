@@ -1,6 +1,11 @@
 """The kernel of ffi/kernels/attention/decode, for a few queries over many keys."""
 
-from jax_fused._attention.backends.base import BLOCK_OVERHEAD, ceil_div, keys_in_reach
+from jax_fused._attention.backends.base import (
+    BLOCK_OVERHEAD,
+    ceil_div,
+    keys_in_reach,
+    time_in_tiles,
+)
 from jax_fused._attention.backends.fused import FusedBackend
 from jax_fused._attention.problem import Problem
 from jax_fused._core import extension
@@ -30,9 +35,9 @@ class Decode(FusedBackend):
         return None
 
     def cost(self, problem: Problem, target: Target) -> float:
-        # With one tile of rows it reads each key once, which no other back end can beat.
+        # With one tile of rows it reads each key once, which no kernel with larger tiles can beat.
         if self._row_tiles(problem) == 1:
-            return 0
+            return min(self._time(problem, target, 1), time_in_tiles(problem, target, 0, 1))
         return self._time(problem, target, self.splits(problem, target))
 
     def solve(self, problem: Problem, target: Target) -> Arrays:

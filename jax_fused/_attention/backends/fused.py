@@ -12,6 +12,7 @@ from jax_fused._attention.backends import chunks, ordered_sums, plain
 from jax_fused._attention.backends.base import Backend, ceil_div, keys_in_reach
 from jax_fused._attention.problem import Problem, Sizes, Types, operand
 from jax_fused._attention.rules import launch, program
+from jax_fused._attention.rules.instance import Instance
 from jax_fused._core import broadcast, custom_call, extension
 from jax_fused._core.sharding import Arrays
 from jax_fused._core.target import Target
@@ -188,6 +189,16 @@ class FusedBackend(Backend):
             keys_in_reach(problem) * (tile.head_size + tile.value_size) * problem.sizes.entry_bytes
         )
 
+    def split(self, problem: Problem, target: Target) -> chunks.Chunks:
+        """How the backward pass divides a key tile's work."""
+        tile, window = self.tile(problem), problem.options.window
+        return chunks.choose(problem.sizes, window, tile.queries, tile.keys, target.multiprocessors)
+
+    def instance(self, problem: Problem) -> Instance:
+        """The kernel for the problem's rules."""
+        tile = self.tile(problem)
+        return launch.instance(self.name, problem, tile.head_size, tile.value_size)
+
     def solve(self, problem: Problem, target: Target) -> Arrays:
         if problem.tangents:
             return self._call(problem, target, problem.results)
@@ -211,10 +222,7 @@ class FusedBackend(Backend):
         **attributes: Any,
     ) -> Arrays:
         x, wanted, sizes, batch = problem.x, problem.results, problem.sizes, problem.batch
-        tile = self.tile(problem)
-        split = split or chunks.choose(
-            sizes, problem.options.window, tile.queries, tile.keys, target.multiprocessors
-        )
+        split = split or self.split(problem, target)
         results = {
             name: like
             for name, like in wanted.items()
@@ -257,9 +265,7 @@ class FusedBackend(Backend):
         if size := _workspace_bytes(handler, problem.sizes, attributes.get("splits", 1)):
             results = results | {"workspace": _floats(ceil_div(size, 4))}
         if problem.options.rules:
-            tile = self.tile(problem)
-            instance = launch.instance(self.name, problem, tile.head_size, tile.value_size)
-            attributes |= program.attributes(instance, target)
+            attributes |= program.attributes(self.instance(problem), target)
         operands = _laid_out(problem) | launch.operands(problem)
         return call_by_name(handler, operands, results, problem.options.attributes() | attributes)
 

@@ -27,7 +27,11 @@ SIZES = (
 )
 
 _ELEMENTS = {"float16": "f16", "bfloat16": "bf16", "float32": "float"}
-_ENTRY_POINTS = {"hopper": "hopper::persistent", "portable": "block_per_tile"}
+_ENTRY_POINTS = {
+    "hopper": "hopper::persistent",
+    "portable": "block_per_tile",
+    "short": "short_sequences::main_kernel",
+}
 _BIAS = e.input_node("bias", e.FLOAT32)
 _VECTORS = ("query", "key", "diagonal")
 _LOGIT_PARAMETERS = "const Entry& at, float product, float scale, float bias"
@@ -56,17 +60,20 @@ def source(instance: Instance) -> str:
     element = _ELEMENTS[instance.dtype]
     sizes = f"HeadSizes<{instance.head_size:d}, {instance.value_size:d}>"
     traits = sizes if family == "hopper" else f"{sizes}, sizeof({element})"
+    is_wide = family == "hopper" and not instance.is_paged and instance.head_size > 256
+    name, file = (f"Wide{step}", f"wide_{step.lower()}") if is_wide else (step, step.lower())
+    kernel = f"{family}::{name}<{element}, {family}::{step}Traits<{traits}>"
+    if family == "short":
+        kernel = f"short_sequences::{step}<{element}, {instance.columns:d}"
     logits = "RuleLogits<Score>" if instance.score else f"BuiltinLogits<{_features(instance)}>"
     mask = "RuleMask<Mask>" if instance.mask else "ArrayMask"
-    is_wide = family == "hopper" and not instance.is_paged and instance.head_size > 256
-    kernel, file = (f"Wide{step}", f"wide_{step.lower()}") if is_wide else (step, step.lower())
     headers = ["block_kernel.cuh", f"{family}/{file}.cuh", "policy/rule.cuh"]
     return "\n".join(
         [
             *(f'#include "kernels/attention/{header}"' for header in headers),
             "namespace jax_fused {",
             structs(instance),
-            f"using Generated = {family}::{kernel}<{element}, {family}::{step}Traits<{traits}>,",
+            f"using Generated = {kernel},",
             f"    Policy<{logits}, {mask}, RuleOperands>>;",
             "}",
             "",

@@ -14,7 +14,7 @@ from jax_fused._attention.rules.hoist import Role, Rule
 class Instance:
     """Exported programs hold these fields by name, so a new one needs a default."""
 
-    family: str  # "hopper" or "portable"
+    family: str  # "hopper", "portable" or "short"
     is_backward: bool
     dtype: str
     head_size: int  # as the kernel pads it, like the next
@@ -31,6 +31,7 @@ class Instance:
     wanted_gradients: tuple[int, ...] = ()  # by their operands' places
     is_paged: bool = False  # It is then the family's serving kernel.
     is_tangent: bool = False
+    columns: int = 0  # of a short kernel's scores; its head sizes are then 0, as it takes any
 
     @property
     def rules(self) -> list[Rule]:

@@ -77,6 +77,8 @@ def _stored_image(instance: Instance, build: Build) -> dict[str, Any]:
 
 
 def _adds_vectors(instance: Instance, capability: tuple[int, ...]) -> bool:
+    if instance.family == "short":
+        return False
     if instance.family == "hopper" or not instance.is_backward:
         return instance.is_backward
     return extension.built_for(capability) >= (9, 0)
@@ -93,8 +95,9 @@ def build_for(instance: Instance, capability: tuple[int, ...]) -> Build:
 
 def attributes(instance: Instance, target: Target) -> dict[str, str]:
     builds = [build_for(instance, target.capability)]
-    if target.is_exported and instance.family == "portable":
-        builds += [Build("compute_80", False), *[Build("compute_90", True)] * instance.is_backward]
+    if target.is_exported and instance.family != "hopper":
+        builds.append(Build("compute_80", False))
+        builds += [Build("compute_90", True)] * _adds_vectors(instance, (9, 0))
     return dict(_attributes(instance, tuple(builds)))
 
 

@@ -34,6 +34,27 @@ class ArrayMask {
   JF_DEVICE Head describe(const Sequence&, int) const { return {}; }
   JF_DEVICE void prefetch(const Head&, const Sequence&, int, Span, Span, int) const {}
 
+  // For a whole warp: fetches what hides the entries of a sequence of up to 64 into a cache.
+  template <bool kTransposed>
+  JF_DEVICE void touch(const Sequence& sequence, int head) const {
+    const auto fetch = [](const void* first, int bytes) {
+      const int own = lane_index() * 32;
+      if (own < bytes)
+        asm volatile("prefetch.global.L1 [%0];" ::"l"(static_cast<const char*>(first) + own));
+    };
+    if (inputs_.mask_classes.data != nullptr) {
+      const auto& rows =
+          inputs_.mask_bits[map_index(sequence.batch, head, 0, 0)].words[kTransposed];
+      fetch(rows, (kTransposed ? sequence.band.columns : sequence.band.rows) * sizeof(rows[0]));
+    }
+    if (inputs_.queries.segments.data != nullptr) {
+      fetch(entries_of<int>(inputs_.queries.segments, sequence.batch, kMapTile),
+            sequence.band.rows * sizeof(int));
+      fetch(entries_of<int>(inputs_.keys.segments, sequence.batch, kMapTile),
+            sequence.band.columns * sizeof(int));
+    }
+  }
+
   // Whether `classify` can say anything but kVisible.
   JF_DEVICE bool skips_tiles() const { return inputs_.has_map(); }
 

@@ -15,10 +15,11 @@ struct GradientTile {
   TileOrigin<true> at;
   int tile_class;
   bool is_edge;
-  bool adds_gradients;  // false in a warp that repeats another's scores
-  const float* lse;     // in base 2, and +inf for a query with no weights
-  const float* delta;   // rowsum(O * dO) - dLSE
-  const float* top;     // with a split log-sum-exp, the part that isn't in `lse`; in global memory
+  bool adds_gradients;         // false in a warp that repeats another's scores
+  const float* lse;            // in base 2, and +inf for a query with no weights
+  const float* delta;          // rowsum(O * dO) - dLSE
+  const float* top;            // with a split log-sum-exp, the part that isn't in `lse`
+  bool is_top_shared = false;  // It lies in global memory otherwise.
 };
 
 // For products that have ended already.

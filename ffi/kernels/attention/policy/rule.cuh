@@ -103,6 +103,11 @@ class RuleMask : RuleSites<Rule> {
       this->prefetch_vectors(sequence, head, terms.diagonal_origin, queries, keys);
   }
 
+  template <bool kTransposed>
+  JF_DEVICE void touch(const Sequence& sequence, int head) const {
+    if (Rule::kHasMap) arrays_.touch<kTransposed>(sequence, head);
+  }
+
   JF_DEVICE bool skips_tiles() const { return true; }
 
   JF_DEVICE int classify(const Sequence& sequence, int head, int query, int key) const {
@@ -226,7 +231,7 @@ class RuleLogits : RuleSites<Rule> {
     const rule::Site own = this->template own_site<Fragment>(tile().at, head.diagonal_origin);
     const float *const tops = terms_of<Fragment>(tile().top), *const lses =
                                                                   terms_of<Fragment>(tile().lse);
-    __builtin_assume(__isGlobal(tops));
+    if (!tile().is_top_shared) __builtin_assume(__isGlobal(tops));
     const auto weight_of = [&](const auto& entry, float score) {
       return fast_exp2(Rule::logit(entry, score, scale, bias_at(entry)) - tops[entry.query_step] -
                        lses[entry.query_step]);

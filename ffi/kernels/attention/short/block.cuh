@@ -1,0 +1,158 @@
+// What the two passes over short sequences share: a block's loop over its steps, and their keys.
+#pragma once
+
+#include "kernels/attention/policy/policy.cuh"
+#include "kernels/attention/short/plan.h"
+#include "kernels/sm80/padded_tile.cuh"
+
+namespace jax_fused::short_sequences {
+
+template <typename Kernel>
+__global__ void __maxnreg__(Kernel::kRegisters)
+    main_kernel(const __grid_constant__ typename Kernel::Job job) {
+  Kernel(job).run();
+}
+
+// `Extra` is what one pass adds to the description of a step.
+template <typename T, typename Policy, typename Params, typename Extra>
+class Block {
+ public:
+  using Job = WithOperands<Work<Params>, typename Policy::Operands>;
+
+  // A launch takes only as much of this as its layout needs.
+  struct Shared {
+    uint8_t bytes[sm80::kMaxSharedBytes];
+  };
+
+  JF_DEVICE explicit Block(const Job& job) : job_(job) {}
+
+ protected:
+  static constexpr bool kIsBackward = std::is_same_v<Params, AttentionBackwardParams>;
+
+  using Tile = sm80::PaddedTile<T>;
+  using Chunk = Sums<kChunkColumns>;
+
+  // A step, with all that its threads would otherwise each work out.
+  struct alignas(16) Task {
+    typename Policy::Head terms;
+    Sequence sequence;
+    Step step;
+    int keys;  // to load, for all heads of the group
+    int tile_class;
+    float scale;
+    int queries_at;  // the offsets of its stages
+    int keys_at;
+    uint32_t first_query;  // the numbers of its first rows
+    uint32_t first_key;
+    uint32_t first_value;
+    Extra extra;
+  };
+  static_assert(sizeof(Task) <= kTaskBytes);
+
+  // `describe` gives a step's Extra, and `load` starts the copies for its queries.
+  template <typename Describe, typename Load, typename Compute>
+  JF_DEVICE void for_each_task(Describe describe, Load load, Compute compute) const {
+    const int count = BlockSteps(job_.plan.schedule, blockIdx.x).count();
+    const bool loads_ahead = layout().stages > 1;
+    const auto task_at = [](uint32_t index) -> Task& {
+      return *reinterpret_cast<Task*>(shared(index % kTaskSlots * kTaskBytes));
+    };
+#pragma unroll 1
+    for (int ahead = 0; ahead < count + loads_ahead; ++ahead) {
+      if (ahead < count) {
+        // Describing a step takes longer than a small one's arithmetic, so lanes share that work.
+        if (ahead % kTasksAtOnce == 0) {
+          if (const int own = ahead + thread_index(); own < lesser(ahead + kTasksAtOnce, count))
+            fill(task_at(own), own, describe);
+          __syncthreads();
+        }
+        const Task& task = task_at(ahead);
+        if (task.step.member == 0) load_keys(task);
+        load(task);
+        if (inputs().has_map())
+          policy().mask.template touch<kIsBackward>(task.sequence, task.step.head);
+      }
+      sm80::commit_copies();
+      if (ahead < loads_ahead) continue;
+      loads_ahead ? sm80::wait_copies<1>() : sm80::wait_copies<0>();
+      __syncthreads();
+      compute(task_at(ahead - loads_ahead));
+      __syncthreads();
+    }
+  }
+
+  // The number of a step's first row in the queries, or in an array like them.
+  JF_DEVICE uint32_t first_in(const BatchOperand& array, const Step& step) const {
+    return array.batch(step.batch) * shape().queries * shape().heads + step.head;
+  }
+
+  // Starts to fill a tile from such an array. With no key to see, not even a NaN in it counts.
+  JF_DEVICE void load_rows(const Tile& to, const sm80::RowFormat& format, const BatchOperand& array,
+                           uint32_t first, const Band& band) const {
+    to.load(format, layout().query_rows, array.data, first, shape().heads,
+            band.columns == 0 ? 0 : band.rows);
+  }
+
+  JF_DEVICE const Params& params() const { return job_.params; }
+  JF_DEVICE const AttentionInputs& inputs() const { return job_.params.inputs; }
+  JF_DEVICE const AttentionShape& shape() const { return inputs().shape; }
+  JF_DEVICE const Layout& layout() const { return job_.plan.layout; }
+  JF_DEVICE Policy policy() const { return Policy(job_); }
+  static JF_DEVICE int warp() { return threadIdx.x / kWarpSize; }
+  static JF_DEVICE int own_row() { return warp() * kWarpRows; }
+  static JF_DEVICE uint8_t* shared(int offset) { return shared_storage<Shared>().bytes + offset; }
+
+  JF_DEVICE Tile query(const Task& task) const {
+    return {shared(task.queries_at), layout().of_keys.pitch};
+  }
+  JF_DEVICE Tile key(const Task& task) const {
+    return {shared(task.keys_at), layout().of_keys.pitch};
+  }
+  JF_DEVICE Tile value(const Task& task) const {
+    return {shared(task.keys_at + layout().value), layout().of_values.pitch};
+  }
+
+  const Job& job_;
+
+ private:
+  template <typename Describe>
+  JF_DEVICE void fill(Task& task, int index, Describe describe) const {
+    const Step step = BlockSteps(job_.plan.schedule, blockIdx.x).at(index, layout().stages);
+    const float scale = entry_of<float>(inputs().scale, step.batch);
+    __builtin_assume(inputs().sequences == 0);
+    int slot = 0;
+    Sequence sequence = locate<false, Policy::kReadsPositions>(inputs(), inputs().queries,
+                                                               kMaxLength, step.batch, slot);
+    const int keys = sequence.band.rows == 0 ? 0 : sequence.band.columns;
+    int tile_class = keys > 0 ? kVisible : 0;
+    if (tile_class != 0 && policy().mask.skips_tiles())
+      tile_class = policy().mask.classify(sequence, step.head, 0, 0);
+    // A step with nothing to see still has zeros to write, so it goes on with no keys.
+    if (tile_class == 0) sequence.band.columns = 0;
+    const auto first_key_in = [&](const BatchOperand& array) -> uint32_t {
+      return array.batch(step.batch) * shape().keys * shape().key_heads + step.key_head;
+    };
+    constexpr Pass kPass = kIsBackward ? Pass::kBackward : Pass::kForward;
+    task = {policy().template describe<kPass>(sequence, step.head, scale),
+            sequence,
+            step,
+            keys,
+            tile_class | kVisible,
+            scale,
+            layout().queries_at(step.query_stage),
+            layout().keys_at(step.key_stage),
+            first_in(inputs().query, step),
+            first_key_in(inputs().key),
+            first_key_in(inputs().value),
+            describe(step)};
+  }
+
+  JF_DEVICE void load_keys(const Task& task) const {
+    const int rows = layout().key_rows, heads = shape().key_heads;
+    key(task).load(layout().of_keys, rows, inputs().key.data, task.first_key, heads, task.keys);
+    value(task).load(layout().of_values, rows, inputs().value.data, task.first_value, heads,
+                     task.keys);
+  }
+};
+
+}  // namespace jax_fused::short_sequences
