@@ -130,7 +130,7 @@ def portable(large_tiles, monkeypatch):
     monkeypatch.setenv(target.SWITCH, "portable")
 
 
-_OTHER_KERNELS = ("long_kernels", "large_tiles", "portable")
+_OTHER_KERNELS = ("short_kernels", "long_kernels", "large_tiles", "portable")
 
 
 @pytest.fixture(

@@ -32,7 +32,7 @@ each_target = pytest.mark.parametrize(
     ids=str,
 )
 each_kind = pytest.mark.parametrize("is_ragged", [False, True], ids=["full", "ragged"])
-pytestmark = [pytest.mark.extension, each_target]
+pytestmark = [pytest.mark.extension, pytest.mark.usefixtures("long_kernels"), each_target]
 
 
 def choose_splits(sizes, window, target, is_ragged):

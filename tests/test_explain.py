@@ -39,6 +39,10 @@ def use(monkeypatch, hopper):
 on_an_h100 = pytest.mark.usefixtures("use")
 
 
+# Short rows stand for decoding here.
+pytestmark = pytest.mark.usefixtures("long_kernels")
+
+
 def rows(length=256, dtype="bfloat16", size=64):
     return jax.ShapeDtypeStruct((2, length, 4, size), dtype)
 

@@ -162,6 +162,7 @@ class TestFewQueries:
     def test_the_number_of_queries_decides(self, queries, expected):
         assert inference("bfloat16", queries) == [expected]
 
+    @pytest.mark.usefixtures("long_kernels")
     def test_decoding_takes_every_option_but_dropout(self):
         problem = samples.fused_options()
         assert handlers(problem.call, problem.arrays) == ["tile_map", "decode_forward"]

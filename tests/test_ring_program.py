@@ -221,7 +221,7 @@ def test_on_hopper_fixed_slopes_cost_no_gradient():
     assert len(backward_launches(learned)) == 2 * len(backward_launches(fixed)) > 0
 
 
-@pytest.mark.parametrize(("dtype", "size"), [("bfloat16", 512), ("float64", 8)])
+@pytest.mark.parametrize(("dtype", "size"), [("bfloat16", 640), ("float64", 8)])
 @pytest.mark.usefixtures("hopper", "large_tiles")
 def test_what_the_fused_kernel_cannot_take_is_composed_with_a_warning(dtype, size):
     problem = plain_problem(dtype, size=size)

@@ -4,7 +4,6 @@ tests/test_serving_kernel.py takes such cases through the serving kernels.
 """
 
 import functools
-import re
 
 import jax
 import jax.numpy as jnp
@@ -249,7 +248,9 @@ def test_memory_follows_neither_the_tables_width_nor_the_pool(stored):
             ((count, 64, 2, 64), stored),
             *((shape, "int32") for shape in ((4, width), (4,), (5,))),
         )
-        lowered = jax.jit(attend).lower(*(jax.ShapeDtypeStruct(*x) for x in shapes))
+        # This is about the pagewise back end. test_serving_kernel.py bounds the kernels' workspace.
+        cpu = jax.sharding.SingleDeviceSharding(jax.devices("cpu")[0])
+        lowered = jax.jit(attend).lower(*(jax.ShapeDtypeStruct(*x, sharding=cpu) for x in shapes))
         return lowered.compile().memory_analysis().temp_size_in_bytes
 
     # The large pool takes at least 128 MiB, and so would the pages that the wide table names.
@@ -257,24 +258,20 @@ def test_memory_follows_neither_the_tables_width_nor_the_pool(stored):
 
 
 @pytest.mark.parametrize(
-    ("options", "named"),
+    "options",
     [
-        ({"ragged": True}, "cu_seqlens"),
-        ({"float8": True}, "float8 pages"),
-        ({"scales": "scalar"}, "key_scale"),
-        ({"latent": True}, "value_size"),
-        ({"rules": ("stripes",)}, "mask_mod"),
-        ({"rules": ("distance",)}, "score_mod"),
-        ({"reproducible": True}, "reproducible"),
+        {"ragged": True},
+        {"float8": True, "head_size": 16},
+        {"scales": "scalar"},
+        {"latent": True, "head_size": 16, "value_size": 8},
+        {"reproducible": True},
     ],
+    ids=lambda options: next(iter(options)),
 )
-def test_by_default_a_gpu_warns_and_takes_no_kernel(options, named, hopper, recwarn):
+def test_by_default_a_gpu_takes_a_serving_kernel(options, hopper, recwarn):
     step = case([1, 1], [20, 9], **{"ragged": False} | options)
-    assert not handlers(step.call, step.arrays)
-    (warning,) = recwarn.list
-    assert re.search(f"pagewise.*{named}", str(warning.message))
-    with pytest.raises(ValueError, match=f"implementation='cuda'.*{named}"):
-        handlers(step.replace(implementation="cuda").call, step.arrays)
+    assert handlers(step.call, step.arrays) == ["hopper_serving"]
+    assert not recwarn.list
 
 
 def check_append(pages, new, **arguments):

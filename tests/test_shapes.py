@@ -146,7 +146,7 @@ class TestWholeBias:
     @pytest.mark.gpu
     @pytest.mark.parametrize("size", [16, 72])
     def test_more_tiles_than_multiprocessors(self, size, check_fused):
-        shape, bias = (40, 260, 2, size), Random().normal((1, 2, 260, 260))
+        shape, bias = (100, 260, 2, size), Random().normal((1, 2, 260, 260))
         check_fused(
             attention_problem(Random(), shape, shape, "bfloat16", bias=bias, is_causal=True)
         )

@@ -194,7 +194,7 @@ class TestEachPartOfTheQueriesOnOneDevice:
 
         return check
 
-    @pytest.mark.parametrize("queries", [64, 576])
+    @pytest.mark.parametrize("queries", [256, 768])
     def test_dropout(self, queries, check):
         check(parts.with_dropout(queries, local_window_size=(queries - 20, 9)))
 

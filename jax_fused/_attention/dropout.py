@@ -22,6 +22,8 @@ _ROUNDS = 7
 _MULTIPLIERS = np.uint32(0xD2511F53), np.uint32(0xCD9E8D57)
 _KEY_STEPS = np.uint32(0x9E3779B9), np.uint32(0xBB67AE85)
 TILE = 16  # Draws don't cross the edges of these tiles.
+# A backward kernel draws for so many queries at once, so a device's first must be a multiple.
+QUERY_GRANULE = 64
 
 
 @dataclasses.dataclass(frozen=True)

@@ -90,7 +90,7 @@ class AttentionPass(Smooth):
             if not is_one_row:
                 return {"t": tile_map.TILE}
         if self.options.dropout:
-            return {} if "query_starts" in x else {"t": dropout.TILE}
+            return {} if "query_starts" in x else {"t": dropout.QUERY_GRANULE}
         return {"t": 1}
 
     def on_shard(self, x: Arrays, parts: Mapping[Hashable, jax.Array]) -> Arrays:

@@ -7,8 +7,6 @@
 using namespace jax_fused;
 using namespace jax_fused::short_sequences;
 
-const char* Plan::tuning(const char*) { return nullptr; }
-
 // `biases` of them recur along the batch. 0 stands for no bias.
 void check_steps(int batch, int key_heads, int group, int biases, bool is_backward) {
   const AttentionShape shape = {batch, 20, 9, key_heads * group, key_heads, 24, 8};

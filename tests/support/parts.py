@@ -13,8 +13,8 @@ from support.arrays import Random
 from support.strategies import attention_problem, offsets_of, packed_problem
 
 
-def with_dropout(queries=64, **options):
-    """Four shards of 16 queries are the least that dropout allows."""
+def with_dropout(queries=256, **options):
+    """Four shards of 64 queries are the least that dropout allows."""
     return attention_problem(
         Random(),
         (2, queries, 2, 8),

@@ -1,8 +1,6 @@
 // How rows are dealt out to threads, so that each stays in registers between its read and write.
 #pragma once
 
-#include <cstdlib>
-
 #include "kernels/softmax/softmax.h"
 
 namespace jax_fused {
@@ -91,8 +89,7 @@ inline RowPlan plan_rows(const RowsShape& shape, const Window& window, ThreadTil
   if (threads > kWarpSize) plan.threads = round_up(threads, kWarpSize);
   // An idle lane takes as long as a busy one, so rows of a few warps are cut finer. With a window
   // it is better that whole warps have nothing to do.
-  if (window.is_open() && kWarpSize / 2 < threads && threads < 4 * kWarpSize &&
-      !getenv("JF_COARSE"))
+  if (window.is_open() && kWarpSize / 2 < threads && threads < 4 * kWarpSize)
     plan.threads = round_up(threads, threads < 2 * kWarpSize ? 8 : 16);
   const int lanes = team_lanes(plan.threads), whole_warps = kWarpSize / lanes;
   plan.chunk_stride = lanes * tile.width;

@@ -22,6 +22,8 @@ struct Forward : ForwardBlock<T, Traits, Policy> {
   using typename Block::Shared;
   using Logits = typename Policy::Logits;
   using Scores = sm90::Accumulator<kKeys>;
+  // A consumer takes its count of steps for a Cursor, which only a power of two allows.
+  static_assert((kStages & (kStages - 1)) == 0);
 
   // A step starts one key tile's scores and the previous one's output, then takes the softmax while
   // the next warpgroup has the tensor cores. Steps run on from one tile of queries into the next.

@@ -46,8 +46,7 @@ template <typename Sizes>
 struct BiasForwardTraits : ForwardTraits<Sizes> {
   static_assert(Sizes::kLargerSize <= 128);
   static constexpr int kQueryStages = Sizes::kLargerSize == 64 ? 2 : 1;
-  static constexpr int kStages = Sizes::kLargerSize == 64 ? 3 : 2;
-  static constexpr int kBiasSlabs = Sizes::kLargerSize == 64 ? 6 : 4;
+  static constexpr int kBiasSlabs = 4;
 };
 
 // Two warpgroups hold a tile of keys' dK and dV in registers. They take half of the keys each, or

@@ -1,14 +1,10 @@
 // Chooses an instance of a kernel for short sequences, plans its work and launches it.
 #pragma once
 
-#include <cstdlib>
-
 #include "kernels/attention/instances.cuh"
 #include "kernels/attention/short/block.cuh"
 
 namespace jax_fused::short_sequences {
-
-inline const char* Plan::tuning(const char* name) { return getenv(name); }
 
 inline cudaError_t find_capacity(int registers, Capacity* capacity) {
   constexpr int kRegistersOfAQuarter = 16384;  // Each quarter of a multiprocessor has its own.

@@ -181,9 +181,7 @@ struct Plan {
   Plan(const AttentionShape& shape, int entry_bytes, bool is_backward, const RowsOperand* d_bias,
        const Capacity& capacity) {
     constexpr int kMostBlocks = 32, kReservedBytes = 1024;
-    int kLeastWaves = 8, kLongestRun = 8;
-    if (const char* e = tuning("JF_WAVES")) kLeastWaves = e[0] - '0';
-    if (const char* e = tuning("JF_RUN")) kLongestRun = 1 << (e[0] - '0');
+    constexpr int kLeastWaves = 8, kLongestRun = 8;
     // Entries share a bias if all do, if neighbours do, or if it recurs.
     const int64_t biases = d_bias == nullptr           ? shape.batch
                            : d_bias->batch_stride == 0 ? 1
@@ -201,8 +199,6 @@ struct Plan {
     const int with_one_stage = resident();
     layout.stages = 2;
     if (!layout.fits() || resident() < with_one_stage) layout.stages = 1;
-    if (const char* e = tuning("JF_STAGES")) layout.stages = e[0] - '0';
-    if (!layout.fits()) layout.stages = 1;
 
     const int64_t wave = int64_t{resident()} * capacity.multiprocessors;
     const int group = shape.heads / shape.key_heads;
@@ -214,7 +210,6 @@ struct Plan {
     schedule = {shape.batch,    run,           Divisor(period), Divisor(members),
                 Divisor(teams), Divisor(group)};
   }
-  static const char* tuning(const char* name);
 };
 
 template <typename Params>
