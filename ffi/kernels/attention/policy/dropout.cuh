@@ -37,7 +37,7 @@ struct DrawSource {
   uint2 key;
   uint32_t head;
   uint32_t example;
-  uint32_t first_query;  // a multiple of 16, where the queries are split between devices
+  uint32_t first_query;  // a multiple of 64, where the queries are split between devices
 
   static JF_DEVICE DrawSource of(const Dropout& dropout, const Sequence& sequence, int head) {
     const uint32_t* seed = entries_of<uint32_t>(dropout.seed, sequence.batch, 2);
