@@ -12,12 +12,15 @@ import jax.numpy as jnp
 import pytest
 from jax.sharding import PartitionSpec as P
 from support import parts, ring, rules, samples, serving
+from support.arrays import Random
 from support.examples import load_example
 from support.meshes import AUTO, EXPLICIT, absent_gpus, make_mesh, shapes_on, specs_of
 from support.problem import with_gradients, with_tangents
 from support.samples import each_sample
+from support.strategies import attention_problem
 
 import jax_fused
+from jax_fused._attention.backends.serving import Serving
 
 pytestmark = [pytest.mark.absent_gpus, pytest.mark.extension]
 
@@ -117,7 +120,8 @@ def kernels_with_no_collective(problem, mode, axes, card=90):
     ("sample", "mode"),
     [("ragged_float8", AUTO), ("ragged_rules", EXPLICIT), ("padded_latent", AUTO)],
 )
-def test_a_serving_step_stays_split(sample, mode):
+def test_a_pagewise_step_stays_split(sample, mode, monkeypatch):
+    monkeypatch.setattr(Serving, "is_offered", lambda *_: False)
     step = serving.SAMPLES[sample]()
     assert not kernels_with_no_collective(step, mode, serving.axes_of(step))
 
@@ -202,6 +206,31 @@ def check_a_quarter_of_the_queries(problem, card, **axes):
 
 
 @each_card
+@pytest.mark.parametrize(
+    ("keys", "sizes", "options"),
+    [
+        (200, (192, 128), {}),
+        (200, (576, 512), {}),
+        (8192, (8, 8), {}),
+        (200, (8, 8), {"bias": Random().normal((1, 2, 200, 200))}),
+        (200, (8, 8), {"bias": Random().normal((1, 2, 200, 200)), "reproducible": True}),
+    ],
+    ids=["latent", "wide", "split-keys", "bias", "ordered-sums"],
+)
+def test_particular_shapes_stay_split(keys, sizes, options, card):
+    shapes = (4, 200, 2, sizes[0]), (4, keys, 2, sizes[1])
+    problem = attention_problem(Random(), *shapes, "bfloat16", **options)
+    mesh = make_mesh(AUTO, devices=absent_gpus(card))
+    arguments = on_mesh(problem, specs_of(problem, bias=".n..", output="b.n."), mesh)
+    with jax.set_mesh(mesh):
+        text = compiled_text(with_gradients(problem.call), *arguments)
+    family = "hopper" if card == 90 else "portable"
+    assert {name for name, _ in kernels_in(text)} >= {f"{family}_forward", f"{family}_backward"}
+    assert not re.findall("all-gather|all-to-all|collective-permute", text)
+
+
+@each_card
+@pytest.mark.usefixtures("long_kernels")
 def test_queries_stay_split_with_dropout(card):
     axes = {"query": "bn..", "key": "", "value": "", "output": ("bn..", "bn.")}
     check_a_quarter_of_the_queries(parts.with_dropout(), card, **axes)
