@@ -113,7 +113,7 @@ def test_python_sends_those_names_and_no_empty_buffer(force_chunks, monkeypatch)
     dense = samples.dense_attention()
     calls += launches(with_tangents(dense.call), dense.arrays, dense.tangents())
     with split_queries_by_hand(monkeypatch, 2):
-        shape = (1, 32, 2, 8), (1, 32, 1, 8)
+        shape = (1, 128, 2, 8), (1, 128, 1, 8)
         calls += calls_of(attention_problem(Random(), *shape, "float16", **dropout))
     assert {name for call in calls for name in call.operands} == OPERANDS
     assert {name for call in calls for name in call.results} == RESULTS
