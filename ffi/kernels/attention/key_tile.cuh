@@ -44,7 +44,7 @@ struct BackwardWork {
     // units side by side to keep all blocks busy.
     const int64_t steps =
         ceil_div(layout.query_tiles, given.query_chunks) * heads_per_chunk.value();
-    const int least_units = given.reproducible ? ceil_div(3 * blocks / 2, steps) : 1;
+    const int least_units = given.reproducible ? ceil_div(2 * blocks, steps) : 1;
     scheduler = make_scheduler(
         shape.batch * shape.key_heads * chunks.value(),
         count_slots(shape.keys, in.sequences, Traits::kKeys), given.query_chunks,
