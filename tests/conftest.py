@@ -55,9 +55,6 @@ def pytest_configure(config):
     config.addinivalue_line("filterwarnings", "ignore:jax_fused. .* is split between devices")
     config.addinivalue_line("filterwarnings", "ignore:jax_fused. attention takes the .* path")
     config.addinivalue_line("filterwarnings", "ignore:jax_fused. attention's second derivatives")
-    # The slow properties are neighbours, and xdist would hand them all to one worker.
-    if getattr(config.option, "maxschedchunk", 1) is None:
-        config.option.maxschedchunk = 1
 
 
 @pytest.hookimpl(trylast=True)

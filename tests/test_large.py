@@ -11,7 +11,8 @@ import pytest
 from support.arrays import Random
 from support.problem import Problem
 
-pytestmark = pytest.mark.gpu
+# A worker keeps the GPU memory that it has used, so one worker takes all of these.
+pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("large")]
 
 ELEMENTS = 2**31 + 2**20
 ROWS = 37  # Odd, so that an index that wraps around lands on other data.
@@ -93,7 +94,6 @@ def test_dkv_chunks():
     )
 
 
-@pytest.mark.gpu
 def test_fused_attention_reads_nothing_around_its_arrays():
     """With an allocation for each array, what lies before it is often not mapped at all."""
     program = """
