@@ -65,6 +65,8 @@ markdown_extensions:
       # These are the anchors that a git host makes.
       slugify: !!python/object/apply:pymdownx.slugs.slugify { kwds: { case: lower } }
 
+extra_css: [wide.css]
+
 plugins:
   - search
   - mkdocstrings:
