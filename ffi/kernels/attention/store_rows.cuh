@@ -68,10 +68,12 @@ JF_DEVICE void store_rows(const Fragment& sums, const float (&factors)[2],
     } else {
 #pragma unroll
       for (int c = 0; c < Fragment::kPerRow; c += 8) {
-        uint32_t words[4];
+        uint32_t words[4] = {};
 #pragma unroll
-        for (int i = 0; i < 4; ++i)
-          words[i] = Pack<T, 2>::pair(value(c + 2 * i), value(c + 2 * i + 1));
+        for (int i = 0; i < 4; ++i) {
+          if (c + 2 * i < Fragment::kPerRow)
+            words[i] = Pack<T, 2>::pair(value(c + 2 * i), value(c + 2 * i + 1));
+        }
         transpose_quad(words);
         if (4 * c + 8 * quad_lane < width) {
           reinterpret_cast<uint4*>(row + 4 * c)[quad_lane] = {words[0], words[1], words[2],

@@ -12,7 +12,7 @@ PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
   return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
 }
 
-// Boxes have rows of 128 bytes, which land swizzled.
+// Boxes have rows of up to 128 bytes, which land swizzled.
 cudaError_t encode(CUtensorMap& map, CUtensorMapDataType type, const void* origin,
                    const cuuint64_t (&sizes)[4], const cuuint64_t (&strides)[3],
                    cuuint32_t box_columns, cuuint32_t box_rows) {
@@ -38,7 +38,7 @@ cudaError_t describe_bias(CUtensorMap& map, const BiasTable& bias) {
 }
 
 cudaError_t describe_array(CUtensorMap& map, const BatchOperand& array, const ArrayShape& shape,
-                           int box_rows, int columns) {
+                           Box box, int columns) {
   const int entry_bytes = array.dtype == DType::kF8E4M3 ? 1 : 2;
   const cuuint64_t head_bytes = entry_bytes * shape.size, row_bytes = shape.heads * head_bytes;
   const cuuint64_t sizes[] = {cuuint64_t(lesser(shape.size, columns)), cuuint64_t(shape.rows),
@@ -46,7 +46,7 @@ cudaError_t describe_array(CUtensorMap& map, const BatchOperand& array, const Ar
   return encode(map,
                 entry_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16,
                 array.data, sizes, {row_bytes, head_bytes, shape.rows * row_bytes},
-                sm90::kSlabRowBytes / entry_bytes, box_rows);
+                box.row_bytes / entry_bytes, box.rows);
 }
 
 cudaError_t describe_rows(HeadRows& rows, const BatchOperand& array, int length, int heads,

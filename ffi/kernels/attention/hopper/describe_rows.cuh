@@ -18,10 +18,17 @@ struct ArrayShape {
   int size;
 };
 
+// What one load brings. Its rows land 128 bytes apart even if they are narrower, and the bytes
+// between them stay as they were.
+struct Box {
+  int rows;
+  int row_bytes = sm90::kSlabRowBytes;
+};
+
 // For an array as it lies, with the coordinates (column, row, head, batch). Only the first
 // `columns` of a head are read, if that is given.
 cudaError_t describe_array(CUtensorMap& map, const BatchOperand& array, const ArrayShape& shape,
-                           int box_rows, int columns = INT32_MAX);
+                           Box box, int columns = INT32_MAX);
 
 // For a BiasRing.
 cudaError_t describe_bias(CUtensorMap& map, const BiasTable& bias);

@@ -20,6 +20,14 @@ bool streams_bias(const AttentionInputs& inputs) {
          is_aligned(bias.rows.data, kVectorBytes);
 }
 
+template <typename T, typename Traits, Features kFeatures>
+MainKernel narrow_or_whole(const AttentionShape& shape) {
+  using Policy = BuiltinPolicy<kFeatures>;
+  return shape.larger_size() <= NarrowTraits<Traits>::kKeyColumns
+             ? built_in<Forward<T, NarrowTraits<Traits>, Policy>>()
+             : built_in<Forward<T, Traits, Policy>>();
+}
+
 // The larger a head, the less its options cost beside its products, so it has fewer instances.
 template <typename T, typename Sizes>
 MainKernel choose_kernel(const AttentionInputs& inputs) {
@@ -32,16 +40,18 @@ MainKernel choose_kernel(const AttentionInputs& inputs) {
   } else if constexpr (std::is_same_v<Sizes, LatentSizes>) {
     return with_builtin_policy<Features::kNone, Features::kAny>(inputs, with_policy);
   } else {
-    if constexpr (Sizes::kLargerSize <= 128) {
-      using Bias = BuiltinPolicy<Features::kBias>;
-      if (streams_bias(inputs)) {
-        return inputs.shape.larger_size() <= SmallBiasForwardTraits::kKeyColumns
-                   ? built_in<Forward<T, SmallBiasForwardTraits, Bias>>()
-                   : built_in<Forward<T, BiasForwardTraits<Sizes>, Bias>>();
-      }
+    if (inputs.features() == Features::kNone)
+      return narrow_or_whole<T, Traits, Features::kNone>(inputs.shape);
+    // Whole biases mostly come with small heads, as in AlphaFold, so only those are narrowed.
+    if constexpr (Sizes::kLargerSize == 64) {
+      if (streams_bias(inputs))
+        return narrow_or_whole<T, BiasForwardTraits<Sizes>, Features::kBias>(inputs.shape);
+    } else if constexpr (Sizes::kLargerSize == 128) {
+      if (streams_bias(inputs))
+        return built_in<Forward<T, BiasForwardTraits<Sizes>, BuiltinPolicy<Features::kBias>>>();
     }
-    return with_builtin_policy<Features::kNone, Features::kCap, Features::kDropout, Features::kAny>(
-        inputs, with_policy);
+    return with_builtin_policy<Features::kCap, Features::kDropout, Features::kAny>(inputs,
+                                                                                   with_policy);
   }
 }
 

@@ -14,6 +14,7 @@ namespace jax_fused::hopper {
 
 constexpr int kStages = 2;
 constexpr int kSmallHead = 64;
+constexpr int kNarrowHead = 48, kNarrowestHead = 32;
 constexpr int kResidentBlocks = 4;  // of small heads
 constexpr int kVeryFewKeys = 128, kFewKeys = 1024;
 constexpr int kMostBlocksAcross = 65535;  // on a grid's second and third axes
@@ -26,9 +27,12 @@ struct LightJob {
   AttentionParams params;
 };
 
-template <typename T, int kSize>
+// The products take kColumns, which may be only a part of a small head's tiles.
+template <typename T, int kColumns>
 class LightForward {
  public:
+  static constexpr int kSize = greater(kColumns, kSmallHead);
+  static constexpr bool kIsNarrow = kColumns < kSize;
   // With these steps at least two blocks fit on a multiprocessor.
   static constexpr int kKeys = kSize <= 128 ? 64 : 32;
   static constexpr int kBlocks = kSize == kSmallHead ? kResidentBlocks : 2;
@@ -43,6 +47,12 @@ class LightForward {
     sm90::Mbarrier has_keys[kStages];
     sm90::Mbarrier has_values[kStages];
   };
+
+  // The TMA is slow to fill rows up with zeros, above all if they are no multiple of 32 bytes. So
+  // it loads just a narrow head's own columns, and `clear_margins` writes the zeros once.
+  static JF_HOST_DEVICE constexpr int box_row_bytes(int size) {
+    return kIsNarrow ? size * sizeof(T) : sm90::kSlabRowBytes;
+  }
 
   // The last queries see the most keys, so they come first.
   JF_DEVICE explicit LightForward(const LightJob& job)
@@ -68,7 +78,8 @@ class LightForward {
     bool guesses = false;
     OnlineSoftmax softmax;
     softmax.clear();
-    sm90::Accumulator<kSize> output = {};
+    sm90::Accumulator<kColumns> output = {};
+    if constexpr (kIsNarrow) clear_margins();
     __syncthreads();
     if (warp_ == 3 && steps > 1 && sm90::elect_one()) load_keys(1);
     shared_.has_query.wait(0);
@@ -77,8 +88,8 @@ class LightForward {
       const sm90::Cursor<kStages> at = {static_cast<uint32_t>(step)};
       sm90::Accumulator<kKeys> scores;
       shared_.has_keys[at.stage()].wait(at.parity());
-      sm90::start_product<kSize>(scores, shared_.query.rows_from(0),
-                                 shared_.keys[at.stage()].rows_from(0));
+      sm90::start_product<kColumns>(scores, shared_.query.rows_from(0),
+                                    shared_.keys[at.stage()].rows_from(0));
       sm90::finish_products<0>(scores, output);
       if (step + 1 < steps) {
         __syncthreads();
@@ -117,27 +128,46 @@ class LightForward {
       own[0].init(1);
       if (warp_ > 0) own[1].init(1);
       sm90::Mbarrier::publish_inits();
-      if (warp_ == 0) load(shared_.query, job_.query, first_, head_, shared_.has_query);
+      if (warp_ == 0) load_queries();
       if (warp_ == 1) load_keys(0);
       if (warp_ == 2) load_values(0);
     }
     __syncwarp();
   }
 
+  // The scores sum over the columns between a head's end and kColumns too. The values' need no
+  // zeros, as they reach only columns of the output that are never stored.
+  JF_DEVICE void clear_margins() const {
+    static_assert(kKeys == kGroupRows && kStages * kKeys == sm90::kWarpgroupSize);
+    constexpr int kPiece = kVectorBytes / sizeof(T);
+    const int row = threadIdx.x % kKeys, stage = threadIdx.x / kKeys;
+#pragma unroll 1
+    for (int piece = inputs().shape.head_size / kPiece; piece < kColumns / kPiece; ++piece) {
+      const int swizzled = piece ^ row % 8;
+      reinterpret_cast<uint4*>(shared_.keys[stage].slabs[0][row])[swizzled] = {};
+      if (stage == 0) reinterpret_cast<uint4*>(shared_.query.slabs[0][row])[swizzled] = {};
+    }
+    sm90::publish_shared_stores();
+  }
+
+  JF_DEVICE void load_queries() const {
+    load(shared_.query, job_.query, first_, head_, inputs().shape.head_size, shared_.has_query);
+  }
+
   JF_DEVICE void load_keys(int step) const {
     load(shared_.keys[step % kStages], job_.key, step * kKeys, job_.group.quotient(head_),
-         shared_.has_keys[step % kStages]);
+         inputs().shape.head_size, shared_.has_keys[step % kStages]);
   }
 
   JF_DEVICE void load_values(int step) const {
     load(shared_.values[step % kStages], job_.value, step * kKeys, job_.group.quotient(head_),
-         shared_.has_values[step % kStages]);
+         inputs().shape.value_size, shared_.has_values[step % kStages]);
   }
 
   template <typename Tile>
-  JF_DEVICE void load(Tile& tile, const CUtensorMap& map, int row, int head,
+  JF_DEVICE void load(Tile& tile, const CUtensorMap& map, int row, int head, int size,
                       sm90::Mbarrier& barrier) const {
-    barrier.arrive_expecting(Tile::kBytes);
+    barrier.arrive_expecting(Tile::kBytes / sm90::kSlabRowBytes * box_row_bytes(size));
 #pragma unroll
     for (int slab = 0; slab < Tile::kSlabs; ++slab)
       sm90::load_box(tile.slabs[slab], map, {slab * sm90::kSlabColumns, row, head, batch_},
@@ -145,7 +175,7 @@ class LightForward {
   }
 
   // The rows' factors are found while the last product runs.
-  JF_DEVICE void write(const OnlineSoftmax& softmax, sm90::Accumulator<kSize>& output) const {
+  JF_DEVICE void write(const OnlineSoftmax& softmax, sm90::Accumulator<kColumns>& output) const {
     const AttentionShape& shape = inputs().shape;
     const int index = (batch_ * shape.queries + first_) * shape.heads + head_;
     const int rows = shape.queries - first_;
@@ -179,18 +209,20 @@ __global__ void __launch_bounds__(sm90::kWarpgroupSize, Kernel::kBlocks)
 
 namespace {
 
-template <typename T, int kSize>
+template <typename T, int kColumns>
 cudaError_t launch_typed(const AttentionParams& params, cudaStream_t stream) {
-  using Kernel = LightForward<T, kSize>;
+  using Kernel = LightForward<T, kColumns>;
   constexpr int kKeys = Kernel::kKeys;
   const AttentionInputs& in = params.inputs;
   const auto [batch, queries, keys, heads, key_heads, head_size, value_size] = in.shape;
   LightJob job;
-  JF_RETURN_IF_ERROR(
-      describe_array(job.query, in.query, {batch, queries, heads, head_size}, kGroupRows));
-  JF_RETURN_IF_ERROR(describe_array(job.key, in.key, {batch, keys, key_heads, head_size}, kKeys));
-  JF_RETURN_IF_ERROR(
-      describe_array(job.value, in.value, {batch, keys, key_heads, value_size}, kKeys));
+  const auto describe = [](CUtensorMap& map, const BatchOperand& array, const ArrayShape& shape,
+                           int rows) {
+    return describe_array(map, array, shape, {rows, Kernel::box_row_bytes(shape.size)});
+  };
+  JF_RETURN_IF_ERROR(describe(job.query, in.query, {batch, queries, heads, head_size}, kGroupRows));
+  JF_RETURN_IF_ERROR(describe(job.key, in.key, {batch, keys, key_heads, head_size}, kKeys));
+  JF_RETURN_IF_ERROR(describe(job.value, in.value, {batch, keys, key_heads, value_size}, kKeys));
   job.group = Divisor(heads / key_heads);
   job.params = params;
   constexpr int kBytes = sizeof(typename Kernel::Shared);
@@ -201,8 +233,8 @@ cudaError_t launch_typed(const AttentionParams& params, cudaStream_t stream) {
                 job);
 }
 
-// Blocks of 64 queries load twice as much as the persistent kernel's, and only those of whole small
-// heads can afford that over many keys.
+// Blocks of 64 queries load twice as much as the persistent kernel's, and only those of small heads
+// that the TMA needn't fill up can afford that over many keys.
 bool is_faster(const AttentionInputs& in, int multiprocessors) {
   const AttentionShape& shape = in.shape;
   const int64_t blocks = int64_t{shape.batch} * shape.heads * ceil_div(shape.queries, kGroupRows);
@@ -211,7 +243,8 @@ bool is_faster(const AttentionInputs& in, int multiprocessors) {
   // Long blocks of unequal length even out only over several rounds.
   const bool evens_out = in.window.is_open() || shape.keys <= kFewKeys ||
                          blocks >= 3 * kResidentBlocks * multiprocessors;
-  return shape.head_size == kSmallHead && shape.value_size == kSmallHead && evens_out;
+  const bool is_whole = shape.head_size == kSmallHead && shape.value_size == kSmallHead;
+  return (is_whole || shape.larger_size() <= kNarrowHead) && evens_out;
 }
 
 }  // namespace
@@ -232,7 +265,11 @@ bool is_light(const AttentionParams& params, int multiprocessors) {
 
 cudaError_t launch_light_forward(const AttentionParams& params, cudaStream_t stream) {
   return with_type_and_sizes<f16, bf16>(params.inputs, [&](auto type, auto sizes) {
-    return launch_typed<decltype(type), decltype(sizes)::kHeadSize>(params, stream);
+    using T = decltype(type);
+    const int size = params.inputs.shape.larger_size();
+    if (size <= kNarrowestHead) return launch_typed<T, kNarrowestHead>(params, stream);
+    if (size <= kNarrowHead) return launch_typed<T, kNarrowHead>(params, stream);
+    return launch_typed<T, decltype(sizes)::kHeadSize>(params, stream);
   });
 }
 

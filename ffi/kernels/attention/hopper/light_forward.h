@@ -1,4 +1,4 @@
-// The Hopper forward pass for plain and causal attention that is short, or has heads of 64.
+// The Hopper forward pass for plain and causal attention that is short, or has small heads.
 #pragma once
 
 #include <cuda_runtime_api.h>

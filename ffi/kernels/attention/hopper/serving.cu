@@ -20,7 +20,7 @@ cudaError_t describe_pages(const serving::Params& params, int warp_keys, Serving
   // The pools of all batch entries count as one.
   const auto describe = [&](CUtensorMap& map, const BatchOperand& pool, int stored, int size) {
     const int all_rows = pool.batch.run.value() * rows;
-    return describe_array(map, pool, {1, all_rows, shape.key_heads, stored}, job.box_rows, size);
+    return describe_array(map, pool, {1, all_rows, shape.key_heads, stored}, {job.box_rows}, size);
   };
   JF_RETURN_IF_ERROR(describe(job.keys, in.key, shape.head_size, shape.head_size));
   return describe(job.values, in.value, params.stored_value_size(), shape.value_size);

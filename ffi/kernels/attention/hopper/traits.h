@@ -52,10 +52,11 @@ struct BiasForwardTraits : ForwardTraits<Sizes> {
   static constexpr int kBiasSlabs = 4;
 };
 
-// Such biases mostly come with small heads, as in AlphaFold. The products then take half of a slab.
-struct SmallBiasForwardTraits : BiasForwardTraits<HeadSizes<64, 64>> {
-  static constexpr int kKeyColumns = 32;
-  static constexpr int kValueColumns = 32;
+// The same tiles for heads of up to 32, 96 or 192, whose products skip the columns beyond those.
+template <typename Traits>
+struct NarrowTraits : Traits {
+  static constexpr int kKeyColumns = Traits::kLargerSize == 64 ? 32 : Traits::kLargerSize / 4 * 3;
+  static constexpr int kValueColumns = kKeyColumns;
 };
 
 // Two warpgroups hold a tile of keys' dK and dV in registers. They take half of the keys each, or
