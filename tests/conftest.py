@@ -27,7 +27,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 import jax
 import pytest
 
-from jax_fused._attention.backends import blockwise, chunks, composed, decode, short
+from jax_fused._attention.backends import blockwise, chunks, composed, decode, short, tiled
 from jax_fused._core import extension
 from jax_fused._core.warn import warn_once
 
@@ -131,6 +131,16 @@ def force_chunks(monkeypatch):
 
     def force(heads, queries):
         monkeypatch.setattr(chunks, "choose", lambda *_: chunks.Chunks(heads, queries))
+
+    return force
+
+
+@pytest.fixture
+def force_splits(monkeypatch):
+    """Fixes between how many blocks the tiled forward pass splits a tile's keys."""
+
+    def force(splits):
+        monkeypatch.setattr(tiled.TiledBackend, "splits", lambda *_: splits)
 
     return force
 

@@ -25,9 +25,9 @@ KERNELS = {
 
 
 @pytest.fixture(autouse=True)
-def whole_rows(monkeypatch):
+def whole_rows(force_splits):
     """Split keys would leave a block too few steps to guess in."""
-    monkeypatch.setattr("jax_fused._attention.backends.tiled.TiledBackend.splits", lambda *_: 1)
+    force_splits(1)
 
 
 def with_peaks(dtype, heights, **options):

@@ -7,7 +7,6 @@ from support.arrays import HALF_TYPES, Random
 from support.strategies import attention_problem
 
 import jax_fused
-from jax_fused._attention.backends.tiled import TiledBackend
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("large_tiles")]
 
@@ -26,22 +25,17 @@ def narrow_problem(size, value_size, dtype, **options):
     return problem.replace(forward_only=True)
 
 
-@pytest.fixture
-def split_keys(monkeypatch):
-    return lambda splits: monkeypatch.setattr(TiledBackend, "splits", lambda *_: splits)
-
-
 @pytest.mark.parametrize("kernel", KERNELS)
 @pytest.mark.parametrize("dtype", HALF_TYPES)
 @pytest.mark.parametrize("sizes", SIZES, ids=str)
-def test_results(sizes, dtype, kernel, check_fused, split_keys):
-    split_keys(1)
+def test_results(sizes, dtype, kernel, check_fused, force_splits):
+    force_splits(1)
     check_fused(narrow_problem(*sizes, dtype, **KERNELS[kernel]))
 
 
 @pytest.mark.parametrize("size", [24, 88, 160])
-def test_split_keys(size, check_fused, split_keys):
-    split_keys(2)
+def test_split_keys(size, check_fused, force_splits):
+    force_splits(2)
     check_fused(narrow_problem(size, size, "float16"))
 
 

@@ -15,7 +15,7 @@ from support.strategies import (
 )
 
 import jax_fused
-from jax_fused._attention.backends import bias_fragments, ordered_sums, tiled
+from jax_fused._attention.backends import bias_fragments, ordered_sums
 from jax_fused._core import target
 
 
@@ -111,9 +111,9 @@ class TestSplitKeys:
     @pytest.mark.parametrize("tiling", [64, 256, "wide"])
     @pytest.mark.parametrize("splits", [2, 5])
     @pytest.mark.parametrize("seed", range(scaled(2)))
-    def test_sweep(self, seed, splits, tiling, check_fused, monkeypatch):
+    def test_sweep(self, seed, splits, tiling, check_fused, force_splits):
         """Five splits are more than most of these have tiles of keys."""
-        monkeypatch.setattr(tiled.TiledBackend, "splits", lambda *_: splits)
+        force_splits(splits)
         dtype = "float32" if (seed, tiling) == (1, 64) else HALF_TYPES[seed % 2]
         check_fused(tiled_problem(f"split {splits} {seed}", dtype, tiling))
 
