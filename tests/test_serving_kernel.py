@@ -149,8 +149,10 @@ class TestResults:
         serving.random_case(seed, with_rules=True).check("cuda")
 
     @pytest.mark.parametrize("float8", [False, True])
-    def test_one_long_sequence_among_more_than_the_plan_has_threads(self, float8):
-        lengths = [*np.arange(300) % 37, 9000]
+    @pytest.mark.parametrize("others", [300, 1100])
+    def test_one_long_sequence_among_many(self, others, float8):
+        """The plan has 256 threads, and keeps the demands of the first 1,024 sequences."""
+        lengths = [*np.arange(others) % 37, 9000]
         new = np.minimum(lengths, 1)
         options = {"float8": float8, "scales": "heads", "sinks": np.float32([1, 5, 9, 13])}
         serving.case(new, lengths, **options).check("cuda")

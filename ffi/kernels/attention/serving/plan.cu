@@ -7,6 +7,8 @@ namespace jax_fused::serving {
 namespace {
 
 constexpr int kThreads = kCandidates * kWarpSize;
+// Every warp needs every sequence's demand, so this many are worked out once and shared.
+constexpr int kKeptDemands = 1024;
 
 template <typename Combine>
 JF_DEVICE float across_warp(float value, Combine combine) {
@@ -28,10 +30,13 @@ JF_DEVICE Demand demand_of(const Work& work, const Sequence& sequence) {
 // For the whole block.
 JF_DEVICE int choose_part_steps(const Work& work) {
   __shared__ float totals[kCandidates], times[kCandidates];
+  __shared__ Demand kept[kKeptDemands];
   const int warp = threadIdx.x / kWarpSize, count = work.params.sequences();
   float total = 0;
+#pragma unroll 1
   for (int number = threadIdx.x; number < count; number += kThreads) {
     const Demand demand = demand_of(work, sequence_at(work, number));
+    if (number < kKeptDemands) kept[number] = demand;
     total += static_cast<float>(demand.tiles) * demand.steps;
   }
   total = warp_sum(total);
@@ -41,8 +46,10 @@ JF_DEVICE int choose_part_steps(const Work& work) {
 
   const int part_steps = candidate_steps(warp, total, work.tiling);
   Estimate own;
+#pragma unroll 1
   for (int number = lane_index(); number < count; number += kWarpSize) {
-    const Demand demand = demand_of(work, sequence_at(work, number));
+    const Demand demand =
+        number < kKeptDemands ? kept[number] : demand_of(work, sequence_at(work, number));
     own.add(demand, demand.parts(part_steps), work.heads.value<int>(), work.tiling);
   }
   const Estimate all = {warp_sum(own.items), warp_sum(own.work),
