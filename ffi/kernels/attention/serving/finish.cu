@@ -13,8 +13,34 @@ namespace jax_fused::serving {
 namespace {
 
 constexpr int kWarps = 8;
-constexpr int kBlocksOnMultiprocessor = 4;
+constexpr int kBlocksOnMultiprocessor = 3;  // as many as the registers allow
 constexpr int kWidth = 4;
+constexpr int kPartsInFlight = 8;
+
+// Takes in `parts` partial results that lie `stride` rows apart. Several are asked for at once, as
+// a long sequence has a hundred, and each would otherwise wait for the memory by itself.
+JF_DEVICE void add_parts(Merged<float, kWidth>& merged, const Work& work, int first, int stride,
+                         int parts, int column) {
+  const int value_size = work.params.inputs.shape.value_size;
+#pragma unroll 1
+  for (int done = 0; done < parts; done += kPartsInFlight) {
+    SplitLse residuals[kPartsInFlight];
+    float4 outputs[kPartsInFlight];
+#pragma unroll
+    for (int i = 0; i < kPartsInFlight; ++i) {
+      const int64_t row = first + lesser(done + i, parts - 1) * stride;
+      residuals[i] = work.partial_residuals[row];
+      outputs[i] =
+          *reinterpret_cast<const float4*>(work.partial_outputs + row * value_size + column);
+    }
+#pragma unroll
+    for (int i = 0; i < kPartsInFlight; ++i) {
+      const float4 x = outputs[i];
+      if (done + i < parts)
+        merged.add(residuals[i].top, fast_exp2(residuals[i].rest), {x.x, x.y, x.z, x.w});
+    }
+  }
+}
 
 template <typename T>
 JF_DEVICE void finish_row(const Work& work, int leftover) {
@@ -35,14 +61,7 @@ JF_DEVICE void finish_row(const Work& work, int leftover) {
     Merged<float, kWidth> merged(1);
     // Where there are parts, the first has taken in the sink.
     if (parts == 0 && own < live_rows) merged.add(sink_of(inputs, sequence.batch, head), 1, {});
-#pragma unroll 4
-    for (int part = 0; part < parts; ++part) {
-      const int64_t partial = plan.first_partial + part * live_rows + own;
-      const SplitLse lse = work.partial_residuals[partial];
-      const float4 x = *reinterpret_cast<const float4*>(work.partial_outputs +
-                                                        partial * shape.value_size + column);
-      merged.add(lse.top, fast_exp2(lse.rest), {x.x, x.y, x.z, x.w});
-    }
+    add_parts(merged, work, plan.first_partial + own, live_rows, parts, column);
     float output[kWidth];
     merged.finish(output);
     Pack<T, kWidth>::of(output).store(static_cast<T*>(work.params.output) +
