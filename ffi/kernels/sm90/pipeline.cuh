@@ -21,6 +21,11 @@ struct Cursor {
     ++count;
     if (kStages & (kStages - 1) && count == 2 * kStages) count = 0;
   }
+
+  // Up to a lap back. Before the start, this gives a parity that a new barrier counts as ended.
+  JF_DEVICE Cursor behind(uint32_t stages) const {
+    return {count - stages + (count < stages ? 2 * kStages : 0)};
+  }
 };
 
 // Who reads a stage. The tensor cores read for a whole warp, so one lane can say that they have.

@@ -26,11 +26,21 @@ cudaError_t describe_pages(const serving::Params& params, int warp_keys, Serving
   return describe(job.values, in.value, params.stored_value_size(), shape.value_size);
 }
 
+// Loads beyond those that keep the memory busy only lengthen its queues. Long queues serve the
+// blocks unevenly, and the step ends with the slowest block.
+template <typename T, typename Traits>
+int choose_slots_in_flight(const AttentionShape& shape) {
+  constexpr int kBytesInFlight = 64 * 1024;
+  const int slot_bytes = Traits::kKeys * greater(shape.head_size, shape.value_size) * sizeof(T);
+  return clamped(kBytesInFlight / slot_bytes, 2, Traits::kSlots);
+}
+
 template <typename T, typename Traits>
 cudaError_t launch_serving(const serving::Params& params, const RuleKernel* rule,
                            cudaStream_t stream) {
   ServingJob job = {};
   JF_RETURN_IF_ERROR(describe_pages(params, Traits::kWarpKeys, job));
+  job.slots_in_flight = choose_slots_in_flight<T, Traits>(params.inputs.shape);
   return serving::launch_all<Module::kHopperServing, Serving, T, Traits>(params, rule, stream, job);
 }
 

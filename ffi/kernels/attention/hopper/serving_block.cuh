@@ -20,7 +20,8 @@ namespace jax_fused::hopper {
 struct ServingJob : serving::Work {
   sm90::TensorMap keys;
   sm90::TensorMap values;
-  int box_rows;  // 0 if the TMA isn't used
+  int box_rows;         // 0 if the TMA isn't used
+  int slots_in_flight;  // the most that a sequence's only tile of rows asks for at a time
 };
 
 template <typename T, typename Traits, typename Policy>
@@ -161,9 +162,11 @@ struct ServingBlock {
                         const serving::Item& item, serving::Step step) {
       claim_slot(step);
       const bool is_float8 = job_.params.is_float8();
+      // Float8 asks for half the bytes, and tiles that share their keys mostly find them in L2.
+      if (!is_float8 && item.is_only_tile) shared_.ring.wait_full(at_.behind(job_.slots_in_flight));
       sm90::Mbarrier& barrier = is_float8 ? shared_.narrow[at_.stage()] : shared_.ring.full(at_);
       if (job_.box_rows > 0 && !step.is_edge()) {
-        load_boxes<kColumns>(map, rows.own, uniform(item.key_head), barrier);
+        load_boxes<kColumns>(map, rows.own, item.key_head, barrier);
       } else {
         copy_to<kColumns>(at_).start(rows, is_float8);
         barrier.arrive_after_copies();
@@ -171,10 +174,8 @@ struct ServingBlock {
       at_.advance();
       if (!is_float8) return;
       if (is_for_few_rows_) {
-        pass_on_oldest();
-      } else if (narrow_slots_ < Traits::kWideningLag) {
-        ++narrow_slots_;
-      } else {
+        shared_.ring.full(at_.behind(1)).arrive();
+      } else if (++narrow_slots_ > Traits::kWideningLag) {
         widen_oldest();
       }
     }
@@ -206,19 +207,15 @@ struct ServingBlock {
     }
 
     JF_DEVICE void widen_oldest() {
-      shared_.narrow[narrow_at_.stage()].wait(narrow_at_.parity());
-      copy_to<Traits::kLargerSize>(narrow_at_).settle(true);
-      pass_on_oldest();
+      const Cursor oldest = at_.behind(narrow_slots_--);
+      shared_.narrow[oldest.stage()].wait(oldest.parity());
+      copy_to<Traits::kLargerSize>(oldest).settle(true);
+      shared_.ring.full(oldest).arrive();
     }
 
     JF_DEVICE void widen_all() {
 #pragma unroll 1
-      for (; narrow_slots_ > 0; --narrow_slots_) widen_oldest();
-    }
-
-    JF_DEVICE void pass_on_oldest() {
-      shared_.ring.full(narrow_at_).arrive();
-      narrow_at_.advance();
+      while (narrow_slots_ > 0) widen_oldest();
     }
 
     const Job& job_;
@@ -226,8 +223,7 @@ struct ServingBlock {
     const int warp_;
     int turn_ = 0;
     Cursor at_;
-    Cursor narrow_at_;  // the oldest slot that still holds float8
-    int narrow_slots_ = 0;
+    int narrow_slots_ = 0;  // The last so many still hold float8.
     bool is_for_few_rows_;
   };
 };

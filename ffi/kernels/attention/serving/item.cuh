@@ -21,7 +21,8 @@ struct Item {
   Span inner;         // those that need no masking by the band
   int first_partial;  // of this part; -1 if the sequence isn't split
   bool has_sinks;
-  float scale;  // with that of the keys in it
+  bool is_only_tile;  // of its sequence's rows, so that no other item reads its keys
+  float scale;        // with that of the keys in it
   float factor;
   float value_scale;
   int key_head;
@@ -83,6 +84,7 @@ JF_DEVICE Item describe_item(const Job& job, int turn) {
   item.first_partial =
       plan.parts > 1 ? plan.first_partial + part * sequence.band.rows * shape.heads : -1;
   item.has_sinks = part == 0;
+  item.is_only_tile = row_tiles == 1;
 
   const auto scale_in = [&](const RowsOperand& scales) {
     return scales.data == nullptr ? 1 : entry_of<float>(scales, batch, item.first_head);
