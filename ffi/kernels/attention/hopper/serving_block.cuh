@@ -94,7 +94,7 @@ struct ServingBlock {
         sm90::meet<sm90::kWarpgroupSize>(kProducerBarrier);
         if (item.rows == 0) break;
         prefetch_queries(item);
-        load_item(item);
+        job_.params.is_float8() ? load_item<true>(item) : load_item<false>(item);
       }
       widen_all();
       // An empty slot wakes the consumers, who then find the item of no rows.
@@ -123,8 +123,10 @@ struct ServingBlock {
         serving::query_rows<T>(job_, item, first).prefetch();
     }
 
+    // Each type of page has its own loop, as every instruction here takes a turn from a consumer.
+    template <bool kIsFloat8>
     JF_DEVICE void load_item(const serving::Item& item) {
-      is_for_few_rows_ = has_few_rows(job_, uniform(item.rows));
+      is_for_few_rows_ = kIsFloat8 && has_few_rows(job_, uniform(item.rows));
       if (is_for_few_rows_) widen_all();
       serving::ItemSteps<Traits, Policy, Job> steps(job_, item);
       const auto look_up = [&](serving::Step step) {
@@ -141,10 +143,11 @@ struct ServingBlock {
         } else {
           next_place = look_up(next = steps.take());
         }
-        const serving::Params& params = job_.params;
-        feed<Traits::kHeadSize>(place.keys<T>(params, item), job_.keys, item, step);
+        const auto keys = [&] { return place.keys<T>(job_.params, item); };
+        const auto values = [&] { return place.values<T>(job_.params, item); };
+        feed<Traits::kHeadSize, kIsFloat8>(keys, job_.keys, item, step);
         if (!shares_slots(job_))
-          feed<Traits::kValueSize>(place.values<T>(params, item), job_.values, item, step);
+          feed<Traits::kValueSize, kIsFloat8>(values, job_.values, item, step);
       }
     }
 
@@ -157,22 +160,22 @@ struct ServingBlock {
       __syncwarp();
     }
 
-    template <int kColumns>
-    JF_DEVICE void feed(const serving::SourceRows& rows, const CUtensorMap& map,
-                        const serving::Item& item, serving::Step step) {
+    // rows() gives the SourceRows. Called late, it spares the TMA's path their addresses.
+    template <int kColumns, bool kIsFloat8, typename Rows>
+    JF_DEVICE void feed(Rows rows, const CUtensorMap& map, const serving::Item& item,
+                        serving::Step step) {
       claim_slot(step);
-      const bool is_float8 = job_.params.is_float8();
       // Float8 asks for half the bytes, and tiles that share their keys mostly find them in L2.
-      if (!is_float8 && item.is_only_tile) shared_.ring.wait_full(at_.behind(job_.slots_in_flight));
-      sm90::Mbarrier& barrier = is_float8 ? shared_.narrow[at_.stage()] : shared_.ring.full(at_);
+      if (!kIsFloat8 && item.is_only_tile) shared_.ring.wait_full(at_.behind(job_.slots_in_flight));
+      sm90::Mbarrier& barrier = kIsFloat8 ? shared_.narrow[at_.stage()] : shared_.ring.full(at_);
       if (job_.box_rows > 0 && !step.is_edge()) {
-        load_boxes<kColumns>(map, rows.own, item.key_head, barrier);
+        load_boxes<kColumns, kIsFloat8>(map, rows().own, item.key_head, barrier);
       } else {
-        copy_to<kColumns>(at_).start(rows, is_float8);
+        copy_to<kColumns>(at_).start(rows(), kIsFloat8);
         barrier.arrive_after_copies();
       }
       at_.advance();
-      if (!is_float8) return;
+      if (!kIsFloat8) return;
       if (is_for_few_rows_) {
         shared_.ring.full(at_.behind(1)).arrive();
       } else if (++narrow_slots_ > Traits::kWideningLag) {
@@ -182,13 +185,12 @@ struct ServingBlock {
 
     // Columns beyond the head's size lie outside the map, and become zeros. Float8 lands where a
     // WarpCopy would put it.
-    template <int kColumns>
+    template <int kColumns, bool kIsFloat8>
     JF_DEVICE void load_boxes(const CUtensorMap& map, int own_row, int head,
                               sm90::Mbarrier& barrier) {
       constexpr int kSlabs = kColumns / sm90::kSlabColumns;
-      const bool is_float8 = job_.params.is_float8();
       if (sm90::elect_one()) {
-        const int slabs = is_float8 ? ceil_div(kSlabs, 2) : kSlabs;
+        const int slabs = kIsFloat8 ? ceil_div(kSlabs, 2) : kSlabs;
         barrier.arrive_expecting(slabs * kOwnKeys * sm90::kSlabRowBytes);
         barrier.arrive(kWarpSize - 1);
       }
@@ -198,7 +200,7 @@ struct ServingBlock {
         if (!sm90::elect_one()) continue;
 #pragma unroll
         for (int slab = 0; slab < kSlabs; ++slab) {
-          if (is_float8 && slab % 2 == 1) continue;
+          if (kIsFloat8 && slab % 2 == 1) continue;
           sm90::load_box(shared_.slots[at_.stage()].slabs[slab][warp_ * kOwnKeys + done], map,
                          {slab * sm90::kSlabColumns, row, head, 0}, barrier);
         }
