@@ -3,7 +3,7 @@
 #include <nanobind/stl/string_view.h>
 
 #include "handlers/attention_names.h"
-#include "kernels/attention/backward_layout.h"
+#include "kernels/attention/backward/layout.h"
 #include "kernels/attention/decode/traits.h"
 #include "kernels/attention/hopper/tangent_traits.h"
 #include "kernels/attention/hopper/traits.h"
@@ -11,8 +11,8 @@
 #include "kernels/attention/portable/traits.h"
 #include "kernels/attention/serving/traits.h"
 #include "kernels/attention/short/plan.h"
-#include "kernels/attention/split_keys.h"
-#include "kernels/attention/tangent_params.h"
+#include "kernels/attention/core/split_keys.h"
+#include "kernels/attention/tangent/params.h"
 
 namespace nb = nanobind;
 

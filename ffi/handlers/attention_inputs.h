@@ -2,7 +2,7 @@
 #pragma once
 
 #include "handlers/named_call.h"
-#include "kernels/attention/params.h"
+#include "kernels/attention/core/params.h"
 
 namespace jax_fused {
 

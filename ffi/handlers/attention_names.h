@@ -24,6 +24,6 @@
   X(workspace) X(rule_gradients) X(tangent_output) X(tangent_lse)              \
   X(output_remainder)
 
-// These are the attributes beside the options of kernels/attention/options.h.
+// These are the attributes beside the options of kernels/attention/core/options.h.
 #define JF_ATTENTION_TEXTS(X) X(operands) X(results) X(program) X(digest)
 // clang-format on

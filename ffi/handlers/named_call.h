@@ -7,7 +7,7 @@
 
 #include "handlers/attention_names.h"
 #include "handlers/buffers.h"
-#include "kernels/attention/options.h"
+#include "kernels/attention/core/options.h"
 
 namespace jax_fused {
 

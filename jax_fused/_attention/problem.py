@@ -128,7 +128,7 @@ class Options:
         return [rule for rule in (self.mask_rule, self.score_rule) if rule]
 
     def attributes(self) -> dict[str, Any]:
-        """As ffi/kernels/attention/options.h names them. One that isn't in use is left out."""
+        """As ffi/kernels/attention/core/options.h names them. One that isn't in use is left out."""
         attributes = {
             "soft_cap": self.soft_cap and np.float32(self.soft_cap),
             "exact_top": self.with_max_logit,

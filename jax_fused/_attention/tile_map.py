@@ -1,6 +1,6 @@
 """A mask as the fused kernels read it: a class for each tile, and bits for the mixed tiles.
 
-The layout is that of ffi/kernels/attention/tile_map.h.
+The layout is that of ffi/kernels/attention/policy/tile_map.h.
 """
 
 import dataclasses

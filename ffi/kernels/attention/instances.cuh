@@ -1,7 +1,7 @@
 // Chooses an instance of an attention kernel for a problem, and launches it.
 #pragma once
 
-#include "kernels/attention/head_sizes.h"
+#include "kernels/attention/core/head_sizes.h"
 #include "kernels/attention/launchers.h"
 #include "kernels/attention/policy/policy.cuh"
 #include "kernels/common/dtype.cuh"

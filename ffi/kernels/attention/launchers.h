@@ -3,10 +3,10 @@
 
 #include <cuda_runtime_api.h>
 
-#include "kernels/attention/params.h"
+#include "kernels/attention/core/params.h"
 #include "kernels/attention/policy/rule_operands.h"
-#include "kernels/attention/serving/params.h"
-#include "kernels/attention/tangent_params.h"
+#include "kernels/attention/work/step.h"
+#include "kernels/attention/tangent/params.h"
 #include "kernels/common/compiled.h"
 
 namespace jax_fused {

@@ -26,7 +26,7 @@ _FLAGS = ("-std=c++17", "-default-device", "--device-int128")
 
 class Build(NamedTuple):
     architecture: str
-    adds_vectors: bool  # as in ffi/kernels/attention/backward_workspace.cuh
+    adds_vectors: bool  # as in ffi/kernels/attention/backward/workspace.cuh
 
     def serves(self, capability: tuple[int, ...]) -> bool:
         kind, _, number = self.architecture.partition("_")

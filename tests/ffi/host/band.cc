@@ -1,10 +1,10 @@
 // Band, Span and interleaved, against the visibility rule applied to each query and key.
-#include "kernels/attention/band.h"
+#include "kernels/attention/core/band.h"
 
 #include <vector>
 
 #include "check.h"
-#include "kernels/attention/params.h"
+#include "kernels/attention/core/params.h"
 
 using namespace jax_fused;
 

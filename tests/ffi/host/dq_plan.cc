@@ -1,5 +1,5 @@
 // Every tile of queries is zeroed once: early, or as a late slot of the plane that waits for it.
-#include "kernels/attention/dq_plan.h"
+#include "kernels/attention/backward/dq_plan.h"
 
 #include <set>
 #include <tuple>

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "check.h"
-#include "kernels/attention/serving/params.h"
+#include "kernels/attention/work/step.h"
 
 using namespace jax_fused;
 using namespace jax_fused::serving;

@@ -1,6 +1,6 @@
 // A TileScheduler hands out every tile once, and a unit's ranks in rising order. With
 // `reproducible`, a tile waits for the rank before it, so any other order could hang.
-#include "kernels/attention/tile_scheduler.h"
+#include "kernels/attention/work/tile_scheduler.h"
 
 #include <vector>
 

@@ -3,8 +3,8 @@
 
 #include <cstdint>
 
-#include "kernels/attention/head_sizes.h"
-#include "kernels/attention/params.h"
+#include "kernels/attention/core/head_sizes.h"
+#include "kernels/attention/core/params.h"
 
 namespace jax_fused::decoding {
 

@@ -1,4 +1,4 @@
-#include "kernels/attention/backward_rows.cuh"
+#include "kernels/attention/backward/rows.cuh"
 #include "kernels/attention/hopper/backward.cuh"
 #include "kernels/attention/hopper/describe_rows.cuh"
 #include "kernels/attention/hopper/wide_backward.cuh"
@@ -37,7 +37,7 @@ cudaError_t make_job(const AttentionBackwardParams& params, int parts, int block
                      BackwardJob<Traits>& job) {
   const AttentionInputs& in = params.inputs;
   const auto [batch, queries, keys, heads, key_heads, head_size, value_size] = in.shape;
-  const auto describe = [parts](HeadRows& rows, const BatchOperand& array, int length, int count,
+  const auto describe = [parts](TmaRows& rows, const BatchOperand& array, int length, int count,
                                 int size, int tile_rows) {
     return describe_rows(rows, array, length, count * parts, size / parts, tile_rows);
   };

@@ -2,21 +2,21 @@
 #pragma once
 
 #include "kernels/attention/hopper/block_pair.cuh"
-#include "kernels/attention/hopper/head_rows.cuh"
+#include "kernels/attention/keys/tma_rows.cuh"
 #include "kernels/attention/hopper/late_planes.cuh"
 #include "kernels/attention/hopper/persistent.cuh"
 #include "kernels/attention/hopper/release_warp.cuh"
 #include "kernels/attention/hopper/traits.h"
-#include "kernels/attention/key_tile.cuh"
+#include "kernels/attention/backward/key_tile.cuh"
 
 namespace jax_fused::hopper {
 
 template <typename Traits>
 struct BackwardJob : BackwardWork<Traits> {
-  HeadRows query;
-  HeadRows key;
-  HeadRows value;
-  HeadRows d_output;
+  TmaRows query;
+  TmaRows key;
+  TmaRows value;
+  TmaRows d_output;
   int* counter;
 };
 

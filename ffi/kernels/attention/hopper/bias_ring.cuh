@@ -3,7 +3,7 @@
 #pragma once
 
 #include "kernels/attention/hopper/traits.h"
-#include "kernels/attention/sequence.cuh"
+#include "kernels/attention/core/sequence.cuh"
 #include "kernels/sm80/instructions.cuh"
 #include "kernels/sm90/pipeline.cuh"
 #include "kernels/sm90/tile.cuh"

@@ -4,11 +4,11 @@
 #include <cuda_runtime_api.h>
 
 #include "kernels/attention/hopper/bias_ring.cuh"
-#include "kernels/attention/hopper/head_rows.cuh"
+#include "kernels/attention/keys/tma_rows.cuh"
 
 namespace jax_fused::hopper {
 
-cudaError_t describe_rows(HeadRows& rows, const BatchOperand& array, int length, int heads,
+cudaError_t describe_rows(TmaRows& rows, const BatchOperand& array, int length, int heads,
                           int size, int tile_rows);
 
 struct ArrayShape {

@@ -1,7 +1,7 @@
 // Adds one warp's part of dQ to the workspace.
 #pragma once
 
-#include "kernels/attention/backward_workspace.cuh"
+#include "kernels/attention/backward/workspace.cuh"
 #include "kernels/attention/hopper/release_warp.cuh"
 #include "kernels/attention/hopper/traits.h"
 #include "kernels/sm90/tma.cuh"

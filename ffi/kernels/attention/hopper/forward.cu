@@ -3,7 +3,7 @@
 #include "kernels/attention/hopper/light_forward.h"
 #include "kernels/attention/hopper/wide_forward.cuh"
 #include "kernels/attention/instances.cuh"
-#include "kernels/attention/split_keys.h"
+#include "kernels/attention/core/split_keys.h"
 
 namespace jax_fused::hopper {
 namespace {

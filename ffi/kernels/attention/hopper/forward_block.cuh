@@ -2,17 +2,17 @@
 #pragma once
 
 #include "kernels/attention/hopper/bias_ring.cuh"
-#include "kernels/attention/hopper/head_rows.cuh"
+#include "kernels/attention/keys/tma_rows.cuh"
 #include "kernels/attention/hopper/persistent.cuh"
 #include "kernels/attention/hopper/row_sum_columns.cuh"
-#include "kernels/attention/query_tile.cuh"
+#include "kernels/attention/rows/query_tile.cuh"
 
 namespace jax_fused::hopper {
 
 struct ForwardJob : ForwardWork {
-  HeadRows query;
-  HeadRows key;
-  HeadRows value;
+  TmaRows query;
+  TmaRows key;
+  TmaRows value;
   int* counter;
   sm90::TensorMap bias;  // only for a kernel that streams it
 };

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "kernels/attention/hopper/traits.h"
-#include "kernels/attention/key_tile.cuh"
+#include "kernels/attention/backward/key_tile.cuh"
 #include "kernels/sm90/tma.cuh"
 
 namespace jax_fused::hopper {

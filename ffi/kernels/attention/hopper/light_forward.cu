@@ -6,7 +6,7 @@
 // warpgroups can't keep the exponentials going when heads are small. This one has few options and
 // no scheduler, so it starts sooner. Up to four blocks share a multiprocessor, and hide their
 // waits.
-#include "kernels/attention/epilogue.cuh"
+#include "kernels/attention/core/epilogue.cuh"
 #include "kernels/attention/hopper/describe_rows.cuh"
 #include "kernels/attention/hopper/light_forward.h"
 #include "kernels/attention/hopper/row_sum_columns.cuh"

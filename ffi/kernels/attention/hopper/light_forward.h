@@ -3,7 +3,7 @@
 
 #include <cuda_runtime_api.h>
 
-#include "kernels/attention/params.h"
+#include "kernels/attention/core/params.h"
 
 namespace jax_fused::hopper {
 

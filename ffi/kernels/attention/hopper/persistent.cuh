@@ -7,7 +7,7 @@
 #pragma once
 
 #include "kernels/attention/hopper/traits.h"
-#include "kernels/attention/tile_scheduler.h"
+#include "kernels/attention/work/tile_scheduler.h"
 #include "kernels/sm90/mbarrier.cuh"
 #include "kernels/sm90/warpgroup.cuh"
 

@@ -2,7 +2,7 @@
 // that goes before a release takes hundreds of cycles, which a consumer can't spare.
 #pragma once
 
-#include "kernels/attention/backward_workspace.cuh"
+#include "kernels/attention/backward/workspace.cuh"
 #include "kernels/sm90/pipeline.cuh"
 
 namespace jax_fused::hopper {

@@ -2,7 +2,7 @@
 // values. That costs less than a product of its own, or than widening and adding each weight.
 #pragma once
 
-#include "kernels/attention/online_softmax.cuh"
+#include "kernels/attention/core/online_softmax.cuh"
 #include "kernels/sm90/tile.cuh"
 
 namespace jax_fused::hopper {

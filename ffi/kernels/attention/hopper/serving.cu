@@ -2,7 +2,7 @@
 
 #include "kernels/attention/hopper/describe_rows.cuh"
 #include "kernels/attention/hopper/serving.cuh"
-#include "kernels/attention/serving/launch.cuh"
+#include "kernels/attention/work/step_launch.cuh"
 
 namespace jax_fused::hopper {
 namespace {

@@ -7,7 +7,7 @@
 #pragma once
 
 #include "kernels/attention/hopper/serving_block.cuh"
-#include "kernels/attention/serving/item_rows.cuh"
+#include "kernels/attention/rows/group_rows.cuh"
 #include "kernels/attention/serving/main_kernel.cuh"
 #include "kernels/sm90/tma.cuh"
 

@@ -7,9 +7,9 @@
 #pragma once
 
 #include "kernels/attention/hopper/handoff.cuh"
-#include "kernels/attention/hopper/serving_few_rows.cuh"
+#include "kernels/attention/keys/float8_factors.cuh"
 #include "kernels/attention/hopper/traits.h"
-#include "kernels/attention/serving/loader.cuh"
+#include "kernels/attention/keys/gather.cuh"
 #include "kernels/attention/serving/traits.h"
 #include "kernels/sm90/pipeline.cuh"
 #include "kernels/sm90/tile.cuh"

@@ -2,7 +2,7 @@
 // of slabs instead, of 64 rows and 64 columns each.
 #pragma once
 
-#include "kernels/attention/hopper/head_rows.cuh"
+#include "kernels/attention/keys/tma_rows.cuh"
 #include "kernels/attention/hopper/traits.h"
 
 namespace jax_fused::hopper {
@@ -21,7 +21,7 @@ struct SlabRing {
   Cursor at = {};
 
   // For the producer's whole warp.
-  JF_DEVICE void feed(const HeadRows& rows, const RowsPlace& place, int slab) {
+  JF_DEVICE void feed(const TmaRows& rows, const RowsPlace& place, int slab) {
     pipeline.wait_empty(at);
     if (rows.needs_copy<false>(place)) {
       rows.copy(slots[at.stage()], place, slab, 1);

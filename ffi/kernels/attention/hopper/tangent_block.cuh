@@ -1,10 +1,10 @@
 // The Hopper tangent pass: its shared memory and its producer. tangent.cuh has the consumers.
 #pragma once
 
-#include "kernels/attention/hopper/head_rows.cuh"
+#include "kernels/attention/keys/tma_rows.cuh"
 #include "kernels/attention/hopper/persistent.cuh"
 #include "kernels/attention/hopper/tangent_traits.h"
-#include "kernels/attention/tangent_tile.cuh"
+#include "kernels/attention/tangent/sums.cuh"
 
 namespace jax_fused::hopper {
 
@@ -16,8 +16,8 @@ struct DualTiles {
 
 // An array and its tangent, whose tiles arrive together.
 struct DualRows {
-  HeadRows primal;
-  HeadRows tangent;
+  TmaRows primal;
+  TmaRows tangent;
   bool moves;  // If it doesn't, the tangent is neither described nor loaded.
 
   JF_DEVICE void prefetch_maps() const {
@@ -37,7 +37,7 @@ struct DualRows {
     if (moves) tangent.prefetch<Tile>(place);
   }
 
-  // As HeadRows::feed.
+  // As TmaRows::feed.
   template <typename Pipeline, typename Tile, int kStages, typename Note>
   JF_DEVICE void feed(Pipeline& pipeline, sm90::Cursor<kStages>& at,
                       DualTiles<Tile, kStages>& tiles, const RowsPlace& place, Note note) const {

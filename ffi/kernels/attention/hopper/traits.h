@@ -1,8 +1,8 @@
 // The tiles, stages and registers of the Hopper kernels. `Sizes` is a HeadSizes.
 #pragma once
 
-#include "kernels/attention/head_sizes.h"
-#include "kernels/attention/params.h"
+#include "kernels/attention/core/head_sizes.h"
+#include "kernels/attention/core/params.h"
 
 namespace jax_fused::hopper {
 

@@ -21,7 +21,7 @@ struct SlabParts {
   int own;
   int others;
 
-  JF_DEVICE SlabParts(const HeadRows& rows, int first_column)
+  JF_DEVICE SlabParts(const TmaRows& rows, int first_column)
       : first_own(first_column / sm90::kSlabColumns),
         own(clamped(rows.slabs - first_own, 0, kPartSlabs)),
         others(rows.slabs - own) {}
@@ -139,7 +139,7 @@ struct WideBackward {
     }
 
     template <bool kOwn>
-    JF_DEVICE void feed(const HeadRows& rows, const RowsPlace& place) {
+    JF_DEVICE void feed(const TmaRows& rows, const RowsPlace& place) {
       const SlabParts parts(rows, job_.first_column);
 #pragma unroll 1
       for (int i = 0; i < (kOwn ? parts.own : parts.others); ++i)

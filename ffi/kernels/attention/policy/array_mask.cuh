@@ -1,8 +1,8 @@
 // Visibility by the built-in options: the band, a mask's map, and segment ids.
 #pragma once
 
-#include "kernels/attention/sequence.cuh"
-#include "kernels/attention/tile_steps.cuh"
+#include "kernels/attention/core/sequence.cuh"
+#include "kernels/attention/work/tile_steps.cuh"
 
 namespace jax_fused {
 

@@ -1,7 +1,7 @@
 // Which weights dropout keeps. jax_fused/_attention/dropout.py defines the pattern.
 #pragma once
 
-#include "kernels/attention/sequence.cuh"
+#include "kernels/attention/core/sequence.cuh"
 #include "kernels/common/fragment.cuh"
 
 namespace jax_fused {

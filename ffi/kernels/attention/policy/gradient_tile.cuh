@@ -1,7 +1,7 @@
 // What the backward pass tells a policy about one fragment of scores.
 #pragma once
 
-#include "kernels/attention/sequence.cuh"
+#include "kernels/attention/core/sequence.cuh"
 #include "kernels/common/fragment.cuh"
 
 namespace jax_fused {

@@ -10,7 +10,7 @@
 // parameters, so making one costs nothing.
 #pragma once
 
-#include "kernels/attention/online_softmax.cuh"
+#include "kernels/attention/core/online_softmax.cuh"
 #include "kernels/attention/policy/array_mask.cuh"
 #include "kernels/attention/policy/builtin_logits.cuh"
 #include "kernels/attention/policy/dropout.cuh"

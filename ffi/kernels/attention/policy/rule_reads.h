@@ -3,7 +3,7 @@
 
 #include "kernels/attention/policy/rule_interval.h"
 #include "kernels/attention/policy/rule_operands.h"
-#include "kernels/attention/tile_map.h"
+#include "kernels/attention/policy/tile_map.h"
 
 namespace jax_fused::rule {
 

@@ -1,4 +1,4 @@
-#include "kernels/attention/backward_rows.cuh"
+#include "kernels/attention/backward/rows.cuh"
 #include "kernels/attention/block_kernel.cuh"
 #include "kernels/attention/instances.cuh"
 #include "kernels/attention/portable/backward.cuh"

@@ -8,9 +8,9 @@
 // goes through shared memory, for dQ.
 #pragma once
 
-#include "kernels/attention/key_tile.cuh"
+#include "kernels/attention/backward/key_tile.cuh"
 #include "kernels/attention/portable/other_columns.cuh"
-#include "kernels/attention/portable/rows.cuh"
+#include "kernels/attention/keys/contiguous.cuh"
 #include "kernels/attention/portable/traits.h"
 
 namespace jax_fused::portable {

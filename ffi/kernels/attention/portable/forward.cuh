@@ -7,11 +7,11 @@
 // step's keys while its output is.
 #pragma once
 
-#include "kernels/attention/missing_pages.cuh"
+#include "kernels/attention/rows/missing_pages.cuh"
 #include "kernels/attention/portable/other_columns.cuh"
-#include "kernels/attention/portable/rows.cuh"
+#include "kernels/attention/keys/contiguous.cuh"
 #include "kernels/attention/portable/traits.h"
-#include "kernels/attention/query_tile.cuh"
+#include "kernels/attention/rows/query_tile.cuh"
 
 namespace jax_fused::portable {
 

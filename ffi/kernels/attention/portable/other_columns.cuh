@@ -1,7 +1,7 @@
 // The part of a wide head's scores that comes from the columns which aren't in shared memory.
 #pragma once
 
-#include "kernels/attention/head_sizes.h"
+#include "kernels/attention/core/head_sizes.h"
 #include "kernels/sm80/tile.cuh"
 
 namespace jax_fused::portable {

@@ -1,5 +1,5 @@
 #include "kernels/attention/portable/serving.cuh"
-#include "kernels/attention/serving/launch.cuh"
+#include "kernels/attention/work/step_launch.cuh"
 
 namespace jax_fused {
 

@@ -6,8 +6,8 @@
 // A step's values load during its first product, and the next step's keys during its second.
 #pragma once
 
-#include "kernels/attention/serving/item_rows.cuh"
-#include "kernels/attention/serving/loader.cuh"
+#include "kernels/attention/rows/group_rows.cuh"
+#include "kernels/attention/keys/gather.cuh"
 #include "kernels/attention/serving/main_kernel.cuh"
 #include "kernels/attention/serving/traits.h"
 #include "kernels/sm80/tile.cuh"

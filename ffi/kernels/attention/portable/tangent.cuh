@@ -8,9 +8,9 @@
 // A step's values load while its scores are made, and the next step's keys while its output is.
 #pragma once
 
-#include "kernels/attention/portable/rows.cuh"
+#include "kernels/attention/keys/contiguous.cuh"
 #include "kernels/attention/portable/tangent_traits.h"
-#include "kernels/attention/tangent_tile.cuh"
+#include "kernels/attention/tangent/sums.cuh"
 
 namespace jax_fused::portable {
 

@@ -1,7 +1,7 @@
 // The tiles of the portable tangent kernel. `Sizes` is a HeadSizes.
 #pragma once
 
-#include "kernels/attention/head_sizes.h"
+#include "kernels/attention/core/head_sizes.h"
 
 namespace jax_fused::portable {
 

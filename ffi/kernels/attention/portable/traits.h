@@ -1,7 +1,7 @@
 // The tiles and stages of the portable kernels. `Sizes` is a HeadSizes.
 #pragma once
 
-#include "kernels/attention/head_sizes.h"
+#include "kernels/attention/core/head_sizes.h"
 
 namespace jax_fused::portable {
 

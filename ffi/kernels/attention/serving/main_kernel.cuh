@@ -1,7 +1,7 @@
 // The entry point of the serving kernels that take items.
 #pragma once
 
-#include "kernels/attention/serving/params.h"
+#include "kernels/attention/work/step.h"
 
 namespace jax_fused::serving {
 

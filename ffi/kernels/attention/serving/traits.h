@@ -3,8 +3,8 @@
 // Heads over 256 are wide: their output fits in registers only in two halves of its columns.
 #pragma once
 
-#include "kernels/attention/head_sizes.h"
-#include "kernels/attention/serving/params.h"
+#include "kernels/attention/core/head_sizes.h"
+#include "kernels/attention/work/step.h"
 
 namespace jax_fused {
 namespace serving {

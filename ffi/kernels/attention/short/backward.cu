@@ -1,4 +1,4 @@
-#include "kernels/attention/backward_rows.cuh"
+#include "kernels/attention/backward/rows.cuh"
 #include "kernels/attention/short/backward.cuh"
 #include "kernels/attention/short/launch.cuh"
 

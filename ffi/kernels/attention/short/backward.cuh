@@ -10,7 +10,7 @@
 #pragma once
 
 #include "kernels/attention/short/block.cuh"
-#include "kernels/attention/store_rows.cuh"
+#include "kernels/attention/core/store_rows.cuh"
 #include "kernels/common/remainder.cuh"
 
 namespace jax_fused::short_sequences {

@@ -6,7 +6,7 @@
 // Memory is the limit, so blocks are small and many, and the head sizes are loop counts.
 #pragma once
 
-#include "kernels/attention/query_tile.cuh"
+#include "kernels/attention/rows/query_tile.cuh"
 #include "kernels/attention/short/block.cuh"
 
 namespace jax_fused::short_sequences {

@@ -1,7 +1,7 @@
 // How the kernels for short sequences lay out shared memory, and which problems each block takes.
 #pragma once
 
-#include "kernels/attention/params.h"
+#include "kernels/attention/core/params.h"
 #include "kernels/sm80/row_format.h"
 
 namespace jax_fused::short_sequences {

@@ -1,7 +1,7 @@
 #include "kernels/attention/block_kernel.cuh"
-#include "kernels/attention/decode/decode.cuh"
+#include "kernels/attention/portable/decode.cuh"
 #include "kernels/attention/instances.cuh"
-#include "kernels/attention/split_keys.h"
+#include "kernels/attention/core/split_keys.h"
 
 namespace jax_fused {
 

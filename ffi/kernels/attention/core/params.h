@@ -1,8 +1,8 @@
 // What the attention kernels are given.
 #pragma once
 
-#include "kernels/attention/options.h"
-#include "kernels/attention/tile_map.h"
+#include "kernels/attention/core/options.h"
+#include "kernels/attention/policy/tile_map.h"
 #include "kernels/common/logits.h"
 #include "kernels/common/operand.h"
 

@@ -1,7 +1,7 @@
 // Walks over the tiles that a mask leaves. A step is one tile of queries against one tile of keys.
 #pragma once
 
-#include "kernels/attention/band.h"
+#include "kernels/attention/core/band.h"
 #include "kernels/common/fragment.cuh"
 
 namespace jax_fused {

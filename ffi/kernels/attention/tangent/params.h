@@ -1,7 +1,7 @@
 // What the tangent kernels are given.
 #pragma once
 
-#include "kernels/attention/params.h"
+#include "kernels/attention/core/params.h"
 
 namespace jax_fused {
 

@@ -1,7 +1,7 @@
 // One block plans a step. Each of its warps estimates the time for one length of a part, and the
 // best of those is laid out by prefix sums over the sequences.
-#include "kernels/attention/serving/launch.cuh"
-#include "kernels/attention/serving/sequences.cuh"
+#include "kernels/attention/work/step_launch.cuh"
+#include "kernels/attention/work/step_items.cuh"
 
 namespace jax_fused::serving {
 namespace {

@@ -5,7 +5,7 @@
 // planes while it runs. A plane is one key head of one batch entry, with its group of query heads.
 #pragma once
 
-#include "kernels/attention/params.h"
+#include "kernels/attention/core/params.h"
 
 namespace jax_fused {
 

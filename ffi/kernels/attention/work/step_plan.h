@@ -1,7 +1,7 @@
 // Into how many parts each sequence's keys are cut. tests/ffi/host/serving_plan.cc checks this.
 #pragma once
 
-#include "kernels/attention/band.h"
+#include "kernels/attention/core/band.h"
 
 namespace jax_fused::serving {
 

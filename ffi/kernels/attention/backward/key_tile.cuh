@@ -1,10 +1,10 @@
 // A backward pass as tiles of keys: their order, the queries that see each, and where dK and dV go.
 #pragma once
 
-#include "kernels/attention/backward_workspace.cuh"
+#include "kernels/attention/backward/workspace.cuh"
 #include "kernels/attention/policy/policy.cuh"
-#include "kernels/attention/store_rows.cuh"
-#include "kernels/attention/tile_scheduler.h"
+#include "kernels/attention/core/store_rows.cuh"
+#include "kernels/attention/work/tile_scheduler.h"
 
 namespace jax_fused {
 

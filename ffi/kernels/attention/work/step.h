@@ -8,8 +8,8 @@
 // times the heads of a group, which thus share one read of the keys.
 #pragma once
 
-#include "kernels/attention/params.h"
-#include "kernels/attention/serving/plan.h"
+#include "kernels/attention/core/params.h"
+#include "kernels/attention/work/step_plan.h"
 
 namespace jax_fused::serving {
 

@@ -9,10 +9,10 @@
 #pragma once
 
 #include "kernels/attention/decode/traits.h"
-#include "kernels/attention/missing_pages.cuh"
-#include "kernels/attention/portable/rows.cuh"
-#include "kernels/attention/query_tile.cuh"
-#include "kernels/attention/row_of.cuh"
+#include "kernels/attention/rows/missing_pages.cuh"
+#include "kernels/attention/keys/contiguous.cuh"
+#include "kernels/attention/rows/query_tile.cuh"
+#include "kernels/attention/rows/row_of.cuh"
 #include "kernels/reduce/merged.cuh"
 
 namespace jax_fused::decoding {

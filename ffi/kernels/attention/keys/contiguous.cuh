@@ -2,7 +2,7 @@
 // number, so it is never read, and may be NaN.
 #pragma once
 
-#include "kernels/attention/sequence.cuh"
+#include "kernels/attention/core/sequence.cuh"
 #include "kernels/sm80/tile.cuh"
 
 namespace jax_fused::portable {

@@ -1,9 +1,9 @@
 // The softmax and the results of a thread's two rows of an item.
 #pragma once
 
-#include "kernels/attention/query_tile.cuh"
-#include "kernels/attention/row_of.cuh"
-#include "kernels/attention/serving/item.cuh"
+#include "kernels/attention/rows/query_tile.cuh"
+#include "kernels/attention/rows/row_of.cuh"
+#include "kernels/attention/rows/item.cuh"
 
 namespace jax_fused::serving {
 

@@ -1,9 +1,9 @@
 // The memory that the three kernels of a backward pass share.
 #pragma once
 
-#include "kernels/attention/backward_layout.h"
-#include "kernels/attention/dq_plan.h"
-#include "kernels/attention/sequence.cuh"
+#include "kernels/attention/backward/layout.h"
+#include "kernels/attention/backward/dq_plan.h"
+#include "kernels/attention/core/sequence.cuh"
 #include "kernels/common/fragment.cuh"
 
 // Whether dQ has the layout for adding vectors. A kernel that is compiled at run time is told, as

@@ -1,9 +1,9 @@
 // A forward pass as tiles of queries: their order, what each sees, and where its results go.
 #pragma once
 
-#include "kernels/attention/epilogue.cuh"
+#include "kernels/attention/core/epilogue.cuh"
 #include "kernels/attention/policy/policy.cuh"
-#include "kernels/attention/tile_scheduler.h"
+#include "kernels/attention/work/tile_scheduler.h"
 
 namespace jax_fused {
 

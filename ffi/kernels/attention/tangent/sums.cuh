@@ -8,8 +8,8 @@
 // mean, and rounding P * dz would lose all else to it.
 #pragma once
 
-#include "kernels/attention/query_tile.cuh"
-#include "kernels/attention/tangent_params.h"
+#include "kernels/attention/rows/query_tile.cuh"
+#include "kernels/attention/tangent/params.h"
 
 namespace jax_fused {
 

@@ -1,8 +1,8 @@
 // An item of a step's work, and its way past the keys.
 #pragma once
 
-#include "kernels/attention/missing_pages.cuh"
-#include "kernels/attention/serving/sequences.cuh"
+#include "kernels/attention/rows/missing_pages.cuh"
+#include "kernels/attention/work/step_items.cuh"
 
 namespace jax_fused::serving {
 

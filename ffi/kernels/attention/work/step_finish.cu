@@ -4,9 +4,9 @@
 //   lse = log sum exp(lse_part);  O = sum exp(lse_part - lse) * O_part
 //
 // Padding and the queries of a sequence with no keys have no parts, which gives zeros.
-#include "kernels/attention/query_tile.cuh"
-#include "kernels/attention/serving/launch.cuh"
-#include "kernels/attention/serving/sequences.cuh"
+#include "kernels/attention/rows/query_tile.cuh"
+#include "kernels/attention/work/step_launch.cuh"
+#include "kernels/attention/work/step_items.cuh"
 #include "kernels/reduce/merged.cuh"
 
 namespace jax_fused::serving {

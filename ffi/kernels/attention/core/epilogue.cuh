@@ -1,9 +1,9 @@
 // Normalises a forward pass's output and stores it, with its remainder if that is wanted.
 #pragma once
 
-#include "kernels/attention/online_softmax.cuh"
-#include "kernels/attention/params.h"
-#include "kernels/attention/store_rows.cuh"
+#include "kernels/attention/core/online_softmax.cuh"
+#include "kernels/attention/core/params.h"
+#include "kernels/attention/core/store_rows.cuh"
 #include "kernels/common/remainder.cuh"
 
 namespace jax_fused {

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "kernels/attention/policy/policy.cuh"
-#include "kernels/attention/row_of.cuh"
+#include "kernels/attention/rows/row_of.cuh"
 
 namespace jax_fused {
 

@@ -1,8 +1,8 @@
 // Finds the sequence that a tile belongs to: a batch entry, or one of those packed in it.
 #pragma once
 
-#include "kernels/attention/band.h"
-#include "kernels/attention/params.h"
+#include "kernels/attention/core/band.h"
+#include "kernels/attention/core/params.h"
 #include "kernels/common/in_runs.cuh"
 #include "kernels/common/logits.cuh"
 

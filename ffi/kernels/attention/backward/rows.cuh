@@ -6,7 +6,7 @@
 #pragma once
 
 #include "kernels/attention/instances.cuh"
-#include "kernels/attention/key_tile.cuh"
+#include "kernels/attention/backward/key_tile.cuh"
 #include "kernels/common/launch.cuh"
 #include "kernels/common/remainder.cuh"
 #include "kernels/reduce/dkv_chunks.h"

@@ -5,7 +5,7 @@
 // That is the layout of an sm90::SharedTile, and of an array of narrow sm80::SharedTiles.
 #pragma once
 
-#include "kernels/attention/serving/item.cuh"
+#include "kernels/attention/rows/item.cuh"
 #include "kernels/common/float8.cuh"
 #include "kernels/sm80/instructions.cuh"
 

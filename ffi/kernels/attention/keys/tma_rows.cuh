@@ -1,7 +1,7 @@
 // Loads tiles of one head from an array [batch, rows, heads, size], with zeros beyond a length.
 #pragma once
 
-#include "kernels/attention/sequence.cuh"
+#include "kernels/attention/core/sequence.cuh"
 #include "kernels/sm80/instructions.cuh"
 #include "kernels/sm90/pipeline.cuh"
 #include "kernels/sm90/tile.cuh"
@@ -32,7 +32,7 @@ struct RowsPlace {
 //
 // The window can't slide to before the array. So a sequence that ends within the array's first
 // window is copied without the TMA.
-struct HeadRows {
+struct TmaRows {
   sm90::TensorMap map;
   const char* data;
   BroadcastIndex batch;

@@ -4,8 +4,8 @@
 // At the end their parts are merged by their log-sum-exps.
 #pragma once
 
-#include "kernels/attention/serving/item_rows.cuh"
-#include "kernels/attention/serving/loader.cuh"
+#include "kernels/attention/rows/group_rows.cuh"
+#include "kernels/attention/keys/gather.cuh"
 #include "kernels/reduce/merged.cuh"
 #include "kernels/sm80/tile.cuh"
 #include "kernels/sm90/tile.cuh"

@@ -1,7 +1,7 @@
 // The head sizes that the kernels are built for.
 #pragma once
 
-#include "kernels/attention/params.h"
+#include "kernels/attention/core/params.h"
 
 namespace jax_fused {
 

@@ -1,9 +1,9 @@
 // The sequences of a step, numbered through all batch entries.
 #pragma once
 
-#include "kernels/attention/epilogue.cuh"
-#include "kernels/attention/sequence.cuh"
-#include "kernels/attention/serving/params.h"
+#include "kernels/attention/core/epilogue.cuh"
+#include "kernels/attention/core/sequence.cuh"
+#include "kernels/attention/work/step.h"
 #include "kernels/common/fragment.cuh"
 
 namespace jax_fused::serving {

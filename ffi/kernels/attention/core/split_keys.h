@@ -2,7 +2,7 @@
 // the GPU. Each split is attention over its own keys, and they are merged by their log-sum-exps.
 #pragma once
 
-#include "kernels/attention/params.h"
+#include "kernels/attention/core/params.h"
 #include "kernels/common/per_device.h"
 #include "kernels/reduce/merge.h"
 

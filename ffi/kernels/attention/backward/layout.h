@@ -3,8 +3,8 @@
 
 #include <cstdint>
 
-#include "kernels/attention/band.h"
-#include "kernels/attention/params.h"
+#include "kernels/attention/core/band.h"
+#include "kernels/attention/core/params.h"
 
 namespace jax_fused {
 
