@@ -36,6 +36,15 @@ list(REMOVE_ITEM sources ${hopper_sources})
 nanobind_add_module(_ffi STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
 target_link_libraries(_ffi PRIVATE options)
 
+# Making PTX takes most of a kernel's time to compile, and one serves both kinds of Blackwell.
+if("100-real" IN_LIST CMAKE_CUDA_ARCHITECTURES AND "120-real" IN_LIST CMAKE_CUDA_ARCHITECTURES)
+  set(others ${CMAKE_CUDA_ARCHITECTURES})
+  list(REMOVE_ITEM others 120-real)
+  set_property(TARGET _ffi PROPERTY CUDA_ARCHITECTURES ${others})
+  target_compile_options(
+    _ffi PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--generate-code=arch=compute_100$<COMMA>code=sm_120>")
+endif()
+
 # The module carries the kernels' headers, with which NVRTC compiles users' rules.
 file(GLOB_RECURSE headers CONFIGURE_DEPENDS ffi/kernels/*.h ffi/kernels/*.cuh ffi/nvrtc/*)
 set(embedded "${CMAKE_CURRENT_BINARY_DIR}/generated/kernel_headers.inc")
@@ -57,7 +66,7 @@ if(CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)90a?-")
   set_property(TARGET hopper PROPERTY CUDA_ARCHITECTURES 90a-real)
   target_link_libraries(hopper PRIVATE options)
   target_link_libraries(_ffi PRIVATE hopper)
-  set_property(SOURCE ffi/module.cc ffi/handlers/attention.cc ffi/handlers/serving.cc APPEND
+  set_property(SOURCE ffi/handlers/attention.cc ffi/migrations/attention.cc APPEND
                PROPERTY COMPILE_DEFINITIONS JAX_FUSED_HOPPER)
 endif()
 

@@ -15,14 +15,14 @@ from typing import NamedTuple
 HOPPER = {
     "persistent": "_ZN9jax_fused6hopper10persistentI",
     "light forward": "_ZN9jax_fused6hopper13light_forwardI",
-    "Hopper serving": "_ZN9jax_fused7serving11main_kernelINS_6hopper7ServingI",
+    "Hopper serving": "_ZN9jax_fused9run_blockINS_6hopper7ServingI",
 }
 PORTABLE = {
-    "forward": "_ZN9jax_fused14block_per_tileINS_8portable7ForwardI",
-    "backward": "_ZN9jax_fused14block_per_tileINS_8portable8BackwardI",
-    "tangent": "_ZN9jax_fused14block_per_tileINS_8portable7TangentI",
-    "decode": "_ZN9jax_fused14block_per_tileINS_8decoding6DecodeI",
-    "serving": "_ZN9jax_fused7serving11main_kernelINS_8portable7ServingI",
+    "forward": "_ZN9jax_fused9run_blockINS_8portable8MainLoopINS_8HeadRowsI",
+    "backward": "_ZN9jax_fused9run_blockINS_8portable8BackwardI",
+    "tangent": "_ZN9jax_fused9run_blockINS_8portable7TangentI",
+    "decode": "_ZN9jax_fused9run_blockINS_8portable6DecodeI",
+    "serving": "_ZN9jax_fused9run_blockINS_8portable8MainLoopINS_9GroupRowsI",
     "short forward": "_ZN9jax_fused15short_sequences11main_kernelINS0_7ForwardI",
     "short backward": "_ZN9jax_fused15short_sequences11main_kernelINS0_8BackwardI",
 }

@@ -72,4 +72,16 @@ def cases() -> Iterator[Case]:
         1 / 1.15,
         terms=_terms(batch, keys),
     )
+    # The first rule hides a key in one tile, and the second one in every eighth.
+    rules = {"one key": lambda b, h, i, j: j != 17, "a thousandth": lambda b, h, i, j: j % 1000 > 0}
+    for name, rule in rules.items():
+        yield Case(
+            f"decode {batch} x {keys}, a mask_mod that hides {name}",
+            functools.partial(_contiguous, batch, keys),
+            functools.partial(fused, mask_mod=rule),
+            {"no rule": fused},
+            1 / 1.1,
+            peer_arguments=functools.partial(_contiguous, batch, keys),
+            terms=_terms(batch, keys),
+        )
     yield from _partly_live(batch, keys)

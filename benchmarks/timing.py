@@ -1,8 +1,7 @@
-"""Times jitted functions on a GPU."""
+"""Adds the sum of a call's kernel times to the package's own timing."""
 
 import dataclasses
 import statistics
-import time
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
@@ -10,9 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.mosaic.gpu.profiler import Cupti
 
+from jax_fused._diagnostics.timing import in_turns, wall_us
+
 ROUNDS = 3
 CALLS = 5
-_LONG_CALL_SECONDS = 0.02
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,27 +68,12 @@ class Call:
         return sum(us for _, us in self.kernels())
 
     def wall_us(self) -> float:
-        before = time.perf_counter()
-        self()
-        start = time.perf_counter()
-        # Beside a long call the first launch's delay is nothing, so fewer calls will do.
-        count = 2 if start - before > _LONG_CALL_SECONDS else 2 * CALLS
-        for _ in range(count):
-            result = self.start()
-        self.wait(result)
-        return 1e6 * (time.perf_counter() - start) / count
+        return wall_us(self.start, self.wait)
 
 
 def race(contenders: Mapping[str, Contender]) -> dict[str, Timing]:
-    """The contenders take turns, because a card slows as it heats."""
-    kernel: dict[str, list[float]] = {name: [] for name in contenders}
-    wall: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(ROUNDS):
-        for _ in range(CALLS):
-            for name, contender in contenders.items():
-                kernel[name].append(contender.kernel_us())
-        for name, contender in contenders.items():
-            wall[name].append(contender.wall_us())
+    kernel = in_turns({name: own.kernel_us for name, own in contenders.items()}, ROUNDS * CALLS)
+    wall = in_turns({name: own.wall_us for name, own in contenders.items()}, ROUNDS)
     median = statistics.median
     return {
         name: Timing(median(kernel[name]), median(wall[name]), kernel[name], wall[name])

@@ -1,92 +1,82 @@
-#include "attention_facts.h"
-
+// Tells Python what it needs to know of the attention kernels, so that it keeps no copy.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/string_view.h>
 
+#include "bindings.h"
 #include "handlers/attention_names.h"
 #include "kernels/attention/backward/layout.h"
-#include "kernels/attention/decode/traits.h"
-#include "kernels/attention/hopper/tangent_traits.h"
-#include "kernels/attention/hopper/traits.h"
-#include "kernels/attention/portable/tangent_traits.h"
-#include "kernels/attention/portable/traits.h"
-#include "kernels/attention/serving/traits.h"
-#include "kernels/attention/short/plan.h"
 #include "kernels/attention/core/split_keys.h"
-#include "kernels/attention/tangent/params.h"
+#include "kernels/attention/hopper/traits.h"
+#include "kernels/attention/portable/traits.h"
+#include "kernels/attention/short/plan.h"
+#include "kernels/attention/work/step.h"
 
 namespace nb = nanobind;
 
 namespace jax_fused {
 namespace {
 
+// A step's queries and keys, and the sizes that the kernel pads the heads to.
+using Tile = std::array<int, 4>;
+
 template <typename Traits>
-nb::dict tile_of() {
-  nb::dict tile;
-  tile["queries"] = Traits::kQueries;
-  tile["keys"] = Traits::kKeys;
-  tile["head_size"] = Traits::kHeadSize;
-  tile["value_size"] = Traits::kValueSize;
-  return tile;
+Tile tile_of() {
+  return {Traits::kQueries, Traits::kKeys, Traits::kHeadSize, Traits::kValueSize};
 }
 
 template <typename Sizes, int kEntryBytes>
-nb::dict tile_of(std::string_view handler) {
-  if (handler == "hopper_forward") return tile_of<hopper::ForwardTraits<Sizes>>();
-  if (handler == "hopper_backward") return tile_of<hopper::BackwardTraits<Sizes>>();
-  if (handler == "portable_forward") return tile_of<portable::ForwardTraits<Sizes, kEntryBytes>>();
-  if (handler == "portable_backward")
-    return tile_of<portable::BackwardTraits<Sizes, kEntryBytes>>();
-  if (handler == "hopper_tangent") return tile_of<hopper::TangentTraits<Sizes>>();
-  if (handler == "portable_tangent") return tile_of<portable::TangentTraits<Sizes, kEntryBytes>>();
-  if (handler == "decode_forward") return tile_of<decoding::Traits<Sizes, kEntryBytes>>();
-  throw nb::value_error("there is no such handler");
+Tile tile_of(std::string_view kernel) {
+#define JF_KERNEL(name, ...) \
+  if (kernel == #name) return tile_of<__VA_ARGS__>();
+  JF_KERNEL(light_forward, hopper::LightTraits<Sizes>)
+  JF_KERNEL(hopper_forward, hopper::ForwardTraits<Sizes>)
+  JF_KERNEL(hopper_backward, hopper::BackwardTraits<Sizes>)
+  JF_KERNEL(hopper_tangent, hopper::TangentTraits<Sizes>)
+  JF_KERNEL(hopper_serving, hopper::ServingTraits<Sizes>)
+  JF_KERNEL(decode_forward, portable::DecodeTraits<Sizes, kEntryBytes>)
+  JF_KERNEL(portable_forward, portable::ForwardTraits<Sizes, kEntryBytes>)
+  JF_KERNEL(portable_backward, portable::BackwardTraits<Sizes, kEntryBytes>)
+  JF_KERNEL(portable_tangent, portable::TangentTraits<Sizes, kEntryBytes>)
+  JF_KERNEL(portable_serving, portable::ServingTraits<Sizes, kEntryBytes>)
+#undef JF_KERNEL
+  throw nb::value_error("there is no such kernel");
 }
 
-// Returns visit(sizes), for the HeadSizes that a handler pads a problem's heads to.
 template <typename Visit>
-auto with_sizes_of(std::string_view handler, int head_size, int value_size, Visit visit) {
-  return handler == "hopper_forward" || handler == "hopper_backward"
-             ? hopper::with_sizes(head_size, value_size, visit)
-             : with_wide_sizes(head_size, value_size, visit);
+auto with_sizes_of(std::string_view kernel, int head_size, int value_size, Visit visit) {
+  return kernel == "hopper_forward" || kernel == "hopper_backward"
+             ? with_sizes<MoreSizes::kLatent>(head_size, value_size, visit)
+             : with_sizes<MoreSizes::kWide>(head_size, value_size, visit);
 }
 
-nb::dict tile(std::string_view handler, int entry_bytes, int head_size, int value_size) {
-  return with_sizes_of(handler, head_size, value_size, [&](auto sizes) {
+Tile tile(std::string_view kernel, int entry_bytes, int head_size, int value_size) {
+  return with_sizes_of(kernel, head_size, value_size, [&](auto sizes) {
     using Sizes = decltype(sizes);
-    return entry_bytes == 2 ? tile_of<Sizes, 2>(handler) : tile_of<Sizes, 4>(handler);
+    return entry_bytes == 2 ? tile_of<Sizes, 2>(kernel) : tile_of<Sizes, 4>(kernel);
   });
 }
 
-int64_t workspace_bytes(std::string_view handler, int entry_bytes, int batch, int queries,
-                        int heads, int head_size, int value_size, int sequences, int splits) {
-  const AttentionShape shape = {batch, queries, 0, heads, 0, head_size, value_size};
-  if (handler == "decode_forward") return decoding::workspace_bytes(shape, splits);
-  if (splits > 1) return SplitLayout(shape, splits).bytes;
-  if (handler == "hopper_forward") return sizeof(int);  // the tile scheduler's counter
-  if (handler == "hopper_tangent") return sizeof(int);
-  if (handler == "portable_forward" || handler == "portable_tangent") return 0;
-  if (handler == "short_forward" || handler == "short_backward") return 0;
-  return with_sizes_of(handler, head_size, value_size, [&](auto sizes) {
-    using Sizes = decltype(sizes);
+// `sizes` are the fields of the Python class Sizes.
+int64_t workspace_bytes(std::string_view kernel, const std::array<int, 9>& sizes, int splits,
+                        bool reproducible) {
+  const AttentionShape shape = {sizes[0], sizes[1], sizes[2], sizes[3],
+                                sizes[4], sizes[5], sizes[6]};
+  const int sequences = sizes[7], entry_bytes = sizes[8];
+  if (kernel == "hopper_serving" || kernel == "portable_serving")
+    return serving::partial_rows(shape, shape.batch * greater(sequences, 1), reproducible).end();
+  if (splits > 1) return partial_rows(shape, splits).end();
+  if (kernel == "hopper_forward" || kernel == "hopper_tangent") return sizeof(int);  // a counter
+  const auto visit = [&](auto own) {
+    using Sizes = decltype(own);
     const auto lay_out =
-        handler == "hopper_backward" ? BackwardLayout::of<hopper::BackwardTraits<Sizes>>
-        : entry_bytes == 2           ? BackwardLayout::of<portable::BackwardTraits<Sizes, 2>>
-                                     : BackwardLayout::of<portable::BackwardTraits<Sizes, 4>>;
+        kernel == "hopper_backward" ? BackwardLayout::of<hopper::BackwardTraits<Sizes>>
+        : entry_bytes == 2          ? BackwardLayout::of<portable::BackwardTraits<Sizes, 2>>
+                                    : BackwardLayout::of<portable::BackwardTraits<Sizes, 4>>;
     return lay_out(shape, sequences).bytes();
-  });
-}
-
-// The sizes that the serving kernels pad a problem's heads to.
-nb::tuple serving_sizes(int head_size, int value_size) {
-  return with_wide_sizes(head_size, value_size, [](auto sizes) {
-    return nb::make_tuple(sizes.kHeadSize, sizes.kValueSize);
-  });
-}
-
-int64_t serving_workspace_bytes(int batch, int queries, int keys, int heads, int value_size,
-                                int sequences, bool reproducible) {
-  const AttentionShape shape = {batch, queries, keys, heads, 0, 0, value_size};
-  return serving::WorkspaceLayout(shape, batch * greater(sequences, 1), reproducible).bytes;
+  };
+  if (kernel != "hopper_backward" && kernel != "portable_backward") return 0;
+  return with_sizes_of(kernel, shape.head_size, shape.value_size, visit);
 }
 
 // The width of the scores that a kernel for short sequences is compiled for, or 0 if none fits.
@@ -125,9 +115,6 @@ void bind_attention_facts(nb::module_& module) {
   module.attr("max_length") = AttentionShape::kMaxLength;
   module.attr("max_rows") = AttentionShape::kMaxRows;
   module.attr("max_wide_sizes") = nb::make_tuple(WideSizes::kHeadSize, WideSizes::kValueSize);
-  module.attr("max_serving_heads") = serving::kMaxHeads;
-  module.def("serving_sizes", serving_sizes);
-  module.def("serving_workspace_bytes", serving_workspace_bytes);
   module.attr("max_short_length") = short_sequences::kMaxLength;
   module.def("short_columns", short_columns);
   module.def("tile", tile);

@@ -1,7 +1,7 @@
-#include "rule_support.h"
-
+// Gives Python the kernels' headers, and takes from it the function that compiles a rule.
 #include <stdexcept>
 
+#include "bindings.h"
 #include "handlers/rule_call.h"
 
 namespace nb = nanobind;

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import inspect
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -25,8 +24,10 @@ Rope = Callable[[jax.Array, jax.Array | None], jax.Array]
 _FROM_THE_MODULE = {"query", "key", "value", "mask"}
 _FROM_THE_MODULE |= {"dropout_rate", "dropout_rng", "broadcast_dropout"}
 _RULES = ("score_mod", "mask_mod")
-_BINDABLE = {*inspect.signature(arguments.check_options).parameters, "implementation", *_RULES}
-_BINDABLE -= {"keys", *_FROM_THE_MODULE}
+_BINDABLE = {*arguments.OPTIONS, "implementation", *_RULES} - {
+    "return_max_logit",
+    *_FROM_THE_MODULE,
+}
 
 
 def _promote_dtype(arrays: tuple[ArrayLike, ...], *, dtype: DTypeLike | None) -> Any:

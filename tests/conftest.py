@@ -16,7 +16,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 import jax
 import pytest
 
-from jax_fused._attention.backends import blockwise, chunks, composed, decode, short, tiled
+from jax_fused._attention.backends import blockwise, chunks, composed, decode, light, short, tiled
 from jax_fused._core import extension, target
 from jax_fused._core.warn import warn_once
 
@@ -124,6 +124,13 @@ def own_kernel_cache(tmp_path_factory):
 
 
 @pytest.fixture
+def cache_folder(tmp_path, monkeypatch):
+    """An empty cache of compiled rules."""
+    monkeypatch.setenv("JAX_FUSED_CACHE_DIR", str(tmp_path / "kernels"))
+    return tmp_path / "kernels"
+
+
+@pytest.fixture
 def force_chunks(monkeypatch):
     """Fixes how the fused backward pass splits its work, which would depend on the GPU."""
 
@@ -156,7 +163,13 @@ def long_kernels(monkeypatch):
 
 
 @pytest.fixture
-def large_tiles(long_kernels, monkeypatch):
+def persistent_kernel(monkeypatch):
+    """Keeps the light kernel from taking problems that are small to be quick."""
+    monkeypatch.setattr(light.Light, "is_offered", lambda *_: False)
+
+
+@pytest.fixture
+def large_tiles(long_kernels, persistent_kernel, monkeypatch):
     """Keeps the decode kernel away too."""
     monkeypatch.setattr(decode.Decode, "refusal", lambda *_: "a test wants large tiles")
 

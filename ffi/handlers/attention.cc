@@ -1,21 +1,13 @@
-#include "handlers/attention_inputs.h"
+#include "handlers/attention.h"
+
 #include "handlers/rule_call.h"
-#include "kernels/attention/launchers.h"
 #include "kernels/common/per_device.h"
 
 namespace jax_fused {
 namespace {
 
-constexpr int kMaxSplits = 1 << 16;
-
-using ForwardLauncher = cudaError_t (*)(const AttentionParams&, const RuleKernel*, cudaStream_t);
-using BackwardLauncher = cudaError_t (*)(const AttentionBackwardParams&, const RuleKernel*,
-                                         cudaStream_t);
-using TangentLauncher = cudaError_t (*)(const AttentionTangentParams&, const RuleKernel*,
-                                        cudaStream_t);
-
-template <typename Launcher, typename Params>
-ffi::Error finish(AttentionCall& call, Launcher launcher, const Params& params,
+template <typename Params>
+ffi::Error finish(AttentionCall& call, Launcher<Params> launcher, const Params& params,
                   cudaStream_t stream) {
   const std::optional<RuleKernel> rule = read_rule(call, params.inputs.shape);
   call.require_all_read();
@@ -27,9 +19,9 @@ ffi::Error finish(AttentionCall& call, Launcher launcher, const Params& params,
       params, stream);
 }
 
-AttentionParams forward_params(AttentionCall& call) {
+AttentionParams forward_params(AttentionCall& call, bool is_step = false) {
   AttentionParams params = {};
-  params.inputs = call.inputs();
+  params.inputs = call.inputs(is_step);
   const AttentionShape& shape = params.inputs.shape;
   params.output =
       call.result(Output::output, {shape.queries, shape.heads, shape.value_size}, call.dtype());
@@ -49,13 +41,22 @@ AttentionParams forward_params(AttentionCall& call) {
   return params;
 }
 
-ffi::Error forward(AttentionCall& call, ForwardLauncher launcher, cudaStream_t stream) {
+ffi::Error run_pass(AttentionCall& call, Launcher<serving::Params> launcher, cudaStream_t stream) {
   call.read_shape(Output::output);
   if (call.has_fault()) return call.fault();
-  return finish(call, launcher, forward_params(call), stream);
+  const serving::Params params = {forward_params(call, true),
+                                  {call.per_head(call[Operand::key_scales], DType::kF32),
+                                   call.per_head(call[Operand::value_scales], DType::kF32)}};
+  const AttentionInputs& in = params.inputs;
+  call.require(in.pages.tables.data && in.keys.lengths.data, "a step needs tables and lengths");
+  call.require(!in.has_map() && !in.bias.rows.data && !in.has_dropout() &&
+                   !params.output_remainder && params.splits == 1,
+               "a step takes no mask, segments, bias, dropout, remainder or splits");
+  return finish(call, launcher, params, stream);
 }
 
-ffi::Error tangent(AttentionCall& call, TangentLauncher launcher, cudaStream_t stream) {
+ffi::Error run_pass(AttentionCall& call, Launcher<AttentionTangentParams> launcher,
+                    cudaStream_t stream) {
   call.read_shape(Output::output);
   call.require(!call.has(Operand::block_tables), "pages have no tangents");
   if (call.has_fault()) return call.fault();
@@ -63,19 +64,25 @@ ffi::Error tangent(AttentionCall& call, TangentLauncher launcher, cudaStream_t s
   const auto [batch, queries, keys, heads, key_heads, head_size, value_size] = params.inputs.shape;
   call.require(greater(head_size, value_size) <= Tangents::kMaxHeadSize, "bad head size");
   call.require(params.splits == 1, "a tangent pass doesn't split its keys");
-  const auto given = [&](Operand name, Shape own) {
-    return call.input_if(call.has(name), name, own, call.dtype());
-  };
   params.tangents = {
-      given(Operand::tangent_query, {queries, heads, head_size}),
-      given(Operand::tangent_key, {keys, key_heads, head_size}),
-      given(Operand::tangent_value, {keys, key_heads, value_size}),
+      call.optional(Operand::tangent_query, {queries, heads, head_size}, call.dtype()),
+      call.optional(Operand::tangent_key, {keys, key_heads, head_size}, call.dtype()),
+      call.optional(Operand::tangent_value, {keys, key_heads, value_size}, call.dtype()),
       call.result(Output::tangent_output, {queries, heads, value_size}, call.dtype()),
       call.result_if_given<float>(Output::tangent_lse, {queries, heads})};
   return finish(call, launcher, params, stream);
 }
 
-ffi::Error backward(AttentionCall& call, BackwardLauncher launcher, cudaStream_t stream) {
+}  // namespace
+
+ffi::Error run_pass(AttentionCall& call, Launcher<AttentionParams> launcher, cudaStream_t stream) {
+  call.read_shape(Output::output);
+  if (call.has_fault()) return call.fault();
+  return finish(call, launcher, forward_params(call), stream);
+}
+
+ffi::Error run_pass(AttentionCall& call, Launcher<AttentionBackwardParams> launcher,
+                    cudaStream_t stream) {
   call.read_shape(Output::d_query);
   call.require(!call.has(Operand::block_tables), "pages have no gradients");
   const int64_t head_chunks = call.attributes().head_chunks,
@@ -89,14 +96,11 @@ ffi::Error backward(AttentionCall& call, BackwardLauncher launcher, cudaStream_t
                "bad chunks");
   params.output = call.input(Operand::output, {queries, heads, value_size}, call.dtype());
   params.output_remainder =
-      call.input_if(call.dtype() != DType::kF32 && call.has(Operand::output_remainder),
-                    Operand::output_remainder, {queries, heads, value_size}, call.dtype());
+      call.optional(Operand::output_remainder, {queries, heads, value_size}, call.dtype());
   params.lse = call.input(Operand::lse, {queries, heads}, DType::kF32);
-  params.split_lse = call.input_if(call.has(Operand::split_lse), Operand::split_lse,
-                                   {queries, heads, 2}, DType::kF32);
+  params.split_lse = call.optional(Operand::split_lse, {queries, heads, 2}, DType::kF32);
   params.d_output = call.input(Operand::d_output, {queries, heads, value_size}, call.dtype());
-  params.d_lse =
-      call.input_if(call.has(Operand::d_lse), Operand::d_lse, {queries, heads}, DType::kF32);
+  params.d_lse = call.optional(Operand::d_lse, {queries, heads}, DType::kF32);
   params.unscaled_d_query = call.attributes().unscaled_d_query != 0;
   params.reproducible = call.attributes().reproducible != 0;
   params.head_chunks = head_chunks;
@@ -122,58 +126,27 @@ ffi::Error backward(AttentionCall& call, BackwardLauncher launcher, cudaStream_t
   return finish(call, launcher, params, stream);
 }
 
-// The first release's handlers take the same buffers in a fixed order, with empty ones for those
-// that are absent.
-#define JF_FIRST_OPERANDS                                                                    \
-  "query,key,value,scale,offset,query_lengths,query_starts,query_segments,query_ranges,"     \
-  "key_lengths,key_starts,key_segments,key_ranges,mask_classes,mask_bits,bias,slopes,sinks," \
-  "seed,examples,head_ids,block_tables"
-constexpr BufferNames kFirstForward = {JF_FIRST_OPERANDS, "output,lse,split_lse,workspace"};
-constexpr BufferNames kFirstBackward = {
-    JF_FIRST_OPERANDS ",output,lse,split_lse,d_output,d_lse",
-    "d_query,d_key,d_value,d_bias,d_slopes,delta,chunks,workspace"};
-
-}  // namespace
-
-#define JF_DEFINE_ATTENTION(name, pass, launcher, fixed_names, ...)                \
-  static ffi::Error name(cudaStream_t stream, ffi::RemainingArgs operands,         \
-                         ffi::RemainingRets results, ffi::Dictionary attributes) { \
-    AttentionCall call(#name, operands, results, attributes, fixed_names);         \
-    return pass(call, launcher, stream);                                           \
-  }                                                                                \
-  JF_DEFINE_HANDLER(name, (module_loader<__VA_ARGS__>()), bind_by_name())
-
-JF_DEFINE_ATTENTION(decode_forward, forward, launch_decode, std::nullopt, Module::kDecode,
-                    Module::kMerge)
-JF_DEFINE_ATTENTION(portable_forward, forward, launch_portable_forward, std::nullopt,
+// A name that ends in a version replaces one in migrations/, whose calls today's can't take.
+JF_DEFINE_ATTENTION(decode_forward_v3, run_pass, launch_decode, Module::kDecode, Module::kMerge)
+JF_DEFINE_ATTENTION(portable_forward_v3, run_pass, launch_portable_forward,
                     Module::kPortableForward, Module::kMerge)
-JF_DEFINE_ATTENTION(portable_backward, backward, launch_portable_backward, std::nullopt,
+JF_DEFINE_ATTENTION(portable_backward, run_pass, launch_portable_backward,
                     Module::kPortableBackward, Module::kDkvChunks)
-JF_DEFINE_ATTENTION(portable_tangent, tangent, launch_portable_tangent, std::nullopt,
-                    Module::kPortableTangent)
-JF_DEFINE_ATTENTION(short_forward, forward, launch_short_forward, std::nullopt,
-                    Module::kShortForward)
-JF_DEFINE_ATTENTION(short_backward, backward, launch_short_backward, std::nullopt,
-                    Module::kShortBackward)
-
-JF_DEFINE_ATTENTION(decode, forward, launch_decode, kFirstForward, Module::kDecode, Module::kMerge)
-JF_DEFINE_ATTENTION(portable_attention, forward, launch_portable_forward, kFirstForward,
-                    Module::kPortableForward, Module::kMerge)
-JF_DEFINE_ATTENTION(portable_attention_backward, backward, launch_portable_backward, kFirstBackward,
-                    Module::kPortableBackward, Module::kDkvChunks)
+JF_DEFINE_ATTENTION(portable_tangent, run_pass, launch_portable_tangent, Module::kPortableTangent)
+JF_DEFINE_ATTENTION(portable_serving, run_pass, launch_portable_serving, Module::kPortableServing,
+                    Module::kServingPlan)
+JF_DEFINE_ATTENTION(short_forward, run_pass, launch_short_forward, Module::kShortForward)
+JF_DEFINE_ATTENTION(short_backward, run_pass, launch_short_backward, Module::kShortBackward)
 
 #ifdef JAX_FUSED_HOPPER
-JF_DEFINE_ATTENTION(hopper_forward, forward, launch_hopper_forward, std::nullopt,
-                    Module::kHopperForward, Module::kMerge)
-JF_DEFINE_ATTENTION(hopper_backward, backward, launch_hopper_backward, std::nullopt,
-                    Module::kHopperBackward, Module::kDkvChunks)
-JF_DEFINE_ATTENTION(hopper_tangent, tangent, launch_hopper_tangent, std::nullopt,
-                    Module::kHopperTangent)
-
-JF_DEFINE_ATTENTION(attention, forward, launch_hopper_forward, kFirstForward,
-                    Module::kHopperForward, Module::kMerge)
-JF_DEFINE_ATTENTION(attention_backward, backward, launch_hopper_backward, kFirstBackward,
-                    Module::kHopperBackward, Module::kDkvChunks)
+JF_DEFINE_ATTENTION(light_forward, run_pass, launch_light_forward, Module::kLightForward)
+JF_DEFINE_ATTENTION(hopper_forward_v3, run_pass, launch_hopper_forward, Module::kHopperForward,
+                    Module::kMerge)
+JF_DEFINE_ATTENTION(hopper_backward, run_pass, launch_hopper_backward, Module::kHopperBackward,
+                    Module::kDkvChunks)
+JF_DEFINE_ATTENTION(hopper_tangent, run_pass, launch_hopper_tangent, Module::kHopperTangent)
+JF_DEFINE_ATTENTION(hopper_serving, run_pass, launch_hopper_serving, Module::kHopperServing,
+                    Module::kServingPlan)
 #endif
 
 }  // namespace jax_fused

@@ -7,7 +7,7 @@
 #include <string>
 #include <string_view>
 
-#include "handlers/handlers.h"
+#include "handlers/registry.h"
 #include "kernels/common/modules.h"
 #include "kernels/common/operand.h"
 #include "xla/ffi/api/ffi.h"
@@ -53,12 +53,13 @@ XLA_FFI_Handler* module_loader() {
   return handler;
 }
 
-// Defines name_handler(). No handler allocates or synchronises, so CUDA graphs can hold them all.
+// No handler allocates or synchronises, so CUDA graphs can hold them all.
 #define JF_DEFINE_HANDLER(name, initialize, ...)                                               \
-  Handler name##_handler() {                                                                   \
+  [[maybe_unused]] static const bool name##_is_registered = [] {                               \
     XLA_FFI_DEFINE_HANDLER(execute, name, (__VA_ARGS__), {ffi::Traits::kCmdBufferCompatible}); \
-    return {initialize, execute};                                                              \
-  }
+    handlers().push_back({"jax_fused_" #name, initialize, execute, kIsMigration});             \
+    return true;                                                                               \
+  }();
 
 inline bool is_given(const Buffer& buffer) { return buffer.element_count() != 0; }
 

@@ -22,14 +22,14 @@ ffi::Error merge_attention(cudaStream_t stream, Buffer outputs, Buffer residuals
                    residual->dimensions() == call.leading(*output, 1) && is_given(residuals),
                "the shapes don't match");
   MergeParams params = {};
-  params.dtype = call.dtype(*output, {DType::kF16, DType::kBF16, DType::kF32, DType::kF64});
-  call.dtype(*residual, {compute_dtype(params.dtype)});
+  const DType dtype = call.dtype(*output, {DType::kF16, DType::kBF16, DType::kF32, DType::kF64});
+  call.dtype(*residual, {compute_dtype(dtype)});
   params.batch = product(batch);
   params.parts = own[0];
   params.rows = product(own.first(row_axes + 1).last(row_axes));
   params.size = own[row_axes + 1];
-  params.outputs = call.operand(outputs, batch, row_axes + 2, {params.dtype});
-  params.residuals = call.operand(residuals, batch, row_axes + 1, {compute_dtype(params.dtype)});
+  params.outputs = call.operand(outputs, batch, row_axes + 2, {dtype});
+  params.residuals = call.operand(residuals, batch, row_axes + 1, {compute_dtype(dtype)});
   params.output = output->untyped_data();
   params.residual = residual->untyped_data();
   return call.launch(launch_merge, params, stream);

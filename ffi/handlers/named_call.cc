@@ -16,21 +16,24 @@ constexpr char kUnknown[] = "this release of jax_fused doesn't know the name ";
 }  // namespace
 
 NamedCall::NamedCall(const char* name, ffi::RemainingArgs operands, ffi::RemainingRets results,
-                     ffi::Dictionary attributes, std::optional<BufferNames> fixed)
-    : Call(name) {
+                     ffi::Dictionary attributes)
+    : Call(name), given_operands_(operands), given_results_(results) {
   read_attributes(attributes);
-  const BufferNames names = fixed.value_or(BufferNames{attributes_.operands, attributes_.results});
+  if (!attributes_.operands.empty()) sort_buffers();
+}
+
+void NamedCall::sort_buffers() {
   sort(
-      names.operands, kOperandNames, operands.size(),
+      attributes_.operands, kOperandNames, given_operands_.size(),
       [&](size_t i) -> std::optional<Buffer> {
-        const auto buffer = operands.get<Buffer>(i);
+        const auto buffer = given_operands_.get<Buffer>(i);
         return buffer.has_value() ? std::optional(*buffer) : std::nullopt;
       },
       operands_);
   sort(
-      names.results, kResultNames, results.size(),
+      attributes_.results, kResultNames, given_results_.size(),
       [&](size_t i) -> std::optional<Buffer> {
-        auto buffer = results.get<Buffer>(i);
+        auto buffer = given_results_.get<Buffer>(i);
         return buffer.has_value() ? std::optional(**buffer) : std::nullopt;
       },
       results_);

@@ -22,12 +22,6 @@ struct Attributes : AttentionOptions {
 #undef JF_FIELD
 };
 
-// The names of a call's buffers, with commas between them.
-struct BufferNames {
-  std::string_view operands;
-  std::string_view results;
-};
-
 // The binding of a handler whose calls name their buffers.
 inline auto bind_by_name() {
   return ffi::Ffi::Bind()
@@ -39,11 +33,15 @@ inline auto bind_by_name() {
 
 class NamedCall : public Call {
  public:
-  // `fixed` is for a handler whose calls don't name their buffers.
   NamedCall(const char* name, ffi::RemainingArgs operands, ffi::RemainingRets results,
-            ffi::Dictionary attributes, std::optional<BufferNames> fixed);
+            ffi::Dictionary attributes);
 
-  const Attributes& attributes() const { return attributes_; }
+  Attributes& attributes() { return attributes_; }
+
+  // By the names in the attributes. A call that comes with those has done this already.
+  void sort_buffers();
+
+  void drop(Operand name) { slot(name) = {}; }
 
   // One that the call doesn't have is empty.
   template <typename Name>
@@ -84,6 +82,8 @@ class NamedCall : public Call {
   void sort(std::string_view names, const std::string_view (&known)[kCount], size_t count, Get get,
             Slot* slots);
 
+  ffi::RemainingArgs given_operands_;
+  ffi::RemainingRets given_results_;
   Slot operands_[static_cast<int>(Operand::kCount)];
   Slot results_[static_cast<int>(Output::kCount)];
   Attributes attributes_;

@@ -12,18 +12,12 @@ from typing import Any
 
 import jax
 
-from jax_fused._attention import backends, paging, tile_map
+from jax_fused._attention import paging, plan, tile_map
 from jax_fused._attention.backends import composed, fused
 from jax_fused._attention.marker import marked
+from jax_fused._attention.operands import FOR_BACKWARD, WHOLE, operand
 from jax_fused._attention.primitives import Attention, named_for_checkpoint
-from jax_fused._attention.problem import (
-    FOR_BACKWARD,
-    WHOLE,
-    Options,
-    Problem,
-    forward_problem,
-    operand,
-)
+from jax_fused._attention.problem import Options, Problem, forward_problem
 from jax_fused._attention.rules import bounds
 from jax_fused._core import extension, sharding
 from jax_fused._core.sharding import Arrays
@@ -57,8 +51,8 @@ def _attend(options: Options, x: Arrays, implementation: str | None, with_weight
     problem = forward_problem(options, x)
     if problem.is_paged and implementation != "xla" and not problem.why_symbolic:
         if implementation == "cuda" and fused.why_unsuited(problem):
-            backends.choose(problem, _best_target()).require_fused()
-        operands = with_padded_heads(x) if _pads_pages(problem, implementation) else x
+            plan.plan(problem, _best_target()).require_fused()
+        operands = with_padded_heads(x) if _pads_pages(problem) else x
         out = _by_primitive(problem, operands, implementation)
     else:
         choice = _choice_on_any_platform(problem, implementation, with_weights)
@@ -82,9 +76,7 @@ def _by_primitive(problem: Problem, operands: Arrays, implementation: str | None
     return out | {"output": resize_rows(out["output"], problem.sizes.value_size)}
 
 
-def _traced_as_it_is(
-    problem: Problem, choice: backends.Choice, implementation: str | None
-) -> Arrays:
+def _traced_as_it_is(problem: Problem, choice: plan.Plan, implementation: str | None) -> Arrays:
     options, x = problem.options, _aligned(problem.x)
     dense = _aligned(paging.gathered(options, paging.as_batch(x))) if problem.is_paged else x
     attend = composed.in_plain_jax if implementation == "xla" else composed.with_softmax_kernel
@@ -99,37 +91,25 @@ def _best_target() -> Target:
     return Target(why_no_kernels=extension.why_unusable(None))
 
 
-def _pads_pages(problem: Problem, implementation: str | None) -> bool:
+def _pads_pages(problem: Problem) -> bool:
     """Padding copies the pool, so it is done only for a kernel that would then take the call."""
-    if problem.serving_features or fused.is_wide(problem):
-        return False
-    padded = {
-        name: jax.ShapeDtypeStruct((*a.shape[:-1], _padded_size(a)), a.dtype)
-        for name, a in problem.x.items()
-        if name in _HEADS
-    }
-    if all(like.shape == problem.x[name].shape for name, like in padded.items()):
-        return False
-    shapes: dict[str, Any] = problem.x | padded
-    choice = _choice_on_any_platform(
-        forward_problem(problem.options, shapes), implementation, False
-    )
-    return choice is None
+    is_special = problem.serving_features or problem.options.rules or fused.is_wide(problem)
+    return not (is_special or fused.why_unsuited(problem) or _best_target().why_no_kernels)
 
 
 def _choice_on_any_platform(
     problem: Problem, implementation: str | None, with_weights: bool
-) -> backends.Choice | None:
+) -> plan.Plan | None:
     """None if a fused kernel may yet take the problem."""
     if implementation == "xla":
-        return backends.only(_COMPOSED, backends.ASKED_FOR_XLA)
+        return plan.only(_COMPOSED, plan.ASKED_FOR_XLA)
     if with_weights:
-        return backends.only(_COMPOSED, "sow_weights needs the weights in memory")
+        return plan.only(_COMPOSED, "sow_weights needs the weights in memory")
     best = _best_target()
     is_unsuited = fused.why_unsuited(problem)
     if not is_unsuited and (best.why_no_kernels or any(a.size == 0 for a in problem.x.values())):
         return None
-    choice = backends.choose(problem, best, prefer_fused=implementation == "cuda")
+    choice = plan.plan(problem, best, prefer_fused=implementation == "cuda")
     return choice if is_unsuited or choice.name == _COMPOSED else None
 
 

@@ -18,6 +18,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_fused._attention.operands import Operands
 from jax_fused._core import checks, logits
 from jax_fused._core.primitive import Arrays
 
@@ -123,8 +124,8 @@ def _kept(x: Arrays, dropout: Dropout, query: _Place, key: _Place, sequence: Any
         return array[(..., *(None,) * (query.block.ndim - array.ndim))]
 
     head = example = jnp.zeros_like(key.block)
-    if "head_ids" in x:
-        head, example = spread(x["head_ids"]), spread(x["examples"]) + sequence
+    if (head_ids := Operands(x).head_ids) is not None:
+        head, example = spread(head_ids), spread(x["examples"]) + sequence
     counter = [number.astype(jnp.uint32) for number in (head, key.block, example, query.block)]
     *words, spare = philox(counter, [spread(x["seed"][..., word]) for word in range(2)])
     too_high = (spare > np.uint32(dropout.tie_limit)).astype(jnp.uint32) * 0xFFFF
@@ -174,7 +175,7 @@ def apply(weights: jax.Array, x: Arrays, dropout: Dropout) -> jax.Array:
 
     @jax.checkpoint  # the backward pass draws the pattern again
     def drop(weights: jax.Array, x: Arrays) -> jax.Array:
-        if "query_places" in x:
+        if Operands(x).query_places is not None:
             kept = _packed_kept(x, dropout)
         else:
             kept = _dense_kept(x, dropout, *weights.shape[-2:])

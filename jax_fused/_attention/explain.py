@@ -1,6 +1,7 @@
-"""`explain`: which back end each attention call of a function will take."""
+"""`explain`: the plan of each attention call of a function."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -8,9 +9,10 @@ import jax
 import numpy as np
 from jax.extend.core import jaxprs_in_params
 
-from jax_fused._attention import backends
+from jax_fused._attention.backends.base import Launch
 from jax_fused._attention.backends.cudnn import Cudnn
 from jax_fused._attention.marker import MARKER
+from jax_fused._attention.plan import Plan
 from jax_fused._attention.primitives import AttentionPass
 from jax_fused._core import _compat, target
 
@@ -27,26 +29,43 @@ class Entry:
     key_shape: tuple[int, ...]
     is_backward: bool = False
     caveat: str | None = None  # what to know before relying on the back end
+    launch: Launch | None = None
 
 
 class Explanation(tuple[Entry, ...]):
     """The entries, in the order of the calls. It prints as a table."""
 
+    _jaxpr: Any
+
+    def on(self, card: str) -> "Explanation":
+        """The same calls on a card such as "A100", "L4" or "H100", which need not be here."""
+        return _explanation(self._jaxpr, target.of_card(card))
+
     def __repr__(self) -> str:
-        rows: list[tuple[str, ...]] = [("call", "query", "key", "back end", "passed over")]
+        rows = [["call", "query", "key", "back end", "plan", "passed over"]]
         for number, entry in enumerate(self, 1):
             by_reason: dict[str, list[str]] = {}
             for name, reason in entry.refusals.items():
                 by_reason.setdefault(reason, []).append(name)
-            notes = [f"{', '.join(names)}: {reason}" for reason, names in by_reason.items()] or [""]
-            shapes = (str(list(shape)) for shape in (entry.query_shape, entry.key_shape))
-            rows.append(
-                (f"{number}{' (backward)' * entry.is_backward}", *shapes, entry.backend, notes[0])
-            )
-            rows += [("", "", "", "", note) for note in notes[1:]]
+            notes = [f"{', '.join(names)}: {reason}" for reason, names in by_reason.items()]
+            call = f"{number}{' (backward)' * entry.is_backward}"
+            about = call, str(list(entry.query_shape)), str(list(entry.key_shape)), entry.backend
+            cells = *([own] for own in about), _described(entry.launch), notes
+            rows += map(list, itertools.zip_longest(*cells, fillvalue=""))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         return "\n".join([*lines, *dict.fromkeys(entry.caveat for entry in self if entry.caveat)])
+
+
+def _described(launch: Launch | None) -> list[str]:
+    if launch is None:
+        return []
+    return [
+        f"tiles of {launch.tile.queries} x {launch.tile.keys}",
+        *[f"{launch.splits} splits of the keys"] * (launch.splits > 1),
+        *[f"{launch.chunks.parts} chunks"] * (launch.chunks.parts > 1),
+        *[f"workspace of {launch.workspace_bytes:,} bytes"] * (launch.workspace_bytes > 0),
+    ]
 
 
 def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
@@ -64,12 +83,13 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
       **kwargs: likewise.
 
     Returns:
-      A tuple that prints as a table, with an entry for each call. An entry's `backend` is "cudnn",
-      "short", "decode", "hopper", "portable", "composed", "blockwise", "pagewise",
-      "hopper_serving" or "portable_serving", and `refusals` has each preferred back end's reason
-      by name. `query_shape`, `key_shape` and `is_backward` say which call it is. `caveat` is None,
-      or says that this project has never run that back end on such a card, or that cuDNN keeps its
-      own accuracy.
+      A tuple that prints as a table, with an entry for each call. Its `on("A100")` gives the same
+      for a named card. An entry's `backend` is "cudnn", "short", "light", "decode", "hopper",
+      "portable", "composed", "blockwise", "pagewise", "hopper_serving" or "portable_serving", and
+      `refusals` has each preferred back end's reason by name. For our kernels, `launch` has the
+      `tile`, `splits`, `chunks` and `workspace_bytes`. `query_shape`, `key_shape` and `is_backward`
+      say which call it is. `caveat` is None, or says that this project has never run that back end
+      on such a card, or that cuDNN keeps its own accuracy.
     """
     if not callable(function):
         raise TypeError(f"function must be callable, got {function!r}")
@@ -84,33 +104,44 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
         return function(*own, **keywords)
 
     jaxpr = _compat.without_dead_code(jax.make_jaxpr(call)(arrays))
-    return Explanation(_entries(jaxpr, target.of_default_devices()))
+    return _explanation(jaxpr, target.of_default_devices())
+
+
+def _explanation(jaxpr: Any, where: target.Target) -> Explanation:
+    explanation = Explanation(_entries(jaxpr, where))
+    explanation._jaxpr = jaxpr
+    return explanation
 
 
 def _entries(jaxpr: Any, where: target.Target) -> Iterator[Entry]:
     for equation in jaxpr.eqns:
         params = equation.params
         if equation.primitive is MARKER:
-            yield _entry(params["choice"], *params["shapes"])
+            yield Entry(params["choice"].name, dict(params["choice"].refusals), *params["shapes"])
         elif isinstance(kernel := params.get("kernel"), AttentionPass) and kernel.is_a_call:
             x = {name: var.aval for name, var in zip(params["names"], equation.invars, strict=True)}
             problem = kernel.problem(x)
-            choice = kernel.choose(problem, where)
+            choice = kernel.plan(problem, where)
             if not problem.is_backward or _parts_ways(
-                kernel.choose(problem.forward_pass(), where), choice
+                kernel.plan(problem.forward_pass(), where), choice
             ):
-                entry = _entry(choice, x["query"].shape, x["key"].shape, problem.is_backward)
-                yield dataclasses.replace(entry, caveat=_caveat(choice, where))
+                about = (
+                    x["query"].shape,
+                    x["key"].shape,
+                    problem.is_backward,
+                    _caveat(choice, where),
+                )
+                yield Entry(choice.name, dict(choice.refusals), *about, choice.launch)
         for inner in jaxprs_in_params(params):
             yield from _entries(inner, where)
 
 
-def _parts_ways(forward: backends.Choice, backward: backends.Choice) -> bool:
+def _parts_ways(forward: Plan, backward: Plan) -> bool:
     leaves_fused = backward.backend.is_fused < forward.backend.is_fused
     return leaves_fused or (forward.name == Cudnn.name) != (backward.name == Cudnn.name)
 
 
-def _caveat(choice: backends.Choice, where: target.Target) -> str | None:
+def _caveat(choice: Plan, where: target.Target) -> str | None:
     notes = []
     if choice.backend.is_fused and where.capability != _TESTED_CARD:
         card = "".join(map(str, where.capability))
@@ -124,9 +155,3 @@ def _caveat(choice: backends.Choice, where: target.Target) -> str | None:
             "implementation='cuda' has this package's."
         )
     return " ".join(notes) or None
-
-
-def _entry(
-    choice: backends.Choice, query: tuple[int, ...], key: tuple[int, ...], is_backward: bool = False
-) -> Entry:
-    return Entry(choice.name, dict(choice.refusals), query, key, is_backward)

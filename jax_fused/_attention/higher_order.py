@@ -14,7 +14,8 @@ import jax
 import jax.numpy as jnp
 
 from jax_fused._attention.backends import blockwise, composed
-from jax_fused._attention.problem import WHOLE, Problem, operand
+from jax_fused._attention.operands import WHOLE, operand
+from jax_fused._attention.problem import Problem
 from jax_fused._core import broadcast
 from jax_fused._core.linear import linear_map
 from jax_fused._core.primitive import Arrays, Kernel, Shapes

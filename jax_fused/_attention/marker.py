@@ -6,14 +6,14 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jax_fused._attention.backends import Choice
+from jax_fused._attention.plan import Plan
 from jax_fused._attention.problem import Problem
 from jax_fused._core import target
 
 MARKER = Primitive("jax_fused_attention_marker")
 
 
-def marked(output: jax.Array, problem: Problem, choice: Choice, *, warns: bool) -> jax.Array:
+def marked(output: jax.Array, problem: Problem, choice: Plan, *, warns: bool) -> jax.Array:
     """`explain` finds the choice here, and a GPU's lowering warns of it."""
     shapes = problem.x["query"].shape, problem.x["key"].shape
     result: jax.Array = MARKER.bind(output, choice=choice, shapes=shapes, warns=warns)
@@ -21,7 +21,7 @@ def marked(output: jax.Array, problem: Problem, choice: Choice, *, warns: bool) 
 
 
 def _lower_for_gpu(
-    ctx: mlir.LoweringRuleContext, output: Any, *, choice: Choice, warns: bool, **_: Any
+    ctx: mlir.LoweringRuleContext, output: Any, *, choice: Plan, warns: bool, **_: Any
 ) -> list[Any]:
     if warns:
         choice.warn_unless_fused(target.of_lowering(ctx, cuda=True))

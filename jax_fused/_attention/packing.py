@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jax_fused._attention.operands import Operands
 from jax_fused._core import checks, logits
 from jax_fused._core.primitive import Arrays
 
@@ -53,8 +54,8 @@ def _last_start_up_to(starts: jax.Array, rows: jax.Array) -> jax.Array:
 
 def _offsets(x: Arrays) -> jax.Array:
     """The position of each sequence's first query. By default its last stands at its last key."""
-    if "sequence_offsets" in x:
-        return x["sequence_offsets"]
+    if (sequence_offsets := Operands(x).sequence_offsets) is not None:
+        return sequence_offsets
     return jnp.diff(x["key_starts"]) - jnp.diff(x["query_starts"])
 
 
@@ -69,7 +70,7 @@ def from_query(x: Arrays, first: jax.Array) -> Arrays:
 
 def query_lengths(x: Arrays) -> jax.Array | None:
     """The number of rows before the padding, if there may be any."""
-    return x["query_starts"][..., -2] if "query_starts" in x else x.get("query_lengths")
+    return x["query_starts"][..., -2] if Operands(x).is_packed else x.get("query_lengths")
 
 
 def as_segments(x: Arrays) -> Arrays:
@@ -77,7 +78,7 @@ def as_segments(x: Arrays) -> Arrays:
 
     `query_places` and `key_places` count within each packed sequence, for dropout.
     """
-    if "query_starts" not in x:
+    if not Operands(x).is_packed:
         return x
     more = {}
     for side in ("query", "key"):

@@ -3,7 +3,8 @@
 import jax
 import jax.numpy as jnp
 
-from jax_fused._attention.problem import Options, operand, reach_of_table
+from jax_fused._attention.operands import Operands, operand
+from jax_fused._attention.problem import Options, reach_of_table
 from jax_fused._core import logits, sharding
 from jax_fused._core.sharding import Arrays
 
@@ -16,7 +17,7 @@ def gathered(options: Options, x: Arrays) -> Arrays:
     They then have the query's type, but are still to be multiplied by their scales. Those that lie
     in no page are zeros, and are marked in `missing_keys`.
     """
-    if "block_tables" not in x:
+    if Operands(x).block_tables is None:
         return x
     x = dict(x)
     ids = x.pop("block_tables")
@@ -77,7 +78,7 @@ def as_batch(x: Arrays) -> Arrays:
 
     No row moves, as the longest sequence could need them all. Those of other sequences are zero.
     """
-    if "sequence_tables" not in x:
+    if not Operands(x).is_ragged:
         return x
 
     def with_sequences(name: str, array: jax.Array) -> jax.Array:
@@ -101,7 +102,7 @@ def as_batch(x: Arrays) -> Arrays:
 
 def as_ragged(out: Arrays, x: Arrays) -> Arrays:
     """The results for the operands `x`, from those for `as_batch(x)`."""
-    if "sequence_tables" not in x:
+    if not Operands(x).is_ragged:
         return out
     is_own = _owners(x)
 

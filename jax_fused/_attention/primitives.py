@@ -12,19 +12,14 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from jax_fused._attention import backends, dropout, packing, paging, remainder, tile_map
+from jax_fused._attention import dropout, packing, paging, remainder, tile_map
 from jax_fused._attention.backends import plain
 from jax_fused._attention.backends.base import Backend
 from jax_fused._attention.backends.blockwise import Blockwise
 from jax_fused._attention.higher_order import Smooth, Solver, blockwise_tangents, solver_for
-from jax_fused._attention.problem import (
-    TANGENT,
-    Options,
-    Problem,
-    forward_results,
-    operand,
-    tangents_in,
-)
+from jax_fused._attention.operands import TANGENT, Operands, operand
+from jax_fused._attention.plan import ASKED_FOR_XLA, Plan, plan
+from jax_fused._attention.problem import Options, Problem, forward_results, tangents_in
 from jax_fused._core import checks
 from jax_fused._core.either import either
 from jax_fused._core.linear import linear_map
@@ -92,12 +87,12 @@ class AttentionPass(Smooth):
 
     def granules(self, x: Arrays) -> dict[str, int]:
         """The queries may be split, between whole tiles of a mask and whole draws of dropout."""
-        if "mask_classes" in x:
-            is_one_row = x["mask_classes"].shape[-2] < tile_map.count_tiles(x["query"].shape[-3])
+        if (mask_classes := Operands(x).mask_classes) is not None:
+            is_one_row = mask_classes.shape[-2] < tile_map.count_tiles(x["query"].shape[-3])
             if not is_one_row:
                 return {"t": tile_map.TILE}
         if self.options.dropout:
-            return {} if "query_starts" in x else {"t": dropout.QUERY_GRANULE}
+            return {} if Operands(x).is_packed else {"t": dropout.QUERY_GRANULE}
         return {"t": 1}
 
     def on_shard(self, x: Arrays, parts: Mapping[Hashable, jax.Array]) -> Arrays:
@@ -105,10 +100,10 @@ class AttentionPass(Smooth):
             return x
         queries = x["query"].shape[-3]
         first = parts["t"] * queries
-        if "query_starts" in x:
+        if Operands(x).is_packed:
             return paging.within_reach(self.options, packing.from_query(x, first))
         x = paging.within_reach(self.options, x | {"offset": x["offset"] + first})
-        if "query_lengths" in x:
+        if Operands(x).query_lengths is not None:
             x["query_lengths"] = jnp.clip(x["query_lengths"] - first, 0, queries)
         if self.options.dropout:
             x["first_query"] = checks.with_rank(first, x["offset"].ndim)
@@ -123,22 +118,22 @@ class AttentionPass(Smooth):
     def problem(self, x: Arrays) -> Problem:
         return Problem(self.options, x, self.shapes(x))
 
-    def choose(self, problem: Problem, target: Target) -> backends.Choice:
-        return backends.choose(problem, self.allowed(target), prefer_fused=self.required)
+    def plan(self, problem: Problem, target: Target) -> Plan:
+        return plan(problem, self.allowed(target), prefer_fused=self.required)
 
     def allowed(self, target: Target) -> Target:
         """What `implementation` leaves of the target."""
         if self.options.implementation != "xla":
             return target
-        return Target(target.platform, why_no_kernels=backends.ASKED_FOR_XLA)
+        return Target(target.platform, why_no_kernels=ASKED_FOR_XLA)
 
-    def warn_unless_fused(self, choice: backends.Choice, target: Target) -> None:
+    def warn_unless_fused(self, choice: Plan, target: Target) -> None:
         if self.options.implementation != "xla":
             choice.warn_unless_fused(target)
 
     def check_target(self, x: Arrays, target: Target) -> None:
         if self.required and target.why_no_kernels:
-            self.choose(self.problem(x), target).require_fused()
+            self.plan(self.problem(x), target).require_fused()
 
     def moves(self, name: str) -> bool:
         return self.options.traced_scale if name == "scale" else operand(name).has_gradient
@@ -150,7 +145,7 @@ class AttentionPass(Smooth):
         if any(array.size == 0 for array in x.values()):
             return self.plain(x)
         problem = self.problem(x)
-        choice = self.choose(problem, target)
+        choice = self.plan(problem, target)
         if self.required:
             choice.require_fused()
         self.warn_unless_fused(choice, target)
@@ -172,7 +167,7 @@ class Attention(AttentionPass, name="attention"):
         return self.used(forward_results(self.options, x))
 
     def solve(self, problem: Problem, backend: Backend, target: Target) -> Arrays:
-        if "max_logit" not in problem.results:
+        if problem.wanted.max_logit is None:
             return backend.solve(problem, target)
         # The greatest logit is the first part of the split log-sum-exp, before any sink joins in.
         x = {name: array for name, array in problem.x.items() if name != "sinks"}
@@ -183,7 +178,7 @@ class Attention(AttentionPass, name="attention"):
         row_max = jnp.where(
             jnp.isnan(out["lse"]), jnp.nan, out["split_lse"][..., 0] * backend.log_of_base
         )
-        if "sinks" in problem.x:
+        if problem.given.sinks is not None:
             out = _with_sinks(out, problem.x, backend.log_of_base)
         return out | {"max_logit": row_max.astype(jnp.float32)}
 
@@ -213,7 +208,7 @@ def linear_tangents(
         return tangents_in(AttentionTangent.of(options, required).along(operands, tangents))
 
     def pull(saved: Arrays, d_out: Arrays) -> Arrays:
-        d_output = d_out["output"] if "output" in d_out else jnp.zeros_like(saved["output"])
+        d_output = d_out.get("output", jnp.zeros_like(saved["output"]))
         # A transformation may have sorted the names.
         x = {name: saved[name] for name in (*types, *_CHECKPOINT_NAMES) if name in saved}
         x |= present(d_output=d_output, d_lse=d_out.get("lse"))
@@ -275,11 +270,11 @@ class AttentionTangent(AttentionPass, name="attention_tangent"):
         if any(array.size == 0 for array in x.values()):
             return self.plain(x)
         problem = self.problem(x)
-        choice = self.choose(problem, target)
-        forward = self.choose(problem.forward_pass(), target)
+        choice = self.plan(problem, target)
+        forward = self.plan(problem.forward_pass(), target)
         if choice.backend.is_fused:
             out = choice.backend.solve(problem, target)
-            if forward.backend.is_fused or "split_lse" not in out:
+            if forward.backend.is_fused or Operands(out).split_lse is None:
                 return out
         else:
             self.warn_unless_fused(choice, target)
@@ -351,7 +346,7 @@ class AttentionBackward(AttentionPass, name="attention_backward"):
 
     def solve(self, problem: Problem, backend: Backend, target: Target) -> Arrays:
         forward = problem.forward_pass()
-        if (maker := self.choose(forward, target).backend) is backend:
+        if (maker := self.plan(forward, target).backend) is backend:
             return backend.solve(problem, target)
         # One back end's residuals fit only its own rounding and its own base.
         x = problem.x

@@ -11,91 +11,13 @@ import numpy as np
 
 from jax_fused._attention import remainder
 from jax_fused._attention.dropout import Dropout
+from jax_fused._attention.operands import OPERANDS, TANGENT, Operands, operand
 from jax_fused._attention.rules.hoist import Rule
 from jax_fused._core import checks
 from jax_fused._core.logits import Window
 from jax_fused._core.sharding import Arrays
 
 Types = dict[str, jax.ShapeDtypeStruct]
-
-
-class Operand(NamedTuple):
-    """A row of the table below.
-
-    `axes` has a letter for each axis after the batch axes: t for queries, s for keys, n for heads,
-    h and v for the head sizes, b for sequences or pages, and w and 2 for others. Key heads share
-    the letter of the query heads, as they are sharded with them.
-    """
-
-    axes: str
-    argument: str | None = None  # what the user calls it, for messages
-    has_gradient: bool = False
-
-
-OPERANDS = {
-    "query": Operand("tnh", "query", has_gradient=True),
-    "key": Operand("snh", "key", has_gradient=True),
-    "value": Operand("snv", "value", has_gradient=True),
-    "scale": Operand(""),
-    "bias": Operand("nts", "bias", has_gradient=True),
-    "slopes": Operand("nts", has_gradient=True),
-    "sinks": Operand("nts", has_gradient=True),
-    # Visibility.
-    "offset": Operand(""),
-    "query_lengths": Operand(""),
-    "key_lengths": Operand(""),
-    "mask": Operand("nts", "mask"),
-    "mask_classes": Operand("nts", "mask"),
-    "mask_bits": Operand("ntsw"),
-    "query_segments": Operand("t", "segment_ids"),
-    "key_segments": Operand("s", "segment_ids"),
-    # Packed sequences and pages.
-    "query_starts": Operand("b", "cu_seqlens"),
-    "key_starts": Operand("b", "cu_seqlens_kv"),
-    "sequence_offsets": Operand("b"),
-    "block_tables": Operand("b", "block_tables"),
-    # Ragged queries over pages have these two, with `query_starts` and `sequence_offsets`.
-    "sequence_lengths": Operand("b", "seq_lengths"),
-    "sequence_tables": Operand("bw", "block_tables"),
-    # What the pages' entries are multiplied by, for each query head.
-    "key_scales": Operand("nts", "key_scale"),
-    "value_scales": Operand("nts", "value_scale"),
-    # Dropout.
-    "seed": Operand("2"),
-    "examples": Operand(""),
-    "head_ids": Operand("nts"),
-    "first_query": Operand(""),
-    # What the plain back ends derive from the others.
-    "first_key": Operand(""),
-    "positions": Operand("nts"),
-    "missing_keys": Operand("s"),
-    "query_places": Operand("t"),
-    "key_places": Operand("s"),
-    "query_positions": Operand("t"),
-    "key_positions": Operand("s"),
-    # Results of the forward pass. `split_lse` is the log-sum-exp as `row_max` and `log_sum`, which
-    # large logits can't blur. The kernels keep it in base 2, and the plain back ends in base e.
-    "output": Operand("tnv"),
-    remainder.NAME: Operand("tnv"),
-    "lse": Operand("tn"),
-    "split_lse": Operand("tn2"),
-    "max_logit": Operand("tn"),
-}
-# The operands of rules are named `rule_<score or mask>_<kind>_<number>`.
-_RULE_AXES = {"head": "nb", "query": "nt", "key": "ns", "diagonal": "nw", "table": "nw"}
-TANGENT = "tangent_"  # before the name of what an array is the tangent of
-FOR_BACKWARD = (remainder.NAME, "split_lse")  # the results that no caller sees
-WHOLE = "shvbw2"  # the axes that no back end can shard
-
-
-def operand(name: str) -> Operand:
-    """The row of an operand or result, or of a gradient or tangent of one."""
-    if name.startswith(("d_", "tangent", "cotangent")):
-        return Operand(operand(name.partition("_")[2]).axes)
-    if name.startswith("rule_"):
-        _, role, kind, _ = name.split("_")
-        return Operand(_RULE_AXES[kind], f"what {role}_mod reads", has_gradient=role == "score")
-    return OPERANDS[name]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -168,8 +90,16 @@ class Problem:
     results: Types  # those that are wanted
 
     @property
+    def given(self) -> Operands[jax.Array]:
+        return Operands(self.x)
+
+    @property
+    def wanted(self) -> Operands[jax.ShapeDtypeStruct]:
+        return Operands(self.results)
+
+    @property
     def is_backward(self) -> bool:
-        return "d_output" in self.x
+        return self.given.d_output is not None
 
     @property
     def tangents(self) -> Arrays:
@@ -178,20 +108,19 @@ class Problem:
 
     @property
     def is_paged(self) -> bool:
-        return "block_tables" in self.x or "sequence_tables" in self.x
+        return self.given.block_tables is not None or self.given.is_ragged
 
     @property
     def serving_features(self) -> list[str]:
-        """What a paged call needs, in the user's words, beyond a table between it and its keys."""
-        x, options = self.x, self.options
+        """What a paged call needs, in the user's words, that only the serving kernels have."""
+        given, options = self.given, self.options
+        shares_scale = options.value_size and given.key_scales is not None
         features = {
-            "ragged queries (cu_seqlens)": "sequence_tables" in x,
-            "float8 pages": x["key"].dtype != x["query"].dtype,
-            "key_scale": "key_scales" in x,
-            "value_scale": "value_scales" in x and not (options.value_size and "key_scales" in x),
+            "ragged queries (cu_seqlens)": given.is_ragged,
+            "float8 pages": self.x["key"].dtype != self.x["query"].dtype,
+            "key_scale": given.key_scales is not None,
+            "value_scale": given.value_scales is not None and not shares_scale,
             "a latent cache (value_size)": options.value_size,
-            "score_mod over pages": options.score_rule,
-            "mask_mod over pages": options.mask_rule,
             "reproducible=True over pages": options.reproducible,
         }
         return [name for name, is_used in features.items() if is_used and self.is_paged]
@@ -206,9 +135,9 @@ class Problem:
         queries, heads, head_size = x["query"].shape[-3:]
         keys, key_heads, value_size = x["value"].shape[-3:]
         if self.is_paged:
-            tables = x["block_tables" if "block_tables" in x else "sequence_tables"]
+            tables = x["sequence_tables" if self.given.is_ragged else "block_tables"]
             keys = reach_of_table(tables.shape[-1] * self.options.page_size, queries)
-        sequences = x["query_starts"].shape[-1] - 1 if "query_starts" in x else 0
+        sequences = x["query_starts"].shape[-1] - 1 if self.given.is_packed else 0
         return Sizes(
             math.prod(self.batch),
             queries,

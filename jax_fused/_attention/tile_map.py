@@ -8,7 +8,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from jax_fused._attention.problem import operand
+from jax_fused._attention.operands import Operands, operand
 from jax_fused._core import custom_call, logits
 from jax_fused._core.primitive import Arrays, Kernel, Shapes
 
@@ -73,7 +73,7 @@ def _words(tiles: jax.Array) -> jax.Array:
 
 def with_map(x: Arrays) -> Arrays:
     """The operands with their mask, if any, as a map."""
-    if "mask" not in x:
+    if Operands(x).mask is None:
         return x
     others = {name: array for name, array in x.items() if name != "mask"}
     return others | TileMap().bind({"mask": jax.lax.stop_gradient(x["mask"])})
@@ -81,7 +81,7 @@ def with_map(x: Arrays) -> Arrays:
 
 def with_mask(x: Arrays) -> Arrays:
     """The reverse of `with_map`."""
-    if "mask_classes" not in x:
+    if Operands(x).mask_classes is None:
         return x
     classes = x["mask_classes"][..., None, None]
     *leading, down, across = x["mask_classes"].shape

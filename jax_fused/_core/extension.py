@@ -161,7 +161,7 @@ def why_not_hopper(devices: Sequence[jax.Device]) -> str | None:
             return f"the Hopper kernel needs sm_90, not {device.device_kind}"
     if (
         isinstance(_extension, ImportError)
-        or "jax_fused_hopper_forward" not in _extension.handlers()
+        or "jax_fused_hopper_backward" not in _extension.handlers
     ):
         return "the Hopper kernel was not built, as JAX_FUSED_ARCHITECTURES left out 90"
     return None
@@ -169,7 +169,7 @@ def why_not_hopper(devices: Sequence[jax.Device]) -> str | None:
 
 def export_checks() -> list[jax.export.DisabledSafetyCheck]:
     """The `disabled_checks` with which `jax.export.export` accepts this package's kernels."""
-    names = () if isinstance(_extension, ImportError) else _extension.handlers()
+    names = () if isinstance(_extension, ImportError) else _extension.handlers
     return [jax.export.DisabledSafetyCheck.custom_call(name) for name in names]
 
 
@@ -180,7 +180,7 @@ def _register() -> None:
         # A handler newer than XLA would stop every JAX backend from starting.
         warn_of_plain_jax(reason)
         return
-    for name, handler in _extension.handlers().items():
+    for name, handler in _extension.handlers.items():
         jax.ffi.register_ffi_target(name, handler, platform="CUDA")
 
 

@@ -4,6 +4,8 @@ import dataclasses
 import functools
 import os
 from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
 
 import jax
 from jax.extend.core import Primitive
@@ -15,6 +17,18 @@ SWITCH = "JAX_FUSED_KERNEL"
 
 # Blackwell's data-centre cards, whose tensor cores have instructions that only cuDNN uses.
 _CARDS_FOR_CUDNN = {(10, 0), (10, 3)}
+# Each one's compute capability, and its multiprocessors.
+CARDS = {
+    "A100": ("8.0", 108),
+    "A10": ("8.6", 72),
+    "L4": ("8.9", 58),
+    "L40S": ("8.9", 142),
+    "RTX 4090": ("8.9", 128),
+    "H100": ("9.0", 132),
+    "H200": ("9.0", 132),
+    "B200": ("10.0", 148),
+    "RTX 5090": ("12.0", 170),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,6 +75,15 @@ def of_gpus(devices: Sequence[jax.Device]) -> Target:
     if not devices:
         return target
     return dataclasses.replace(target, capability=min(cards), multiprocessors=devices[0].core_count)
+
+
+def of_card(name: str) -> Target:
+    """A card that need not be here, in a machine that has cuDNN."""
+    if not isinstance(name, str) or name not in CARDS:
+        raise ValueError(f"card must be one of {', '.join(map(repr, CARDS))}, got {name!r}")
+    capability, count = CARDS[name]
+    card: Any = SimpleNamespace(device_kind=name, compute_capability=capability, core_count=count)
+    return dataclasses.replace(of_gpus([card]), why_no_cudnn=None)
 
 
 def of_platforms(platforms: Sequence[str]) -> Target:

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import statistics
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_fused
+from jax_fused._diagnostics import timing
 
 Attend = Callable[..., jax.Array]
 
@@ -25,8 +25,6 @@ CONTENDERS: dict[str, Attend] = {
 # A head's error, relative to its norm, may be that of five roundings to bfloat16.
 _TOLERANCE = 5 * 2.0**-8
 _ROUNDS = 5
-_SECONDS_IN_A_ROUND = 0.02
-_MOST_CALLS_IN_A_ROUND = 200
 # What JAX raises when cuDNN refuses a call or is missing, and when the memory runs out.
 _FAILURES = (NotImplementedError, RuntimeError, ValueError)
 
@@ -147,21 +145,6 @@ def _described(failure: Exception) -> Failure:
 
 
 def _microseconds(calls: dict[str, Callable[[], Any]]) -> dict[str, float]:
-    """The contenders take turns, because a card slows as it heats."""
-    counts = {
-        name: int(np.clip(_SECONDS_IN_A_ROUND / _seconds(call, 2), 2, _MOST_CALLS_IN_A_ROUND))
-        for name, call in calls.items()
-    }
-    rounds = [
-        {name: _seconds(call, counts[name]) for name, call in calls.items()} for _ in range(_ROUNDS)
-    ]
-    return {name: 1e6 * statistics.median(times[name] for times in rounds) for name in calls}
-
-
-def _seconds(call: Callable[[], Any], count: int) -> float:
-    """The mean of calls that are issued back to back, which hides the delay of a launch."""
-    start = time.perf_counter()
-    for _ in range(count - 1):
-        call()
-    jax.block_until_ready(call())
-    return (time.perf_counter() - start) / count
+    samplers = {name: functools.partial(timing.wall_us, call) for name, call in calls.items()}
+    samples = timing.in_turns(samplers, _ROUNDS)
+    return {name: statistics.median(own) for name, own in samples.items()}

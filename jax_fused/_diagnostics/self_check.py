@@ -20,22 +20,6 @@ from jax_fused._diagnostics import installation
 _ROUNDINGS = {"float32": 64, "float16": 4, "bfloat16": 4}
 # TF32 has the precision of float16, but rounds the inputs too.
 _TF32_TOLERANCE = 8 * 2.0**-10
-_HOPPER_KERNELS = {
-    "jax_fused_hopper_forward",
-    "jax_fused_hopper_backward",
-    "jax_fused_hopper_tangent",
-    "jax_fused_hopper_serving",
-}
-_PORTABLE_KERNELS = {
-    "jax_fused_portable_forward",
-    "jax_fused_portable_backward",
-    "jax_fused_portable_tangent",
-    "jax_fused_portable_serving",
-    "jax_fused_short_forward",
-    "jax_fused_short_backward",
-    "jax_fused_decode_forward",
-    "jax_fused_merge_attention",
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -255,8 +239,8 @@ def report_on_attention(device: jax.Device, kernels: set[str]) -> bool:
         print(f"cuDNN would take the plainest calls, but {card.why_no_cudnn}.")
     elif card.prefers_cudnn:
         print("cuDNN takes the plainest calls in half precision.")
-    required = _PORTABLE_KERNELS if reason else _PORTABLE_KERNELS | _HOPPER_KERNELS
-    missing = required - kernels
+    built = extension.module().handlers.keys() - extension.module().migrations
+    missing = {name for name in built - kernels if not (reason and re.search("hopper|light", name))}
     if missing:
         print(f"These did NOT run, although this GPU can run them: {', '.join(sorted(missing))}.")
     return not missing

@@ -1,13 +1,14 @@
 """jax_fused.explain: the back end of each attention call, and why it is no other."""
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import samples
-from support.lowering import handlers
+from support.lowering import handlers, launches_in, lowered_text
 
 import jax_fused
 from jax_fused import dot_product_attention, explain
@@ -39,8 +40,8 @@ def use(monkeypatch, hopper):
 on_an_h100 = pytest.mark.usefixtures("use")
 
 
-# Short rows stand for decoding here.
-pytestmark = pytest.mark.usefixtures("long_kernels")
+# Short rows stand for decoding here, and longer ones for the persistent kernel's work.
+pytestmark = pytest.mark.usefixtures("long_kernels", "persistent_kernel")
 
 
 def rows(length=256, dtype="bfloat16", size=64):
@@ -209,11 +210,42 @@ def test_it_prints_as_a_table():
     explanation = explain(model, rows())
     assert str(explanation) == repr(explanation)
     assert str(explanation).splitlines() == [
-        "call  query            key              back end  passed over",
-        "1     [2, 1, 4, 64]    [2, 1, 4, 64]    decode",
-        "2     [2, 256, 4, 64]  [2, 256, 4, 64]  portable  "
+        "call  query            key              back end  plan               passed over",
+        "1     [2, 1, 4, 64]    [2, 1, 4, 64]    decode    tiles of 16 x 128",
+        "2     [2, 256, 4, 64]  [2, 256, 4, 64]  portable  tiles of 128 x 64  "
         "decode: the decode kernel takes up to 128 queries",
-        " " * 50 + "hopper: the Hopper kernel takes float16 and bfloat16, not float32",
-        "3     [2, 256, 4, 64]  [2, 256, 4, 64]  composed  "
+        " " * 69 + "hopper: the Hopper kernel takes float16 and bfloat16, not float32",
+        "3     [2, 256, 4, 64]  [2, 256, 4, 64]  composed                     "
         "decode, hopper, portable: implementation is 'xla'",
     ]
+
+
+@pytest.mark.usefixtures("hopper")
+class TestANamedCard:
+    @pytest.mark.parametrize(
+        ("card", "backend"), [("H100", "hopper"), ("A100", "portable"), ("B200", "cudnn")]
+    )
+    def test_it_need_not_be_here(self, card, backend, use):
+        use("cpu")
+        explanation = explain(attend, rows(4096, size=128))
+        assert [entry.backend for entry in explanation] == ["blockwise"]
+        assert [entry.backend for entry in explanation.on(card)] == [backend]
+
+    def test_the_plan_is_what_is_launched(self):
+        query, key = rows(256), rows(65536)
+        (entry,) = explain(dot_product_attention, query, key, key).on("H100")
+        text = lowered_text(dot_product_attention, query, key, key)
+        (launch,) = launches_in(text)
+        assert entry.launch.splits > 1
+        assert f"splits = {entry.launch.splits} " in text
+        assert 4 * math.prod(launch.results["workspace"]) == entry.launch.workspace_bytes
+
+    def test_a_smaller_card_splits_less(self):
+        explanation = explain(dot_product_attention, rows(256), rows(65536), rows(65536))
+        small, large = (explanation.on(card)[0].launch.splits for card in ("L4", "L40S"))
+        assert small < large
+
+    @pytest.mark.parametrize("card", ["h100", "", 90, None, ["H100"]])
+    def test_an_unknown_one_is_refused(self, card):
+        with pytest.raises(ValueError, match="card must be one of 'A100'"):
+            explain(attend, rows()).on(card)

@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 from support import pages, parts, ring, rules, samples, serving
 from support.arrays import Random
 from support.examples import load_example
+from support.lowering import unversioned
 from support.meshes import AUTO, EXPLICIT, absent_gpus, make_mesh, shapes_on, specs_of
 from support.problem import with_gradients, with_tangents
 from support.samples import each_sample
@@ -49,7 +50,8 @@ def compiled_text(function, *arguments):
 def kernels_in(text):
     """Each launch's handler, and the size of its first result."""
     calls = re.findall(r'= \(?\w+\[([\d,]*)\].*custom_call_target="jax_fused_(\w+)"', text)
-    return [(name, math.prod(map(int, re.findall(r"\d+", shape)))) for shape, name in calls]
+    sizes = (math.prod(map(int, re.findall(r"\d+", shape))) for shape, _ in calls)
+    return [(unversioned(name), size) for (_, name), size in zip(calls, sizes, strict=True)]
 
 
 def on_mesh(problem, specs, mesh):
@@ -121,7 +123,7 @@ def kernels_with_no_collective(problem, mode, axes, card=90):
     [("ragged_float8", AUTO), ("ragged_rules", EXPLICIT), ("padded_latent", AUTO)],
 )
 def test_a_pagewise_step_stays_split(sample, mode, monkeypatch):
-    monkeypatch.setattr(Serving, "is_offered", lambda *_: False)
+    monkeypatch.setattr(Serving, "refusal", lambda *_: "a test wants plain JAX")
     step = serving.SAMPLES[sample]()
     assert not kernels_with_no_collective(step, mode, serving.axes_of(step))
 
@@ -141,6 +143,13 @@ def test_a_serving_kernel_runs_on_its_own_shard(sample, mode, card, shards):
     step, family = serving.SAMPLES[sample](), "hopper" if card == 90 else "portable"
     launches = kernels_with_no_collective(step, mode, serving.axes_of(step), card)
     assert launches == [(f"{family}_serving", step.expected[0].value.size // shards)]
+
+
+@pytest.mark.parametrize(("mode", "card"), [(AUTO, 90), (EXPLICIT, 80)])
+def test_decoding_with_rules_runs_on_its_own_shard(mode, card):
+    step = serving.case([2, 1], [9, 140], ragged=False, rules=("stripes", "every_index"))
+    launches = kernels_with_no_collective(step, mode, serving.axes_of(step), card)
+    assert launches == [("decode_forward", step.expected[0].value.size // 4)]
 
 
 @each_card
@@ -249,6 +258,7 @@ def check_a_quarter_of_the_queries(problem, card, **axes):
     ],
     ids=["latent", "wide", "split-keys", "bias", "ordered-sums"],
 )
+@pytest.mark.usefixtures("persistent_kernel")
 def test_particular_shapes_stay_split(keys, sizes, options, card):
     shapes = (4, 200, 2, sizes[0]), (4, keys, 2, sizes[1])
     problem = attention_problem(Random(), *shapes, "bfloat16", **options)

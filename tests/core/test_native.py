@@ -26,7 +26,7 @@ def stand_in(architectures="80-real,90", driver=13000, jaxlib_version="0.10.2", 
         "jaxlib_version": jaxlib_version,
         "runtime_version": cuda,
         "driver_version": lambda: driver,
-        "handlers": dict,
+        "handlers": {},
     }
     return SimpleNamespace(**vars(extension._extension) | build)
 

@@ -11,7 +11,7 @@ import pytest
 import jax_fused
 from jax_fused.__main__ import main
 from jax_fused._core import target
-from jax_fused._diagnostics import benchmark, installation, race
+from jax_fused._diagnostics import benchmark, installation, race, timing
 
 FORWARD = race.Case("few", (2, 1, 4, 8), keys=24, key_heads=2, dtype="float32", trains=False)
 TRAINING = race.Case("masked", (2, 24, 2, 8), {"is_causal": True}, documents=3)
@@ -31,7 +31,7 @@ def run(monkeypatch, capsys):
     monkeypatch.setattr(target, "of_default_devices", lambda: target.of_platforms(["cpu"]))
     monkeypatch.setattr(installation, "explain_absence", lambda device: [])
     monkeypatch.setattr(benchmark, "_describe_gpu", lambda device: {"driver": "1.2"})
-    monkeypatch.setattr(race, "_SECONDS_IN_A_ROUND", 0.001)
+    monkeypatch.setattr(timing, "_SECONDS_IN_A_SAMPLE", 0.001)
     monkeypatch.setitem(race.CONTENDERS, "cuDNN", refusing)
     return command
 

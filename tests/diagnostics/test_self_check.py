@@ -8,7 +8,7 @@ import sys
 import jax
 import jax.numpy as jnp
 import pytest
-from support.lowering import RETIRED, handlers
+from support.lowering import RETIRED, launches
 
 import jax_fused
 from jax_fused import reference
@@ -92,16 +92,24 @@ def test_names_a_checkout_that_hides_the_installed_extension(tmp_path, monkeypat
     assert f"hides the installed package in {tmp_path}" in reason
 
 
-HOPPER = {"hopper_forward", "hopper_backward", "hopper_serving", "hopper_tangent"}
+HOPPER = {
+    "light_forward",
+    "hopper_forward_v3",
+    "hopper_backward",
+    "hopper_serving",
+    "hopper_tangent",
+}
 PORTABLE = {
-    "portable_forward",
+    "portable_forward_v3",
     "portable_backward",
     "portable_tangent",
     "short_forward",
     "short_backward",
-    "decode_forward",
+    "decode_forward_v3",
     "merge_attention",
     "portable_serving",
+    *("reduce_dkv_chunks", "reduce_split_k", "resize_rows", "softmax", "softmax_backward"),
+    "tile_map",
 }
 
 
@@ -143,7 +151,7 @@ def test_says_whether_cudnn_serves(why_no_cudnn, report, pretend, capsys):
 
 
 @pytest.mark.parametrize("absent", sorted(HOPPER | PORTABLE))
-def test_each_fused_kernel_is_required_where_it_can_run(absent, pretend, capsys):
+def test_each_kernel_is_required_where_it_can_run(absent, pretend, capsys):
     pretend((HOPPER | PORTABLE) - {absent})
     assert main(["--require-kernels"]) == 1
     assert f"can run them: jax_fused_{absent}." in capsys.readouterr().out
@@ -168,7 +176,8 @@ def test_the_checks_reach_every_handler(capability, lower_for):
             return self_check._with_derivatives(function, check.tangents, cotangent, *operands)
 
         for dtype in check.dtypes:
-            launched.update(handlers(run, *(jax.ShapeDtypeStruct(x, dtype) for x in check.shapes)))
-    built = {name.removeprefix("jax_fused_") for name in extension.module().handlers()} - RETIRED
+            shapes = (jax.ShapeDtypeStruct(x, dtype) for x in check.shapes)
+            launched.update(launch.target for launch in launches(run, *shapes))
+    built = {name.removeprefix("jax_fused_") for name in extension.module().handlers} - RETIRED
     unusable = set() if capability == "9.0" else HOPPER
     assert launched == built - unusable

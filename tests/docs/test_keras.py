@@ -99,4 +99,4 @@ def test_mixed_precision_is_fused(page):
     layer = page.MultiHeadAttention(4, 64, options={"is_causal": True}, dtype="mixed_bfloat16")
     x = jax.ShapeDtypeStruct((8, 512, 16), "float32")
     layer.build(x.shape, x.shape)
-    assert handlers(lambda x: layer(x, x), x) == ["hopper_forward"]
+    assert handlers(lambda x: layer(x, x), x) == ["light_forward"]

@@ -401,7 +401,7 @@ def test_deepseek_v3_is_fused(recipes):
 
     shapes = (2, 256, 16, 192), (2, 256, 1, 576), (512, 16, 128)
     launched = handlers_by_default(both, *shapes, dtype="bfloat16")
-    assert launched == ["hopper_serving", "hopper_forward"]
+    assert launched == ["hopper_serving", "light_forward"]
 
 
 def launches_of_gradient(function, *shapes):

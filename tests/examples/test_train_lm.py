@@ -114,7 +114,7 @@ def test_a_gpus_defaults_take_the_hopper_kernels(train_lm):
     tokens = jax.ShapeDtypeStruct((args.batch_size, args.length), "int32")
     params = jax.eval_shape(model.init, jax.random.key(0), tokens)
     step = jax.grad(lambda params, tokens: model.apply(params, tokens).sum())
-    assert handlers(step, params, tokens) == ["hopper_forward", "hopper_backward"]
+    assert handlers(step, params, tokens) == ["light_forward", "hopper_backward"]
 
 
 def test_trains_on_any_bytes_and_the_shortest_file(train_lm, capsys):

@@ -5,14 +5,16 @@ import math
 import jax
 import numpy as np
 import pytest
+from support.lowering import unversioned
 
+from jax_fused._attention.problem import Sizes
 from jax_fused._core import extension
 
 HANDLERS = [
-    "decode_forward",
-    "hopper_forward",
+    "decode_forward_v3",
+    "hopper_forward_v3",
     "hopper_backward",
-    "portable_forward",
+    "portable_forward_v3",
     "portable_backward",
 ]
 ROWS, HEADS, SIZE = 8, 2, 16
@@ -39,7 +41,8 @@ def call(handler, more_operands=(), **attributes):
         names = ["d_value", "d_key", "d_query"]
     operands |= dict(more_operands)
     results = dict.fromkeys(names, jax.ShapeDtypeStruct(ONES.shape, ONES.dtype))
-    if size := extension.module().workspace_bytes(handler, 2, 1, ROWS, HEADS, SIZE, SIZE, 0, 1):
+    sizes = Sizes(1, ROWS, ROWS, HEADS, HEADS, SIZE, SIZE, 0, 2)
+    if size := extension.module().workspace_bytes(unversioned(handler), sizes, 1, False):
         results["workspace"] = jax.ShapeDtypeStruct((size // 4,), "float32")
     outputs = jax.ffi.ffi_call(f"jax_fused_{handler}", list(results.values()))(
         *operands.values(), operands=",".join(operands), results=",".join(results), **attributes
@@ -72,6 +75,5 @@ def test_an_attribute_of_the_wrong_type_is_named(handler):
 
 
 def test_an_operand_that_is_not_read_is_named(handler):
-    """Without a bias or slopes, a backward pass has no use for the split log-sum-exp."""
-    with refusal("doesn't take split_lse"):
-        call(handler, {"split_lse": np.zeros((1, ROWS, HEADS, 2), "float32")})
+    with refusal("doesn't take tangent_query"):
+        call(handler, {"tangent_query": ONES})

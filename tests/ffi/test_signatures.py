@@ -33,10 +33,11 @@ SIGNATURES = {
 }
 
 BY_NAME = {
-    "decode_forward",
-    "hopper_forward",
+    "decode_forward_v3",
+    "light_forward",
+    "hopper_forward_v3",
     "hopper_backward",
-    "portable_forward",
+    "portable_forward_v3",
     "portable_backward",
     "hopper_tangent",
     "portable_tangent",
@@ -83,15 +84,15 @@ def test_the_extension_has_these_handlers():
 def test_each_handler_is_called_with_its_signature():
     tour = Tour()
     calls = launches(tour.jitted(), tour.inputs)
-    assert {call.handler for call in calls} == {*SIGNATURES, *BY_NAME, *SERVING}
+    assert {call.target for call in calls} == {*SIGNATURES, *BY_NAME, *SERVING}
     for call in calls:
-        if call.handler in BY_NAME | SERVING:
-            assert len(call.operands) == len(call.operand_shapes), call.handler
-            assert len(call.results) == len(call.result_shapes), call.handler
-            assert call.attribute_types.items() <= ATTRIBUTES.items(), call.handler
+        if call.target in BY_NAME | SERVING:
+            assert len(call.operands) == len(call.operand_shapes), call.target
+            assert len(call.results) == len(call.result_shapes), call.target
+            assert call.attribute_types.items() <= ATTRIBUTES.items(), call.target
         else:
             signature = len(call.operand_shapes), len(call.result_shapes), call.attribute_types
-            assert signature == SIGNATURES[call.handler], call.handler
+            assert signature == SIGNATURES[call.target], call.target
 
 
 def test_the_extension_knows_every_name():
@@ -104,7 +105,7 @@ def test_the_extension_knows_every_name():
 def test_python_sends_those_names_and_no_empty_buffer(force_chunks, monkeypatch):
     def calls_of(problem):
         calls = launches(with_gradients(problem.call), problem.arrays, problem.cotangent)
-        return [call for call in calls if call.handler in BY_NAME]
+        return [call for call in calls if call.target in BY_NAME]
 
     force_chunks(2, 1)
     dropout = {"dropout_rate": 0.25, "dropout_rng": np.uint32([1, 2])}

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import oracle
+from support import block_oracle
 from support.arrays import FLOAT_TYPES, Random
 from support.problem import Problem
 from support.strategies import examples
@@ -33,17 +33,17 @@ def assert_same_bits(actual, expected):
 def test_every_type_is_copied_bit_for_bit(dtype, leading, size, extra):
     real, imaginary = Random().uniform((2, *leading, size + extra), 1, 120, "float64")
     wide = (real + 1j * imaginary if "complex" in dtype else real.round() % 7 * 17).astype(dtype)
-    narrow = oracle.resized(wide, size)
+    narrow = block_oracle.resized(wide, size)
     with jax.enable_x64(wide.dtype.itemsize >= 8):
         assert_same_bits(jax_fused.unpad_heads(wide, size), narrow)
         padded = jax_fused.pad_heads(narrow, size + extra)
-        assert_same_bits(padded, oracle.resized(narrow, size + extra))
+        assert_same_bits(padded, block_oracle.resized(narrow, size + extra))
 
 
 @pytest.mark.parametrize("narrow_size", [1, 2, 4, 8, 16, 17, 18, 20, 24, 32])
 def test_every_pair_of_byte_alignments(narrow_size):
     wide = [Random().integers((37, size), 1, 255, "uint8") for size in (33, 34, 36, 40, 48)]
-    narrow = oracle.resized(wide[0], narrow_size)
+    narrow = block_oracle.resized(wide[0], narrow_size)
 
     @jax.jit
     def resize(narrow, wide):
@@ -53,8 +53,8 @@ def test_every_pair_of_byte_alignments(narrow_size):
         ]
 
     for x, (padded, unpadded) in zip(wide, resize(narrow, wide), strict=True):
-        assert_same_bits(padded, oracle.resized(narrow, x.shape[-1]))
-        assert_same_bits(unpadded, oracle.resized(x, narrow_size))
+        assert_same_bits(padded, block_oracle.resized(narrow, x.shape[-1]))
+        assert_same_bits(unpadded, block_oracle.resized(x, narrow_size))
 
 
 def test_special_values_survive():

@@ -39,7 +39,7 @@ def test_a_released_program_takes_the_problem_that_describes_it(name):
 @pytest.mark.usefixtures("hopper")
 def test_the_programs_call_every_retired_handler_and_none_that_is_gone():
     texts = [load(name).mlir_module() for name in programs.PROGRAMS]
-    called = {launch.handler for text in texts for launch in launches_in(text)}
+    called = {launch.target for text in texts for launch in launches_in(text)}
     built = {check.is_custom_call() for check in jax_fused.export_checks()}
     assert called >= RETIRED
     assert {f"jax_fused_{name}" for name in called} <= built

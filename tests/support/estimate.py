@@ -71,6 +71,10 @@ class Expected:
             raise AssertionError("\n".join([headline, *examples]))
 
 
+def exactly(array):
+    return Expected(array.astype(np.float64), 0.0, array.dtype)
+
+
 class Estimate:
     __array_ufunc__ = None  # Makes `array * estimate` come here.
 

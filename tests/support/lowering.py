@@ -6,18 +6,26 @@ from typing import NamedTuple
 
 import jax
 
-# The first release's attention handlers. Only the programs that it exported call them.
+# Only the programs that earlier releases exported call these.
 RETIRED = {
     "attention",
     "attention_backward",
     "portable_attention",
     "portable_attention_backward",
     "decode",
+    "decode_forward",
+    "hopper_forward",
+    "portable_forward",
 }
 
 
+def unversioned(text):
+    """Drops the versions from handlers' names, which only the tests of the stored format mind."""
+    return re.sub(r"(?<=_forward)_v\d+\b", "", text)
+
+
 class Launch(NamedTuple):
-    handler: str
+    target: str
     operand_shapes: list[tuple[int, ...]]
     result_shapes: list[tuple[int, ...]]
     in_place: bool
@@ -25,6 +33,10 @@ class Launch(NamedTuple):
     # The shapes again, for a handler that takes its buffers by name.
     operands: dict[str, tuple[int, ...]]
     results: dict[str, tuple[int, ...]]
+
+    @property
+    def handler(self):
+        return unversioned(self.target)
 
 
 def lowered_text(function, *arguments, platform="cuda"):

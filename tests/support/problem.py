@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 import jax_fused
-from support import oracle
+from support import block_oracle, oracle
 from support.arrays import Random, is_float
 from support.estimate import Expected
 
@@ -99,7 +99,7 @@ class Problem:
         if arguments.get("dropout_rate"):
             batch = _as_padded_batch(arguments) if "cu_seqlens" in arguments else arguments
             arguments["dropout_factors"] = dropout_factors(**batch)
-        return getattr(oracle, self.name)(**arguments)
+        return (vars(oracle) | vars(block_oracle))[self.name](**arguments)
 
     @property
     def expected(self):

@@ -18,6 +18,7 @@ def _problems():
         attention_problem(random, *many, "bfloat16", mask=random.mask((130, 140))),
         attention_problem(random, *many, "float32", is_causal=True, reproducible=True),
         attention_problem(random, (140, 9, 2, 8), (140, 20, 2, 8), "bfloat16"),
+        attention_problem(random, *many, "float16", forward_only=True),
         attention_problem(random, *few, "float16", forward_only=True),
         *(samples.paged(dtype).replace(reproducible=True) for dtype in ("bfloat16", "float32")),
     ]

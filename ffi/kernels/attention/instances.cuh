@@ -10,22 +10,16 @@
 namespace jax_fused {
 
 // Returns launch(T{}, sizes), for the problem's type among `Types` and for its HeadSizes.
-template <typename... Types, typename Launch>
+template <MoreSizes kMore, typename... Types, typename Launch>
 cudaError_t with_type_and_sizes(const AttentionInputs& inputs, Launch launch) {
+  const AttentionShape& shape = inputs.shape;
   cudaError_t status = cudaErrorInvalidValue;
-  if (inputs.shape.is_wide()) return status;
   dispatch<Types...>(inputs.query.dtype, [&](auto type) {
-    status = with_head_sizes(inputs.shape.head_size, inputs.shape.value_size,
-                             [&](auto sizes) { return launch(type, sizes); });
+    constexpr MoreSizes kOwn = kIsHalf<decltype(type)> ? kMore : MoreSizes::kNone;
+    if (kOwn == MoreSizes::kNone && shape.is_wide()) return;
+    status = with_sizes<kOwn>(shape.head_size, shape.value_size,
+                              [&](auto sizes) { return launch(type, sizes); });
   });
-  return status;
-}
-
-// Returns launch(T{}, sizes), for the problem's type, which must be half precision.
-template <typename Sizes, typename Launch>
-cudaError_t with_half_type(const AttentionInputs& inputs, Sizes sizes, Launch launch) {
-  cudaError_t status = cudaErrorInvalidValue;
-  dispatch<f16, bf16>(inputs.query.dtype, [&](auto type) { status = launch(type, sizes); });
   return status;
 }
 
@@ -65,7 +59,7 @@ struct MainKernel {
   }
 };
 
-// Returns choose(policy) for the first of the built-in policies that has the problem's features.
+// Returns choose(features), as a constant, for the first of those listed that the problem has.
 template <Features kFirst, Features... kRest, typename Choose>
 MainKernel with_builtin_policy(const AttentionInputs& inputs, Choose choose) {
   if constexpr (sizeof...(kRest) > 0) {
@@ -73,7 +67,7 @@ MainKernel with_builtin_policy(const AttentionInputs& inputs, Choose choose) {
   } else {
     static_assert(kFirst == Features::kAny);
   }
-  return choose(static_cast<BuiltinPolicy<kFirst>*>(nullptr));
+  return choose(std::integral_constant<Features, kFirst>());
 }
 
 }  // namespace jax_fused

@@ -6,7 +6,6 @@
 #include "kernels/attention/core/params.h"
 #include "kernels/attention/policy/rule_operands.h"
 #include "kernels/attention/work/step.h"
-#include "kernels/attention/tangent/params.h"
 #include "kernels/common/compiled.h"
 
 namespace jax_fused {
@@ -19,40 +18,16 @@ struct RuleKernel {
   RuleOperands operands;
 };
 
-// Each of these runs `rule` in place of a built kernel, unless that is null.
+// It runs `rule` in place of a built kernel, unless that is null.
+template <typename Params>
+using Launcher = cudaError_t(const Params& params, const RuleKernel* rule, cudaStream_t stream);
 
-// Half precision on sm_90, without pages.
-cudaError_t launch_hopper_forward(const AttentionParams& params, const RuleKernel* rule,
-                                  cudaStream_t stream);
-cudaError_t launch_hopper_backward(const AttentionBackwardParams& params, const RuleKernel* rule,
-                                   cudaStream_t stream);
-
-// Also float32, on sm_80 and newer. The forward pass takes pages.
-cudaError_t launch_portable_forward(const AttentionParams& params, const RuleKernel* rule,
-                                    cudaStream_t stream);
-cudaError_t launch_portable_backward(const AttentionBackwardParams& params, const RuleKernel* rule,
-                                     cudaStream_t stream);
-
-// A forward pass that also gives the tangents of its results, without pages.
-cudaError_t launch_hopper_tangent(const AttentionTangentParams& params, const RuleKernel* rule,
-                                  cudaStream_t stream);
-cudaError_t launch_portable_tangent(const AttentionTangentParams& params, const RuleKernel* rule,
-                                    cudaStream_t stream);
-
-// For what `short_sequences::takes`, without pages or packed sequences. They need no workspace.
-cudaError_t launch_short_forward(const AttentionParams& params, const RuleKernel* rule,
-                                 cudaStream_t stream);
-cudaError_t launch_short_backward(const AttentionBackwardParams& params, const RuleKernel* rule,
-                                  cudaStream_t stream);
-
-// A forward pass for up to kMapTile queries, without dropout or packed sequences.
-cudaError_t launch_decode(const AttentionParams& params, const RuleKernel* rule,
-                          cudaStream_t stream);
-
-// A forward pass over pages. Float32 needs the portable kernel, and heads of up to 256.
-cudaError_t launch_hopper_serving(const serving::Params& params, const RuleKernel* rule,
-                                  cudaStream_t stream);
-cudaError_t launch_portable_serving(const serving::Params& params, const RuleKernel* rule,
-                                    cudaStream_t stream);
+// Each back end in jax_fused/_attention/backends says what its kernels take.
+Launcher<AttentionParams> launch_hopper_forward, launch_light_forward, launch_portable_forward,
+    launch_short_forward, launch_decode;
+Launcher<AttentionBackwardParams> launch_hopper_backward, launch_portable_backward,
+    launch_short_backward;
+Launcher<AttentionTangentParams> launch_hopper_tangent, launch_portable_tangent;
+Launcher<serving::Params> launch_hopper_serving, launch_portable_serving;
 
 }  // namespace jax_fused

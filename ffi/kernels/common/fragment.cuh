@@ -38,6 +38,13 @@ JF_DEVICE Shared& shared_storage() {
   return *reinterpret_cast<Shared*>(shared_bytes);
 }
 
+// The entry point of a kernel whose warps all start alike.
+template <typename Kernel>
+__global__ void __launch_bounds__(Kernel::kWarps* kWarpSize, 1)
+    run_block(const __grid_constant__ typename Kernel::Job job) {
+  Kernel(job).run();
+}
+
 // The sums of kGroupWarps warps, with 16 rows each. A thread has two rows, and two of every eight
 // columns.
 template <int kColumns, int kGroupWarps = 1>
@@ -53,6 +60,7 @@ struct Sums {
   }
   static JF_DEVICE int row(int r) { return first_row_of_warp() + lane_index() / 4 + 8 * r; }
   static JF_DEVICE int column(int c) { return c / 2 * 8 + lane_index() % 4 * 2 + c % 2; }
+  static JF_DEVICE constexpr int ahead(int c) { return c / 2 * 8 + c % 2; }  // of column(0)
 
   JF_DEVICE float& at(int r, int c) { return values[c / 2 * 4 + 2 * r + c % 2]; }
   JF_DEVICE float at(int r, int c) const { return values[c / 2 * 4 + 2 * r + c % 2]; }

@@ -18,6 +18,7 @@ enum class Module {
   kMerge,
   kTileMap,
   kHopperForward,
+  kLightForward,
   kHopperBackward,
   kPortableForward,
   kPortableBackward,

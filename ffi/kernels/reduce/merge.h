@@ -17,7 +17,6 @@ struct MergeParams {
   BatchOperand residuals;  // [batch, parts, rows]: float64 beside float64, else float32
   bool are_split;          // whether the residuals are of type SplitLse instead
   void* output;            // [batch, rows, size]
-  DType dtype;             // that of `outputs`; or half precision, from float32
   void* residual;          // [batch, rows]; may be null
   SplitLse* split_lse;     // likewise, and only from split residuals
   // These lie as `outputs` and `output` do, and may be null. See common/remainder.cuh.

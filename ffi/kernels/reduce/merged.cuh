@@ -2,8 +2,22 @@
 #pragma once
 
 #include "kernels/common/logits.cuh"
+#include "kernels/common/remainder.cuh"
 
 namespace jax_fused {
+
+// The parts of some entries of one row, which lie `stride` rows of `size` entries apart.
+template <typename In>
+struct Parts {
+  const void* outputs;
+  const void* remainders;  // may be null
+  const void* residuals;
+  bool are_split;  // whether the residuals are of type SplitLse
+  int64_t first_residual;
+  int64_t first_entry;
+  int64_t stride;
+  int64_t size;
+};
 
 template <typename Real, int kWidth>
 class Merged {
@@ -19,6 +33,44 @@ class Merged {
       add_sums(row_max, row_sum, output, row_sum);
   }
 
+  // Several parts are asked for at once, as each would otherwise wait for the memory by itself.
+  template <int kInFlight, typename In>
+  JF_DEVICE void add_parts(const Parts<In>& from, int64_t count) {
+#pragma unroll 1
+    for (int64_t done = 0; done < count; done += kInFlight) {
+      Pack<In, kWidth> packs[kInFlight], remainders[kInFlight];
+      Real row_maxes[kInFlight];
+      float log_sums[kInFlight] = {};
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        row_maxes[i] = -kInfinity<Real>;
+        if (done + i >= count) continue;
+        const int64_t down = (done + i) * from.stride, place = from.first_residual + down;
+        const int64_t entry = from.first_entry + down * from.size;
+        packs[i].load(static_cast<const In*>(from.outputs) + entry);
+        if (kIsHalf<In> && from.remainders != nullptr)
+          remainders[i].load(static_cast<const In*>(from.remainders) + entry);
+        if (std::is_same_v<Real, float> && from.are_split) {
+          const SplitLse lse = static_cast<const SplitLse*>(from.residuals)[place];
+          row_maxes[i] = lse.row_max, log_sums[i] = lse.log_sum;
+        } else {
+          row_maxes[i] = static_cast<const Real*>(from.residuals)[place];
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        Real output[kWidth];
+#pragma unroll
+        for (int e = 0; e < kWidth; ++e) {
+          output[e] = packs[i].template as<Real>(e);
+          if (kIsHalf<In>)
+            output[e] = with_remainder<In>(output[e], remainders[i].template as<Real>(e));
+        }
+        add(row_maxes[i], fast_exp2(log_sums[i]), output);
+      }
+    }
+  }
+
   // Takes in what the lane at this distance in xor holds.
   JF_DEVICE void add_lane(int distance) {
     const auto other = [&](Real own) { return __shfl_xor_sync(~0u, own, distance); };
@@ -28,10 +80,14 @@ class Merged {
     add_sums(other(row_max_), other(row_sum_), sums, 1);
   }
 
-  JF_DEVICE void finish(Real (&output)[kWidth]) const {
+  // From the entry `index` on. `remainder` may be null.
+  template <typename Out>
+  JF_DEVICE void store(void* to, void* remainder, int64_t index) const {
+    Real output[kWidth];
     const Real factor = row_sum_ == 0 ? 0 : reciprocal(row_sum_);
 #pragma unroll
     for (int e = 0; e < kWidth; ++e) output[e] = sums_[e] * factor;
+    store_with_remainder<Out>(output, to, remainder, index);
   }
 
   // In base e.

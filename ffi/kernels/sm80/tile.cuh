@@ -21,21 +21,7 @@ struct NumberedRow {
   bool exists;
 };
 
-// Rows of `size` entries in global memory. Each lane names one by its number, or a row of zeros by
-// a negative number.
-template <typename T>
-struct GlobalRows {
-  const T* array;
-  int size;
-  int own;
-
-  JF_DEVICE NumberedRow at(int row) const {
-    const int number = __shfl_sync(~0u, own, row);
-    return {static_cast<uint32_t>(number), number >= 0};
-  }
-};
-
-// The same for rows that lie evenly apart, of which the first `count` exist.
+// Rows of `size` entries that lie evenly apart in global memory, of which the first `count` exist.
 template <typename T>
 struct StridedRows {
   const T* array;
@@ -50,6 +36,11 @@ struct StridedRows {
 // The 16-byte pieces of each 128 bytes are permuted by xor with the row, against bank conflicts.
 template <typename T, int kRows, int kColumns>
 struct alignas(128) SharedTile {
+  using Element = T;
+
+  static constexpr int kWidth = kColumns;
+  static constexpr int kRowStride = kColumns * sizeof(T);  // in bytes, like the next
+  static constexpr int kSlabStride = 128;
   static constexpr int kPerPiece = kVectorBytes / sizeof(T);
   static constexpr int kPieces = kColumns / kPerPiece;
 
@@ -57,8 +48,8 @@ struct alignas(128) SharedTile {
 
   // For a warp: starts to fill kCount rows from `row`, a multiple of that. They take the source's
   // columns from `first_column` on.
-  template <int kCount, typename Rows>
-  JF_DEVICE void load(int row, const Rows& from, int first_column = 0) {
+  template <int kCount>
+  JF_DEVICE void load(int row, const StridedRows<T>& from, int first_column = 0) {
     const uint32_t lane = lane_index();
     const int column = first_column + lane % kPieces * kPerPiece;
     const uint32_t own = offset(row + lane / kPieces, lane % kPieces);
@@ -191,14 +182,16 @@ struct HeldRows {
 
   uint4 steps[kSteps];
 
-  JF_DEVICE void load(const GlobalRows<T>& from, int first_column = 0) {
-    const int lane = threadIdx.x % kWarpSize, words = from.size * sizeof(T) / 4;
-    const NumberedRow rows[2] = {from.at(lane / 4), from.at(lane / 4 + 8)};
+  // Each lane names one of the rows, as in a SourceRows.
+  template <typename Rows>
+  JF_DEVICE void load(const Rows& from) {
+    const int lane = threadIdx.x % kWarpSize;
+    const int rows[2] = {__shfl_sync(~0u, from.own, lane / 4),
+                         __shfl_sync(~0u, from.own, lane / 4 + 8)};
     const auto word = [&](int r, int first) -> uint32_t {
-      first += first_column * sizeof(T) / 4;
-      const auto* row =
-          reinterpret_cast<const uint32_t*>(from.array) + int64_t{rows[r].number} * words;
-      const uint32_t bits = rows[r].exists && first < words ? __ldg(row + lane % 4 + first) : 0;
+      const auto* row = reinterpret_cast<const uint32_t*>(from.at(rows[r]));
+      const uint32_t bits =
+          rows[r] >= 0 && 4 * first < from.width ? __ldg(row + lane % 4 + first) : 0;
       return kIsHalf<T> ? bits : rounded_to_tf32(__uint_as_float(bits));
     };
 #pragma unroll

@@ -35,6 +35,11 @@ struct TileView {
 // the TMA's 128-byte swizzle, which spares bank conflicts.
 template <typename T, int kRows, int kColumns>
 struct alignas(1024) SharedTile {
+  using Element = T;
+
+  static constexpr int kWidth = kColumns;
+  static constexpr int kRowStride = kSlabRowBytes;  // in bytes, like the next
+  static constexpr int kSlabStride = kRows * kSlabRowBytes;
   static constexpr int kSlabs = kColumns / kSlabColumns;
   static constexpr int kBytes = kRows * kColumns * sizeof(T);
   static_assert(kRows % 8 == 0 && kColumns % kSlabColumns == 0);

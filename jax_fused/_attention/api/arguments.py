@@ -1,5 +1,6 @@
 """Checks the arguments of `dot_product_attention`, and turns them into a problem's operands."""
 
+import inspect
 from typing import Any
 
 import jax
@@ -13,7 +14,7 @@ from jax_fused._core.primitive import Arrays
 
 
 def check(query: Any, key: Any, value: Any, *terms: Any, **keywords: Any) -> tuple[Options, Arrays]:
-    """The operands are those of `problem.OPERANDS`. The other arguments go to `check_options`."""
+    """The operands are those of `Operands`. The other arguments go to `check_options`."""
     x = check_inputs(query, key, value)
     options, others = check_options(x["query"], x["key"].shape[-3], *terms, **keywords)
     return options, x | others
@@ -40,7 +41,7 @@ def check_options(
     broadcast_dropout: Any = False,
     precision: Any = None,
     reproducible: Any = False,
-    with_max_logit: bool = False,
+    return_max_logit: Any = False,
 ) -> tuple[Options, Arrays]:
     """The options, and the operands other than the query, key and value."""
     batch, (queries, heads, size) = query.shape[:-3], query.shape[-3:]
@@ -72,11 +73,20 @@ def check_options(
         dropping,
         _precision(precision),
         checks.flag("reproducible", reproducible),
-        with_max_logit,
+        checks.flag("return_max_logit", return_max_logit),
         known_scale=checks.number("scale", scale) if checks.on_host(scale) else None,
         has_zero_offset=checks.on_host(query_offset) and not np.any(query_offset),
     )
     return options, x | counters
+
+
+# The one set of options. Each attention function has those that make sense for it.
+OPTIONS = tuple(inspect.signature(check_options).parameters)[2:]
+
+
+def shared(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Those of a function's arguments that go to `check_options`."""
+    return {name: arguments[name] for name in OPTIONS if name in arguments}
 
 
 def check_inputs(query: Any, key: Any, value: Any) -> Arrays:

@@ -89,30 +89,8 @@ def dot_product_attention(
       `return_max_logit`, the tuple ends with float32 `[*B, T, N]`, which leaves out the sinks, is
       `-inf` where no key is visible, and has no gradient.
     """
+    options, x = arguments.check(query, key, value, **arguments.shared(locals()))
     wanted = results.wanted(return_residual, return_max_logit)
-    options, x = arguments.check(
-        query,
-        key,
-        value,
-        bias,
-        mask,
-        scale=scale,
-        is_causal=is_causal,
-        query_seq_lengths=query_seq_lengths,
-        key_value_seq_lengths=key_value_seq_lengths,
-        local_window_size=local_window_size,
-        query_offset=query_offset,
-        segment_ids=segment_ids,
-        alibi_slopes=alibi_slopes,
-        logits_soft_cap=logits_soft_cap,
-        sinks=sinks,
-        dropout_rate=dropout_rate,
-        dropout_rng=dropout_rng,
-        broadcast_dropout=broadcast_dropout,
-        precision=precision,
-        reproducible=reproducible,
-        with_max_logit="max_logit" in wanted,
-    )
     positions = bounds.dense_positions(query_offset, x)
     options, x = rule_operands.attach(options, x, score_mod, mask_mod, positions)
     return results.returned(dispatch.attend(options, x, implementation), wanted)

@@ -62,26 +62,11 @@ def packed_attention(
       The output `[total, N, Hv]`. With `return_residual`, a pair of that and the log-sum-exp
       `[total, N]`. With `return_max_logit`, the tuple ends with the greatest logits `[total, N]`.
     """
+    shared = arguments.shared(locals())
     wanted = results.wanted(return_residual, return_max_logit)
     if (shape := checks.array("query", query).shape)[3:]:
         raise ValueError(f"query must have shape [total, N, H], got {shape}")
-    options, x = arguments.check(
-        query,
-        key,
-        value,
-        scale=scale,
-        is_causal=is_causal,
-        local_window_size=local_window_size,
-        alibi_slopes=alibi_slopes,
-        logits_soft_cap=logits_soft_cap,
-        sinks=sinks,
-        dropout_rate=dropout_rate,
-        dropout_rng=dropout_rng,
-        broadcast_dropout=broadcast_dropout,
-        precision=precision,
-        reproducible=reproducible,
-        with_max_logit="max_logit" in wanted,
-    )
+    options, x = arguments.check(query, key, value, **shared)
     x |= packing.check(cu_seqlens, cu_seqlens_kv, x)
     positions = bounds.packed_positions(cu_seqlens, cu_seqlens_kv)
     options, x = rule_operands.attach(options, x, score_mod, mask_mod, positions)

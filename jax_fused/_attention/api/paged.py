@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from jax_fused._attention import dispatch
 from jax_fused._attention.api import arguments, page_format, page_table, results
+from jax_fused._attention.operands import Operands
 from jax_fused._attention.problem import Options, reach_of_table
 from jax_fused._attention.rules import bounds
 from jax_fused._attention.rules import operands as rule_operands
@@ -80,7 +81,7 @@ def _check_inputs(query: Any, key_pages: Any, value_pages: Any, layer: Any) -> A
 
 def _check_value_size(value_size: Any, x: Arrays) -> int:
     """0 unless the cache is latent."""
-    if "value" in x:
+    if Operands(x).value is not None:
         if value_size is not None:
             raise ValueError(
                 "value_size is for a latent cache, whose values are part of its keys, so "
@@ -108,7 +109,7 @@ def _check_scales(key_scale: Any, value_scale: Any, x: Arrays) -> Arrays:
 
     of_keys = of_query_heads("key_scale", key_scale)
     # A latent cache's values are the same stored numbers as its keys.
-    is_shared = value_scale is None and "value" not in x
+    is_shared = value_scale is None and Operands(x).value is None
     of_values = of_keys if is_shared else of_query_heads("value_scale", value_scale)
     return present(key_scales=of_keys, value_scales=of_values)
 
@@ -192,6 +193,7 @@ def paged_attention(
       a pair of that and the log-sum-exp, which lacks the last axis. With `return_max_logit`, the
       tuple ends with the greatest logits, in that shape too.
     """
+    shared = arguments.shared(locals()) | {"query_seq_lengths": None}  # The table takes those.
     wanted = results.wanted(return_residual, return_max_logit)
     x = _check_inputs(query, key_pages, value_pages, layer)
     value_size = _check_value_size(value_size, x)
@@ -202,19 +204,7 @@ def paged_attention(
     )
     if (layer := page_format.check_layer(layer, x["key"])) is not None:
         table = table.in_layer(layer, x["key"])
-    options, others = arguments.check_options(
-        x["query"],
-        table.capacity,
-        scale=scale,
-        is_causal=is_causal,
-        local_window_size=local_window_size,
-        alibi_slopes=alibi_slopes,
-        logits_soft_cap=logits_soft_cap,
-        sinks=sinks,
-        precision=precision,
-        reproducible=reproducible,
-        with_max_logit="max_logit" in wanted,
-    )
+    options, others = arguments.check_options(x["query"], table.capacity, **shared)
     options = dataclasses.replace(options, page_size=x["key"].shape[-3], value_size=value_size)
     x |= others | _places(table, x["query"].shape[-3]) | _check_scales(key_scale, value_scale, x)
     keys = reach_of_table(table.capacity, x["query"].shape[-3])

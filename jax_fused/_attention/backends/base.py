@@ -1,7 +1,7 @@
 """What a back end declares."""
 
 import abc
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from jax_fused._attention.problem import Problem
 from jax_fused._core.sharding import Arrays
@@ -9,6 +9,36 @@ from jax_fused._core.target import Target
 
 QUERY_TILE = 128
 BLOCK_OVERHEAD = 1.0  # in microseconds
+
+
+class Tile(NamedTuple):
+    """A kernel's step, with the head sizes that it is built for."""
+
+    queries: int
+    keys: int
+    head_size: int
+    value_size: int
+
+
+class Chunks(NamedTuple):
+    """How many ways a key tile's work is split over its group's heads, and over the queries."""
+
+    heads: int = 1
+    queries: int = 1
+
+    @property
+    def parts(self) -> int:
+        return self.heads * self.queries
+
+
+class Launch(NamedTuple):
+    """What a handler is told to do. It chooses nothing but the instance for the call's options."""
+
+    kernel: str
+    tile: Tile
+    splits: int  # of a forward pass's keys, between blocks
+    chunks: Chunks  # of a backward pass
+    workspace_bytes: int
 
 
 class Backend(abc.ABC):
@@ -28,6 +58,9 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def cost(self, problem: Problem, target: Target) -> float:
         """Rough microseconds on an H100. Only the ratios between back ends matter."""
+
+    def launch(self, problem: Problem, target: Target) -> Launch | None:
+        return None
 
     @abc.abstractmethod
     def solve(self, problem: Problem, target: Target) -> Arrays:

@@ -19,15 +19,15 @@ _ORDER = (3, 0, 5, 1, 4, 2)
 
 
 def pays(problem: Problem) -> bool:
-    x, options, sizes = problem.x, problem.options, problem.sizes
-    has_others = "slopes" in x or options.soft_cap or options.dropout or options.rules
-    if "bias" not in x or has_others or sizes.sequences:
+    bias, options, sizes = problem.given.bias, problem.options, problem.sizes
+    has_others = options.soft_cap or options.dropout or options.rules or sizes.sequences
+    if bias is None or has_others or problem.given.slopes is not None:
         return False
     return (
-        x["bias"].shape[-2:] == (sizes.queries, sizes.keys)
+        bias.shape[-2:] == (sizes.queries, sizes.keys)
         and min(sizes.queries, sizes.keys) >= _GROUP
         and max(sizes.head_size, sizes.value_size) <= _LARGEST_HEAD
-        and ("d_bias" in problem.results or sizes.scores >= _LEAST_READERS * x["bias"].size)
+        and (problem.wanted.d_bias is not None or sizes.scores >= _LEAST_READERS * bias.size)
     )
 
 

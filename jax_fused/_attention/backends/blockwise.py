@@ -20,7 +20,8 @@ from jax_fused._attention import remainder
 from jax_fused._attention.backends import pagewise, plain, running
 from jax_fused._attention.backends.base import Backend, ceil_div
 from jax_fused._attention.backends.fused import allows_tf32
-from jax_fused._attention.problem import Options, Problem, operand
+from jax_fused._attention.operands import Operands, operand
+from jax_fused._attention.problem import Options, Problem
 from jax_fused._attention.rules import operands as rule_operands
 from jax_fused._core import checks, logits
 from jax_fused._core.sharding import Arrays
@@ -57,7 +58,7 @@ class Blockwise(Backend):
         x |= {name: grid.as_multiplied(x[name]) for name in ("value", "d_output") if name in x}
         # A backward pass needs the true maximum of logits that a bias or a rule may put far from 0.
         has_biases = options.score_rule or x.keys() & {"bias", "slopes"}
-        needs_max = options.with_max_logit or (has_biases and "split_lse" in problem.results)
+        needs_max = options.with_max_logit or (has_biases and problem.wanted.split_lse is not None)
         if problem.is_backward:
             out = _backward(grid, x, problem)
         elif target.why_no_kernels or is_tf32 or needs_max:
@@ -80,8 +81,8 @@ def solve_smoothly(problem: Problem, target: Target) -> Arrays:
 
 
 def _as_results(out: Arrays, problem: Problem) -> Arrays:
-    if "output" in out:
-        out = out | remainder.beside(out["output"].astype(problem.x["query"].dtype), out["output"])
+    if (output := Operands(out).output) is not None:
+        out = out | remainder.beside(output.astype(problem.x["query"].dtype), output)
     return {name: out[name].astype(like.dtype) for name, like in problem.results.items()}
 
 
@@ -89,7 +90,7 @@ def _widened(problem: Problem) -> Arrays:
     x = plain.unpacked(problem.options, problem.x)
     compute = checks.compute_dtype(x["query"].dtype)
     x = x | {name: x[name].astype(compute) for name in ("query", "key", "value")}
-    if "output" in x:
+    if Operands(x).output is not None:
         x["output"] = remainder.exact_output(x)
         x.pop(remainder.NAME, None)
     return x | {"query": jnp.broadcast_to(x["query"], problem.batch + x["query"].shape[-3:])}
@@ -229,7 +230,7 @@ class _Grid:
         if right is not None:
             tests.append(own["positions"].max() >= -right)
         tests += [(own[name] > 0).any() for name in ("query_lengths", "key_lengths") if name in own]
-        if "query_segments" in own:
+        if Operands(own).has_segments:
             of_queries, of_keys = own["query_segments"], own["key_segments"]
             tests.append(
                 (
@@ -237,8 +238,8 @@ class _Grid:
                     & (of_keys.min(-1) <= of_queries.max(-1))
                 ).any()
             )
-        if "mask" in own:
-            tests.append(own["mask"].astype(bool).any())
+        if (mask := Operands(own).mask) is not None:
+            tests.append(mask.astype(bool).any())
         if self.options.mask_rule:
             tests.append(rule_operands.on_scores(self.options.mask_rule, own, in_order=False).any())
         return logits.all_of(tests)
@@ -315,7 +316,7 @@ def _backward(grid: _Grid, x: Arrays, problem: Problem) -> Arrays:
     if options.traced_scale:
         x, factor = plain.with_scale_apart(x)
     d_output = plain.zero_beyond(x["d_output"].astype(compute), lengths)
-    split = x["split_lse"] if "split_lse" in x else plain.unsplit(x["lse"], 1)
+    split = plain.split_lse(x)
     delta = jnp.where(_has_sole_key(split), 0, (x["output"] * d_output).sum(-1)) - x.get("d_lse", 0)
     delta = jnp.where(x["lse"] == -jnp.inf, 0, delta)
     # The rows' terms are sliced like the results whose shapes they have.
@@ -366,7 +367,7 @@ def _backward(grid: _Grid, x: Arrays, problem: Problem) -> Arrays:
         {name: jnp.zeros(like.shape, compute) for name, like in wanted.items()},
     )
     grads["d_query"] /= factor
-    if "d_sinks" in problem.results:
+    if problem.wanted.d_sinks is not None:
         # An empty row's infinite weight would make NaN of a second derivative.
         lse = jnp.where(x["lse"] == -jnp.inf, jnp.inf, x["lse"])
         grads["d_sinks"] = plain.sinks_gradient(x["sinks"], lse, delta)

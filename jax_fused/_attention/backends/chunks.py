@@ -1,8 +1,6 @@
 """Splits the fused backward pass's work when its key tiles are too few to fill the GPU."""
 
-from typing import NamedTuple
-
-from jax_fused._attention.backends.base import ceil_div
+from jax_fused._attention.backends.base import Chunks, ceil_div
 from jax_fused._attention.problem import Sizes
 from jax_fused._core.logits import Window
 
@@ -10,17 +8,6 @@ from jax_fused._core.logits import Window
 _TILE_OVERHEAD = 2
 _CHUNKED_OVERHEAD = 6  # a chunk writes its dK and dV in float32
 _SUMMING = 2  # and another kernel reads them again
-
-
-class Chunks(NamedTuple):
-    """How many ways a key tile's work is split over its group's heads, and over the queries."""
-
-    heads: int
-    queries: int
-
-    @property
-    def parts(self) -> int:
-        return self.heads * self.queries
 
 
 def choose(

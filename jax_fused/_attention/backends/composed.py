@@ -10,6 +10,7 @@ from jax_fused._attention import paging, remainder
 from jax_fused._attention.backends import pagewise, plain, running
 from jax_fused._attention.backends.base import QUERY_TILE, Backend, time_in_tiles
 from jax_fused._attention.backends.fused import why_too_wide, why_unsuited
+from jax_fused._attention.operands import Operands
 from jax_fused._attention.problem import Options, Problem
 from jax_fused._core import logits
 from jax_fused._core.sharding import Arrays
@@ -60,11 +61,7 @@ class Composed(Backend):
         )
 
     def solve(self, problem: Problem, target: Target) -> Arrays:
-        if target.why_no_kernels:
-            return solve(problem, in_plain_jax)
-        if problem.is_paged and set(problem.results) == {"output"} and "sinks" not in problem.x:
-            return solve(problem, _output_alone)
-        return solve(problem, with_softmax_kernel)
+        return solve(problem, in_plain_jax if target.why_no_kernels else with_softmax_kernel)
 
 
 def in_plain_jax(options: Options, x: Arrays) -> Arrays:
@@ -75,18 +72,8 @@ def with_softmax_kernel(options: Options, x: Arrays) -> Arrays:
     return _attend(options, x, _softmax(options).in_both_modes)
 
 
-def _output_alone(options: Options, x: Arrays) -> Arrays:
-    """Spares the kernel its log-sum-exp, as JAX removes no dead results once it is lowering."""
-    x = plain.unpacked(options, x)
-    weights = _softmax(options, with_lse=False)(plain.softmax_operands(options, x))["weights"]
-    output = plain.weighted_values(options, x, weights).astype(x["value"].dtype)
-    return {"output": plain.zero_beyond(output, x.get("query_lengths"))}
-
-
-def _softmax(options: Options, with_lse: bool = True) -> Softmax:
-    return Softmax(
-        options.window, options.traced_scale, with_lse=with_lse, is_within_attention=True
-    )
+def _softmax(options: Options) -> Softmax:
+    return Softmax(options.window, options.traced_scale, with_lse=True, is_within_attention=True)
 
 
 def _attend(options: Options, x: Arrays, softmax: Callable[[Arrays], Arrays]) -> Arrays:
@@ -95,10 +82,10 @@ def _attend(options: Options, x: Arrays, softmax: Callable[[Arrays], Arrays]) ->
     operands = plain.softmax_operands(options, x)
     out = softmax(operands)
     weights, lse = out["weights"], out["lse"]
-    if "sinks" in x:
-        share, lse = plain.with_sinks(lse, x["sinks"])
+    if (sinks := Operands(x).sinks) is not None:
+        share, lse = plain.with_sinks(lse, sinks)
         weights *= share
-    lengths = x.get("query_lengths")
+    lengths = Operands(x).query_lengths
     output = plain.weighted_values(options, x, weights).astype(x["value"].dtype)
     out = {
         "output": plain.zero_beyond(output, lengths),
@@ -148,7 +135,7 @@ def _backward(problem: Problem, attend: Attend) -> Arrays:
 
     # Under `vmap` every example has gradients of its own, also for a shared operand.
     moving = {name[2:]: jnp.broadcast_to(x[name[2:]], like.shape) for name, like in wanted.items()}
-    if "bias" in moving:
+    if Operands(moving).bias is not None:
         moving["bias"] = moving["bias"].astype(wanted["d_bias"].dtype)
     out, pull = jax.vjp(outputs, moving)
     (grads,) = pull(
@@ -161,7 +148,7 @@ def _backward(problem: Problem, attend: Attend) -> Arrays:
 
 def _share_of_the_whole(part: Arrays, whole: Arrays) -> Arrays:
     """Arrays whose derivatives are what these keys add to those of the results over all keys."""
-    split = whole["split_lse"] if "split_lse" in whole else plain.unsplit(whole["lse"], 1)
+    split = plain.split_lse(whole)
     # The split forms keep the digits, and the log-sum-exp has the derivative.
     ahead = jax.lax.stop_gradient(part["split_lse"] - running.base(split)).sum(-1)
     moving = running.base(part["lse"]) - running.base(whole["lse"])

@@ -11,7 +11,8 @@ from jax_fused._attention import remainder
 from jax_fused._attention.backends import plain
 from jax_fused._attention.backends.base import Backend
 from jax_fused._attention.backends.portable import Portable
-from jax_fused._attention.problem import FOR_BACKWARD, Problem
+from jax_fused._attention.operands import FOR_BACKWARD
+from jax_fused._attention.problem import Problem
 from jax_fused._core import cudnn
 from jax_fused._core.sharding import Arrays
 from jax_fused._core.target import Target
@@ -159,7 +160,7 @@ def _why_no_gradients(problem: Problem) -> str | None:
     options, sizes = problem.options, problem.sizes
     if options.reproducible:
         return "cuDNN sums gradients in no fixed order, and reproducible=True asks for one"
-    if "d_lse" in problem.x:
+    if problem.given.d_lse is not None:
         return "cuDNN has no gradient of the log-sum-exp"
     if options.is_partial or options.traced_scale:
         return "cuDNN rounds the queries' gradient, which a ring sums in float32"

@@ -1,4 +1,4 @@
-"""The kernel of ffi/kernels/attention/decode, for a few queries over many keys."""
+"""The kernel of ffi/kernels/attention/portable/decode.cuh, for a few queries over many keys."""
 
 from jax_fused._attention.backends.base import (
     BLOCK_OVERHEAD,
@@ -9,7 +9,6 @@ from jax_fused._attention.backends.base import (
 from jax_fused._attention.backends.fused import FusedBackend
 from jax_fused._attention.problem import Problem
 from jax_fused._core import extension
-from jax_fused._core.sharding import Arrays
 from jax_fused._core.target import Target
 
 # Rough figures of an H100, in bytes and microseconds.
@@ -30,44 +29,38 @@ class Decode(FusedBackend):
             return f"the decode kernel takes up to {most} queries"
         if problem.sizes.sequences or problem.options.dropout:
             return "the decode kernel takes neither packed sequences nor dropout"
-        if problem.options.rules:
-            return "the decode kernel takes neither score_mod nor mask_mod"
+        if features := problem.serving_features:
+            return f"only the serving kernels take {' or '.join(features)}"
         return None
 
     def cost(self, problem: Problem, target: Target) -> float:
         # With one tile of rows it reads each key once, which no kernel with larger tiles can beat.
-        if self._row_tiles(problem) == 1:
+        if self.row_tiles(problem) == 1:
             return min(self._time(problem, target, 1), time_in_tiles(problem, target, 0, 1))
         return self._time(problem, target, self.splits(problem, target))
 
-    def solve(self, problem: Problem, target: Target) -> Arrays:
-        return self.forward(problem, target, self.splits(problem, target))
-
     def splits(self, problem: Problem, target: Target) -> int:
-        """Between how many blocks the keys of one tile of rows are best divided."""
         most = min(
             ceil_div(keys_in_reach(problem), 64),
             ceil_div(16 * target.multiprocessors, self._units(problem)),
         )
         return min(range(1, most + 1), key=lambda splits: self._time(problem, target, splits))
 
-    def _row_tiles(self, problem: Problem) -> int:
+    def row_tiles(self, problem: Problem) -> int:
         sizes = problem.sizes
         return ceil_div(sizes.queries * sizes.heads // sizes.key_heads, self.tile(problem).queries)
 
     def _units(self, problem: Problem) -> int:
-        return problem.sizes.batch * problem.sizes.key_heads * self._row_tiles(problem)
+        return problem.sizes.batch * problem.sizes.key_heads * self.row_tiles(problem)
 
     def _time(self, problem: Problem, target: Target, splits: int) -> float:
         # How much of the cache is live is then known only on the device.
-        is_ragged = any(
-            name in problem.x for name in ("key_lengths", "mask", "mask_classes", "key_segments")
-        )
+        given = problem.given
+        hiding = given.key_lengths, given.mask, given.mask_classes, given.key_segments
+        is_ragged = problem.options.mask_rule or any(array is not None for array in hiding)
         blocks, block_bytes = self._units(problem) * splits, self.bytes_in_reach(problem) / splits
         in_memory = (
-            blocks
-            * block_bytes
-            / (self._row_tiles(problem) * target.multiprocessors * _MEMORY_RATE)
+            blocks * block_bytes / (self.row_tiles(problem) * target.multiprocessors * _MEMORY_RATE)
         )
         rounds = ceil_div(blocks, target.multiprocessors)
         if is_ragged or rounds > 1:

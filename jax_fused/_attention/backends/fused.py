@@ -2,16 +2,25 @@
 
 import functools
 import math
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 
 from jax_fused._attention import tile_map
 from jax_fused._attention.backends import chunks, ordered_sums, plain
-from jax_fused._attention.backends.base import Backend, ceil_div, keys_in_reach
-from jax_fused._attention.problem import Problem, Sizes, Types, operand
-from jax_fused._attention.rules import launch, program
+from jax_fused._attention.backends.base import (
+    Backend,
+    Chunks,
+    Launch,
+    Tile,
+    ceil_div,
+    keys_in_reach,
+)
+from jax_fused._attention.operands import operand
+from jax_fused._attention.problem import Problem, Types
+from jax_fused._attention.rules import launch as rule_launch
+from jax_fused._attention.rules import program
 from jax_fused._attention.rules.instance import Instance
 from jax_fused._core import broadcast, custom_call, extension
 from jax_fused._core.sharding import Arrays
@@ -28,20 +37,19 @@ _AS_TF32 = (
 # The gradients that are added up by atomics, and so in no fixed order.
 _TERMS = ("d_bias", "d_slopes")
 _ARGUMENTS = {"slopes": "alibi_slopes"}
-
-
-class Tile(NamedTuple):
-    """A kernel's step, with the head sizes that it is built for."""
-
-    queries: int
-    keys: int
-    head_size: int
-    value_size: int
+# The names without a version are those of ffi/migrations.
+_HANDLERS = {f"{name}_forward": f"{name}_forward_v3" for name in ("decode", "hopper", "portable")}
+# A handler takes one entry for each sequence in the place of one for the batch entry.
+_BY_SEQUENCE = {
+    "sequence_offsets": "offset",
+    "sequence_lengths": "key_lengths",
+    "sequence_tables": "block_tables",
+}
 
 
 @functools.cache
-def _tile(handler: str, entry_bytes: int, head_size: int, value_size: int) -> Tile:
-    return Tile(**extension.module().tile(handler, entry_bytes, head_size, value_size))
+def _tile(kernel: str, entry_bytes: int, head_size: int, value_size: int) -> Tile:
+    return Tile(*extension.module().tile(kernel, entry_bytes, head_size, value_size))
 
 
 def why_unsuited(problem: Problem) -> str | None:
@@ -51,7 +59,7 @@ def why_unsuited(problem: Problem) -> str | None:
         return "the fused kernel takes float16, bfloat16 and float32, not float64"
     if dtype == jnp.float32 and not allows_tf32(options.precision):
         return f"the fused kernel's float32 products are TF32, and precision is {options.precision}"
-    if reason := launch.why_uncompilable(problem):
+    if reason := rule_launch.why_uncompilable(problem):
         return reason
     if extension.why_unusable(None):
         return None
@@ -83,16 +91,6 @@ def is_wide(problem: Problem) -> bool:
         return False  # There is no kernel to ask about its limits, or no size to hold to them.
     most: int = extension.module().max_head_size
     return max(problem.sizes.head_size, problem.sizes.value_size) > most
-
-
-def _why_not_over_pages(problem: Problem) -> str | None:
-    if not problem.is_paged:
-        return None
-    if features := problem.serving_features:
-        return f"only the serving kernels take {' or '.join(features)}"
-    if problem.sizes.head_size % 8 or problem.sizes.value_size % 8:
-        return "the fused kernel reads pages whose head sizes are multiples of 8"
-    return None
 
 
 def allows_tf32(precision: Any) -> bool:
@@ -138,7 +136,7 @@ def _why_no_tangents(problem: Problem) -> str | None:
 
 
 class FusedBackend(Backend):
-    """Calls the handlers `jax_fused_<name>_forward`, `_backward` and `_tangent`."""
+    """Its kernels are `<name>_forward`, `_backward` and `_tangent`."""
 
     is_fused = True
     log_of_base = math.log(2)
@@ -148,22 +146,29 @@ class FusedBackend(Backend):
         return (
             why_unsuited(problem)
             or target.why_no_kernels
-            or _why_not_over_pages(problem)
-            or self._why_not_wide(problem)
+            or self.why_wrong_heads(problem)
             or _why_no_tangents(problem)
             or why_too_large(problem)
             or self.why_unordered(problem)
-            or launch.refusal(problem)
+            or rule_launch.refusal(problem)
         )
 
-    def _why_not_wide(self, problem: Problem) -> str | None:
-        if not is_wide(problem) or (self.takes_wide_heads and not problem.is_paged):
-            return None
-        return (
-            f"the {self.name} kernel takes {'pages with ' * problem.is_paged}head sizes up to "
-            f"{extension.module().max_head_size}, "
-            f"not {max(problem.sizes.head_size, problem.sizes.value_size)}"
-        )
+    def why_wrong_heads(self, problem: Problem) -> str | None:
+        sizes, dtype = problem.sizes, problem.x["key"].dtype
+        unit = 16 if dtype.itemsize == 1 else 8
+        if is_wide(problem) and not self.takes_wide_heads:
+            return (
+                f"the {self.name} kernel takes head sizes up to {extension.module().max_head_size}"
+                f", not {max(sizes.head_size, sizes.value_size)}"
+            )
+        if reason := why_too_wide(problem):
+            return reason
+        if problem.is_paged and (sizes.head_size % unit or sizes.value_size % unit):
+            return (
+                f"the fused kernel reads {dtype} pages whose head sizes are multiples of {unit}, "
+                f"not {sizes.head_size} and {sizes.value_size}"
+            )
+        return None
 
     def why_unordered(self, problem: Problem) -> str | None:
         if not ordered_sums.names(problem):
@@ -173,14 +178,14 @@ class FusedBackend(Backend):
             "no fixed order here, and reproducible=True asks for one"
         )
 
-    def handler(self, problem: Problem) -> str:
+    def kernel(self, problem: Problem) -> str:
         if problem.tangents:
             return f"{self.name}_tangent"
         return f"{self.name}_{'backward' if problem.is_backward else 'forward'}"
 
     def tile(self, problem: Problem) -> Tile:
         sizes = problem.sizes
-        return _tile(self.handler(problem), sizes.entry_bytes, sizes.head_size, sizes.value_size)
+        return _tile(self.kernel(problem), sizes.entry_bytes, sizes.head_size, sizes.value_size)
 
     def bytes_in_reach(self, problem: Problem) -> int:
         """Of the keys and values that a tile of queries passes, padded as the kernel pads them."""
@@ -189,21 +194,33 @@ class FusedBackend(Backend):
             keys_in_reach(problem) * (tile.head_size + tile.value_size) * problem.sizes.entry_bytes
         )
 
-    def split(self, problem: Problem, target: Target) -> chunks.Chunks:
-        """How the backward pass divides a key tile's work."""
+    def splits(self, problem: Problem, target: Target) -> int:
+        """Between how many blocks a forward pass best divides the keys of one tile of rows."""
+        return 1
+
+    def chunks(self, problem: Problem, target: Target) -> Chunks:
+        """How a backward pass divides a key tile's work."""
         tile, window = self.tile(problem), problem.options.window
         return chunks.choose(problem.sizes, window, tile.queries, tile.keys, target.multiprocessors)
+
+    def launch(self, problem: Problem, target: Target) -> Launch:
+        kernel, is_forward = self.kernel(problem), not (problem.is_backward or problem.tangents)
+        splits = self.splits(problem, target) if is_forward else 1
+        parts = self.chunks(problem, target) if problem.is_backward else Chunks()
+        workspace = extension.module().workspace_bytes(
+            kernel, problem.sizes, splits, problem.options.reproducible
+        )
+        return Launch(kernel, self.tile(problem), splits, parts, workspace)
 
     def instance(self, problem: Problem) -> Instance:
         """The kernel for the problem's rules."""
         tile = self.tile(problem)
-        return launch.instance(self.name, problem, tile.head_size, tile.value_size)
+        return rule_launch.instance(self.name, problem, tile.head_size, tile.value_size)
 
     def solve(self, problem: Problem, target: Target) -> Arrays:
-        if problem.tangents:
-            return self._call(problem, target, problem.results)
         if not problem.is_backward:
-            return self.forward(problem, target)
+            plan = self.launch(problem, target)
+            return self.call(problem, target, plan, problem.results, splits=plan.splits)
         others = {name: like for name, like in problem.results.items() if name not in _TERMS}
         grads = self.backward(problem, target)
         if problem.options.soft_cap is None or others == problem.results:
@@ -211,28 +228,26 @@ class FusedBackend(Backend):
         # One launch can't give the gradients on both sides of the cap.
         return grads | self.backward(Problem(problem.options, problem.x, others), target)
 
-    def forward(self, problem: Problem, target: Target, splits: int = 1) -> Arrays:
-        return self._call(problem, target, problem.results, splits=splits)
-
     def backward(
         self,
         problem: Problem,
         target: Target,
-        split: chunks.Chunks | None = None,
+        split: Chunks | None = None,
         **attributes: Any,
     ) -> Arrays:
         x, wanted, sizes, batch = problem.x, problem.results, problem.sizes, problem.batch
-        split = split or self.split(problem, target)
+        plan = self.launch(problem, target)
+        split = split or plan.chunks
         results = {
             name: like
             for name, like in wanted.items()
             if not name.startswith(("d_sinks", "d_rule_"))
-        } | launch.gradient_buffers(problem)
-        if "d_bias" in wanted:
+        } | rule_launch.gradient_buffers(problem)
+        if problem.wanted.d_bias is not None:
             results["d_bias"] = jax.eval_shape(
                 lambda like: broadcast.indexable(_in_groups(like), batch), wanted["d_bias"]
             )
-        if "d_sinks" in wanted:
+        if problem.wanted.d_sinks is not None:
             results["delta"] = _floats(*batch, sizes.queries, sizes.heads)
         if split.parts > 1:
             # The chunk reduction wants dK and dV of one width.
@@ -240,9 +255,10 @@ class FusedBackend(Backend):
             wide = jax.ShapeDtypeStruct((*batch, sizes.keys, *row), x["key"].dtype)
             partial = _floats(*batch, sizes.keys, split.parts, 2, *row)
             results |= {"d_key": wide, "d_value": wide, "chunks": partial}
-        grads = self._call(
+        grads = self.call(
             problem,
             target,
+            plan,
             results,
             reproducible=problem.options.reproducible,
             unscaled_d_query=problem.options.traced_scale,
@@ -254,20 +270,25 @@ class FusedBackend(Backend):
             if grads[name].shape != wanted[name].shape:
                 narrow = ResizeRows(wanted[name].shape[-1])
                 grads[name] = narrow.cuda({"rows": grads[name]}, {"rows": wanted[name]})["rows"]
-        if "d_bias" in wanted:
+        if problem.wanted.d_bias is not None:
             grads["d_bias"] = _ungrouped(grads["d_bias"], wanted["d_bias"].shape)
-        if "d_sinks" in wanted:
+        if problem.wanted.d_sinks is not None:
             grads["d_sinks"] = plain.sinks_gradient(x["sinks"], x["lse"], grads["delta"])
-        return grads | launch.gradients(problem, grads)
+        return grads | rule_launch.gradients(problem, grads)
 
-    def _call(self, problem: Problem, target: Target, results: Types, **attributes: Any) -> Arrays:
-        handler = self.handler(problem)
-        if size := _workspace_bytes(handler, problem.sizes, attributes.get("splits", 1)):
-            results = results | {"workspace": _floats(ceil_div(size, 4))}
+    def call(
+        self, problem: Problem, target: Target, plan: Launch, results: Types, **attributes: Any
+    ) -> Arrays:
+        if plan.workspace_bytes:
+            results = results | {"workspace": _floats(ceil_div(plan.workspace_bytes, 4))}
         if problem.options.rules:
             attributes |= program.attributes(self.instance(problem), target)
-        operands = _laid_out(problem) | launch.operands(problem)
-        return call_by_name(handler, operands, results, problem.options.attributes() | attributes)
+        return call_by_name(
+            _HANDLERS.get(plan.kernel, plan.kernel),
+            _laid_out(problem) | rule_launch.operands(problem),
+            results,
+            problem.options.attributes() | attributes,
+        )
 
 
 def call_by_name(
@@ -287,21 +308,6 @@ def call_by_name(
     return custom_call.call(handler, list(operands.values()), results, **attributes, **lists)
 
 
-def _workspace_bytes(handler: str, sizes: Sizes, splits: int) -> int:
-    size: int = extension.module().workspace_bytes(
-        handler,
-        sizes.entry_bytes,
-        sizes.batch,
-        sizes.queries,
-        sizes.heads,
-        sizes.head_size,
-        sizes.value_size,
-        sizes.sequences,
-        splits,
-    )
-    return size
-
-
 def _floats(*shape: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, jnp.float32)
 
@@ -310,13 +316,15 @@ def _laid_out(problem: Problem) -> Arrays:
     """The operands as the kernels read them, with the query first."""
     x = {"query": problem.x["query"]}
     x |= {name: array for name, array in problem.x.items() if not name.startswith("rule_")}
-    if "bias" in x:
-        x["bias"] = _in_groups(x["bias"])
-    if "query_starts" in x:
+    given = problem.given
+    if given.bias is not None:
+        x["bias"] = _in_groups(given.bias)
+    if given.is_packed:
         del x["offset"]
-    if "sequence_offsets" in x:
-        x["offset"] = x.pop("sequence_offsets")
-    for side in ("query", "key") if "query_segments" in x else ():
+    if problem.options.value_size:
+        del x["value"]
+    x |= {theirs: x.pop(ours) for ours, theirs in _BY_SEQUENCE.items() if ours in given.arrays}
+    for side in ("query", "key") if given.has_segments else ():
         padded = tile_map.in_whole_tiles(x[f"{side}_segments"], 1, "edge")
         ids = padded.reshape(*padded.shape[:-1], -1, tile_map.TILE)
         x |= {f"{side}_segments": ids, f"{side}_ranges": jnp.stack([ids.min(-1), ids.max(-1)], -1)}

@@ -14,7 +14,8 @@ import jax.numpy as jnp
 
 from jax_fused._attention import remainder
 from jax_fused._attention.backends import plain
-from jax_fused._attention.problem import Problem, operand
+from jax_fused._attention.operands import Operands, operand
+from jax_fused._attention.problem import Problem
 from jax_fused._core import broadcast
 from jax_fused._core.sharding import Arrays
 
@@ -27,11 +28,11 @@ Launch = Callable[[Problem], Arrays]
 
 def names(problem: Problem) -> list[str]:
     """The wanted gradients that need this."""
-    wanted = problem.results
+    d_bias = problem.wanted.d_bias
     if not problem.options.reproducible:
         return []
-    is_shared = "d_bias" in wanted and wanted["d_bias"].size < problem.sizes.scores
-    return ["d_slopes"] * ("d_slopes" in wanted) + ["d_bias"] * is_shared
+    is_shared = d_bias is not None and d_bias.size < problem.sizes.scores
+    return ["d_slopes"] * (problem.wanted.d_slopes is not None) + ["d_bias"] * is_shared
 
 
 def sums_over_queries(problem: Problem) -> bool:
@@ -60,9 +61,9 @@ def _sums_of_rows(problem: Problem) -> jax.Array:
     x = problem.x
     lse = x["lse"]
     sums = d_lse = x.get("d_lse", jnp.zeros_like(lse))
-    if "sinks" in x:
+    if (sinks := Operands(x).sinks) is not None:
         delta = (remainder.exact_output(x) * x["d_output"].astype(lse.dtype)).sum(-1) - d_lse
-        sums += plain.sinks_weights(x["sinks"], lse) * delta
+        sums += plain.sinks_weights(sinks, lse) * delta
     sums = jnp.where(lse == -jnp.inf, 0, sums).swapaxes(-1, -2)[..., None]
     return jnp.broadcast_to(sums, (*problem.batch, *sums.shape[-3:]))
 

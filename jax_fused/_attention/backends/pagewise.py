@@ -17,6 +17,7 @@ from jax.typing import DTypeLike
 
 from jax_fused._attention.backends import plain, running
 from jax_fused._attention.backends.base import Backend
+from jax_fused._attention.operands import Operands
 from jax_fused._attention.problem import Problem
 from jax_fused._attention.rules import operands as rule_operands
 from jax_fused._core import checks, logits
@@ -45,7 +46,7 @@ class Pagewise(Backend):
     def refusal(self, problem: Problem, target: Target) -> str | None:
         if not problem.is_paged:
             return "it takes only paged_attention"
-        if not (target.why_no_kernels or problem.serving_features):
+        if not (target.why_no_kernels or problem.serving_features or problem.options.rules):
             return "on a GPU it takes only the calls that need it"
         return problem.why_symbolic
 
@@ -88,12 +89,13 @@ def _sequences(problem: Problem) -> _Queries:
     """Each field is a vector over all the sequences of all examples."""
     x, rank = problem.x, len(problem.batch) + 1
     fields: tuple[Any, ...]
-    if "sequence_tables" in x:
+    if Operands(x).is_ragged:
         starts = x["query_starts"][..., :-1]
-        offsets, lengths = x["sequence_offsets"][..., :-1], x["sequence_lengths"][..., :-1]
-        fields = starts[..., :-1], offsets, jnp.diff(starts), lengths
+        offsets, keys = x["sequence_offsets"][..., :-1], x["sequence_lengths"][..., :-1]
+        fields = starts[..., :-1], offsets, jnp.diff(starts), keys
     else:
-        counts = x["query_lengths"][..., None] if "query_lengths" in x else problem.sizes.queries
+        lengths = problem.given.query_lengths
+        counts = problem.sizes.queries if lengths is None else lengths[..., None]
         fields = 0, x["offset"][..., None], counts, x["key_lengths"][..., None]
     shape = (*problem.batch, fields[-1].shape[-1])
     examples = jnp.arange(problem.sizes.batch).reshape(*problem.batch, 1)
@@ -259,7 +261,7 @@ class _Loops:
     def _keys_and_values(self, tile: _Queries, positions: jax.Array) -> Arrays:
         x, options = self.problem.x, self.problem.options
         entries, slots = jnp.divmod(positions, options.page_size)
-        if "sequence_tables" in x:
+        if Operands(x).is_ragged:
             tables = x["sequence_tables"]
             pages = self._read(tile, tables, tile.sequence, entries)
         else:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_fused._attention import dropout, isolation, packing, paging, tile_map
+from jax_fused._attention.operands import Operands
 from jax_fused._attention.problem import Options
 from jax_fused._attention.rules import operands as rule_operands
 from jax_fused._core import checks, logits
@@ -17,7 +18,7 @@ from jax_fused._core.sharding import Arrays
 def unpacked(options: Options, x: Arrays) -> Arrays:
     """The operands with no map, pages or packed sequences, and with each query's position."""
     x = packing.as_segments(tile_map.with_mask(paging.gathered(options, x)))
-    if "positions" not in x:
+    if Operands(x).positions is None:
         positions = logits.query_positions(x["offset"], x["query"].shape[-3])
         x = x | {
             "positions": positions,
@@ -48,39 +49,40 @@ def _groups(x: Arrays) -> tuple[int, int]:
 
 def softmax_operands(options: Options, x: Arrays) -> Arrays:
     """The scores `[*B, N, T, S]`, and the other operands of `logits.logits`."""
-    query = zero_beyond(x["query"], x.get("query_lengths"))
-    key = zero_beyond(x["key"], x.get("key_lengths"))
+    given = Operands(x)
+    query = zero_beyond(x["query"], given.query_lengths)
+    key = zero_beyond(x["key"], given.key_lengths)
 
     def product(query: jax.Array, key: jax.Array) -> jax.Array:
         grouped = _split(query, -2, _groups(x))
         return _merge(_product(options, "...tkgh,...skh->...kgts", grouped, key), -4)
 
-    is_packed, scale = "query_places" in x, x["scale"][..., None, None, None]
+    is_packed, scale = given.query_places is not None, x["scale"][..., None, None, None]
     scores = (
         isolation.scores(product, query, key, _together(x)) if is_packed else product(query, key)
     )
-    if "key_scales" in x:
-        scores *= x["key_scales"]
+    if given.key_scales is not None:
+        scores *= given.key_scales
     if options.soft_cap is not None:
         scores = jnp.tanh(scores * (scale / options.soft_cap))
         scale = jnp.full((1,) * scores.ndim, options.soft_cap, scores.dtype)
-    bias = x.get("bias")
+    bias = given.bias
     if options.score_rule:
         ruled = rule_operands.on_scores(options.score_rule, x, options.reproducible, scale * scores)
         ruled = jnp.where(ruled <= logits.HIDING_BIAS, -jnp.inf, ruled)
         # The rule need not depend on every axis of the scores.
         scores, scale, bias = jnp.zeros_like(scores) + ruled, jnp.ones_like(scale), None
-    if "missing_keys" in x:
-        is_read = x["missing_keys"][..., None, None, :] & (scores != -jnp.inf)
+    if given.missing_keys is not None:
+        is_read = given.missing_keys[..., None, None, :] & (scores != -jnp.inf)
         scores = jnp.where(is_read, jnp.nan, scores)
     return present(
         scores=scores,
         scale=scale,
         bias=bias,
-        mask=x.get("mask"),
+        mask=given.mask,
         second_mask=logits.all_of(_other_masks(options, x)),
-        slopes=x.get("slopes"),
-        positions=x["positions"] if "slopes" in x or not options.window.is_open else None,
+        slopes=given.slopes,
+        positions=None if given.slopes is None and options.window.is_open else given.positions,
     )
 
 
@@ -88,13 +90,13 @@ def weighted_values(options: Options, x: Arrays, weights: jax.Array) -> jax.Arra
     """`[*B, T, N, Hv]` in the type of the sums, after dropout."""
     if options.dropout is not None:
         weights = dropout.apply(weights, x, options.dropout)
-    value = zero_beyond(x["value"], x.get("key_lengths"))
+    value = zero_beyond(x["value"], Operands(x).key_lengths)
 
     def product(weights: jax.Array, value: jax.Array) -> jax.Array:
         grouped = _split(weights.astype(value.dtype), -3, _groups(x))
         return _merge(_product(options, "...kgts,...skh->...tkgh", grouped, value), -3)
 
-    is_packed = "query_places" in x
+    is_packed = Operands(x).query_places is not None
     sums = (
         isolation.sums(product, weights, value, _together(x))
         if is_packed
@@ -102,7 +104,8 @@ def weighted_values(options: Options, x: Arrays, weights: jax.Array) -> jax.Arra
     )
     if options.dropout is not None:
         sums *= options.dropout.boost
-    return sums * x["value_scales"].swapaxes(-2, -3) if "value_scales" in x else sums
+    scales = Operands(x).value_scales
+    return sums if scales is None else sums * scales.swapaxes(-2, -3)
 
 
 def with_sinks(lse: jax.Array, sinks: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -122,6 +125,12 @@ def sinks_gradient(sinks: jax.Array, lse: jax.Array, delta: jax.Array) -> jax.Ar
     return -jnp.where(lse == -jnp.inf, 0, weights * delta).sum(-2)[..., None, None]
 
 
+def split_lse(x: Arrays) -> jax.Array:
+    """Of a backward pass's operands, which may have only `lse`."""
+    split = Operands(x).split_lse
+    return unsplit(x["lse"], 1) if split is None else split
+
+
 def unsplit(lse: jax.Array, log_of_base: float) -> jax.Array:
     """A `split_lse` that is all `log_sum`, for a backward pass that has no maximum of its own."""
     return jnp.stack([jnp.zeros_like(lse), lse / log_of_base], -1)
@@ -129,7 +138,7 @@ def unsplit(lse: jax.Array, log_of_base: float) -> jax.Array:
 
 def by_query(x: Arrays, statistic: jax.Array) -> jax.Array:
     """Turns `[*B, N, T, 1]` into `[*B, T, N]`, with `-inf` beyond the length."""
-    return _fill_beyond(statistic.swapaxes(-2, -3), x.get("query_lengths"), -math.inf)[..., 0]
+    return _fill_beyond(statistic.swapaxes(-2, -3), Operands(x).query_lengths, -math.inf)[..., 0]
 
 
 def with_scale_apart(x: Arrays) -> tuple[Arrays, jax.Array]:
@@ -140,7 +149,7 @@ def with_scale_apart(x: Arrays) -> tuple[Arrays, jax.Array]:
     """
     unit = jax.lax.stop_gradient(jnp.where(x["scale"] == 0, 1, x["scale"]))
     factor = unit[..., None, None, None]
-    query = zero_beyond(x["query"], x.get("query_lengths")).astype(unit.dtype)
+    query = zero_beyond(x["query"], Operands(x).query_lengths).astype(unit.dtype)
     widened = {name: x[name].astype(unit.dtype) for name in ("key", "value")}
     return x | widened | {
         "query": query * (x["scale"][..., None, None, None] / factor),
@@ -177,11 +186,11 @@ def _other_masks(options: Options, x: Arrays) -> list[jax.Array]:
     """Those of the lengths, the segments and `mask_mod`."""
     queries, keys = x["query"].shape[-3], x["key"].shape[-3]
     rules = []
-    if "query_lengths" in x:
-        rules.append(_below(x["query_lengths"], queries, -2))
-    if "key_lengths" in x:
-        rules.append(_below(x["key_lengths"], keys, -1))
-    if "query_segments" in x:
+    if (query_lengths := Operands(x).query_lengths) is not None:
+        rules.append(_below(query_lengths, queries, -2))
+    if (key_lengths := Operands(x).key_lengths) is not None:
+        rules.append(_below(key_lengths, keys, -1))
+    if Operands(x).has_segments:
         rules.append(_together(x))
     if options.mask_rule:
         rules.append(rule_operands.on_scores(options.mask_rule, x, in_order=False))

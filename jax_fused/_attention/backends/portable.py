@@ -13,6 +13,6 @@ class Portable(TiledBackend):
 
     def pace(self, problem: Problem) -> float:
         is_wide = problem.sizes.entry_bytes == 4 and self.tile(problem).head_size > 128
-        x, window = problem.x, problem.options.window
-        skips_much = window.left is not None or "query_starts" in x or "query_segments" in x
+        given, window = problem.given, problem.options.window
+        skips_much = window.left is not None or given.is_packed or given.has_segments
         return _PACE_OF_WIDE_FLOAT32 if is_wide and not skips_much else _PACE

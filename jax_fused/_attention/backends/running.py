@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jax_fused._attention.backends import plain
+from jax_fused._attention.operands import Operands
 from jax_fused._core.sharding import Arrays
 
 
@@ -35,7 +36,7 @@ def added(state: Arrays, row_max: jax.Array, row_sum: jax.Array, sums: jax.Array
 
 def _with_sinks(row_max: jax.Array, row_sum: jax.Array, x: Arrays) -> tuple[jax.Array, ...]:
     """The maximum and the sum with any sinks, and what the keys' weights are multiplied by."""
-    if "sinks" not in x:
+    if Operands(x).sinks is None:
         return row_max, row_sum, jnp.ones_like(row_max)
     higher = jnp.maximum(row_max, jax.lax.stop_gradient(x["sinks"]))
     decay = jnp.exp(row_max - base(higher))
@@ -54,5 +55,5 @@ def finished(state: Arrays, x: Arrays) -> Arrays:
     """`output` and `split_lse`, likewise."""
     _, row_sum, decay = _with_sinks(state["row_max"], state["row_sum"], x)
     factor = jnp.where(row_sum == 0, 0, decay / jnp.where(row_sum == 0, 1, row_sum))
-    output = plain.zero_beyond(factor.swapaxes(-2, -3) * state["sums"], x.get("query_lengths"))
+    output = plain.zero_beyond(factor.swapaxes(-2, -3) * state["sums"], Operands(x).query_lengths)
     return {"output": output, "split_lse": split_lse(state["row_max"], state["row_sum"], x)}

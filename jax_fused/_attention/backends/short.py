@@ -2,8 +2,7 @@
 
 import dataclasses
 
-from jax_fused._attention.backends import chunks
-from jax_fused._attention.backends.base import ceil_div
+from jax_fused._attention.backends.base import Chunks, Tile, ceil_div
 from jax_fused._attention.backends.fused import FusedBackend
 from jax_fused._attention.problem import Problem
 from jax_fused._attention.rules import launch
@@ -44,8 +43,13 @@ class Short(FusedBackend):
         in_turn = sizes.heads // sizes.key_heads if problem.is_backward else 1
         return max(steps * step_bytes / _MEMORY_RATE, in_turn * _STEP_LATENCY)
 
-    def split(self, problem: Problem, target: Target) -> chunks.Chunks:
-        return chunks.Chunks(1, 1)
+    def tile(self, problem: Problem) -> Tile:
+        """A step is a whole head, and the heads' sizes are loop counts."""
+        sizes = problem.sizes
+        return Tile(sizes.queries, sizes.keys, sizes.head_size, sizes.value_size)
+
+    def chunks(self, problem: Problem, target: Target) -> Chunks:
+        return Chunks()
 
     def instance(self, problem: Problem) -> Instance:
         any_sizes = launch.instance(self.name, problem, 0, 0)

@@ -7,11 +7,11 @@ from jax_fused._attention.backends import ordered_sums
 from jax_fused._attention.backends.base import (
     BLOCK_OVERHEAD,
     QUERY_TILE,
+    Chunks,
     ceil_div,
     keys_in_reach,
     time_in_tiles,
 )
-from jax_fused._attention.backends.chunks import Chunks
 from jax_fused._attention.backends.fused import FusedBackend
 from jax_fused._attention.problem import Problem
 from jax_fused._core.sharding import Arrays
@@ -29,6 +29,9 @@ class TiledBackend(FusedBackend):
     def pace(self, problem: Problem) -> float:
         """The bytes of keys and values that a tile of queries passes in a microsecond."""
 
+    def is_offered(self, problem: Problem, target: Target) -> bool:
+        return not problem.is_paged
+
     def why_unordered(self, problem: Problem) -> str | None:
         is_ordered = ordered_sums.names(problem) and self.sums_in_order(problem)
         return None if is_ordered else super().why_unordered(problem)
@@ -42,7 +45,7 @@ class TiledBackend(FusedBackend):
     def solve(self, problem: Problem, target: Target) -> Arrays:
         summed = ordered_sums.names(problem)
         others = {name: like for name, like in problem.results.items() if name not in summed}
-        launch = functools.partial(self.backward, target=target, split=Chunks(1, 1))
+        launch = functools.partial(self.backward, target=target, split=Chunks())
         out = super().solve(Problem(problem.options, problem.x, others), target)
         return out | {name: ordered_sums.gradient(name, problem, launch) for name in summed}
 
@@ -52,11 +55,7 @@ class TiledBackend(FusedBackend):
         # The rival here is the composed back end, whose estimate counts whole rounds of tiles too.
         return time_in_tiles(problem, target, self.bytes_in_reach(problem), self.pace(problem))
 
-    def forward(self, problem: Problem, target: Target, splits: int | None = None) -> Arrays:
-        return super().forward(problem, target, splits or self.splits(problem, target))
-
     def splits(self, problem: Problem, target: Target) -> int:
-        """Between how many blocks the keys of one tile of queries are best divided."""
         tiles = _tiles(problem)
         if problem.is_backward or problem.tangents or problem.sizes.sequences:
             return 1

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from jax_fused._attention.operands import Operands
 from jax_fused._attention.problem import Problem
 from jax_fused._attention.rules import expression as e
 from jax_fused._attention.rules import launch, nvrtc
@@ -20,8 +21,8 @@ GRADIENT = f"d_{_NAME}"
 
 def as_rule(problem: Problem, target: Target) -> Problem | None:
     """The same problem, with `d_slopes` named GRADIENT. None where the built kernel is better."""
-    options, x = problem.options, dict(problem.x)
-    if "slopes" not in x or "bias" in x or options.soft_cap is not None or options.dropout:
+    options, x, given = problem.options, dict(problem.x), problem.given
+    if given.slopes is None or given.bias is not None or options.soft_cap or options.dropout:
         return None
     # An exported program would need NVRTC wherever a later release loads it.
     if problem.sizes.scores < _LEAST_SCORES or target.is_exported or nvrtc.why_missing():
@@ -31,7 +32,7 @@ def as_rule(problem: Problem, target: Target) -> Problem | None:
         distance = e.apply("abs", distance)
     logit = e.apply("sub", SCORE, e.apply("mul", _SLOPE, e.convert(distance, e.FLOAT32)))
     x[_NAME], results = x.pop("slopes")[..., 0], dict(problem.results)
-    if "d_slopes" in results:
+    if Operands(results).d_slopes is not None:
         like = results.pop("d_slopes")
         results[GRADIENT] = like.update(shape=like.shape[:-1])
     rule = Rule("score", logit, (_SLOPE,), None)

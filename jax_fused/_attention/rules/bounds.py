@@ -16,6 +16,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from jax_fused._attention import packing
+from jax_fused._attention.operands import Operands
 from jax_fused._core import checks, logits
 from jax_fused._core.sharding import Arrays
 
@@ -67,7 +68,8 @@ def dense_positions(query_offset: Any, x: Arrays) -> Positions:
         return Positions()
     offsets = np.asarray(query_offset) if checks.on_host(query_offset) else None
     # Padding may stand beyond the table when real rows stand at its end.
-    if offsets is None or not offsets.size or ("query_lengths" in x and offsets.any()):
+    is_padded = Operands(x).query_lengths is not None
+    if offsets is None or not offsets.size or (is_padded and offsets.any()):
         return Positions(keys=keys)
     return Positions((int(offsets.min()), int(offsets.max()) + queries), keys)
 
@@ -98,10 +100,10 @@ def enforce(
 ) -> Arrays:
     """Raises for what is known while tracing. For the rest it may give SPOILT_ROWS."""
     *batch, _, heads, _ = x["query"].shape
-    examples = x["query_starts"].shape[-1] - 2 if "query_starts" in x else math.prod(batch)
+    examples = x["query_starts"].shape[-1] - 2 if Operands(x).is_packed else math.prod(batch)
     check_counts(bounds, examples, heads, positions)
     for index, table in bounds:
-        if table.why_not_packed and "key_starts" in x:
+        if table.why_not_packed and Operands(x).key_starts is not None:
             raise ValueError(f"{table.name} of shape {table.shape} {table.why_not_packed}")
         # Under causality, a row before position 0 sees no key.
         if index == "i" and positions.queries and positions.queries[0] < 0 and window.right != 0:
@@ -135,16 +137,15 @@ def _places_of_rows(x: Arrays) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Each row's position, the number of keys in its sequence, and whether it is no padding."""
     queries = x["query"].shape[-3]
     row = logits.indices(queries, -1, x["query"].ndim - 2)
-    if "query_starts" in x:
+    given = Operands(x)
+    if given.is_packed:
         sequence, position = packing.numbering(x, "query", queries)
-        lengths = x["sequence_lengths"] if "sequence_lengths" in x else jnp.diff(x["key_starts"])
+        lengths = x["sequence_lengths"] if given.is_ragged else jnp.diff(x["key_starts"])
         return position, jnp.take_along_axis(lengths, sequence, -1), row < x["query_starts"][-2]
     keys = (
-        x["key_lengths"][..., None]
-        if "key_lengths" in x
-        else jnp.asarray(x["key"].shape[-3], jnp.int32)
+        jnp.int32(x["key"].shape[-3]) if given.key_lengths is None else given.key_lengths[..., None]
     )
-    live = x["query_lengths"][..., None] if "query_lengths" in x else queries
+    live = queries if given.query_lengths is None else given.query_lengths[..., None]
     return x["offset"][..., None] + row, keys, row < live
 
 

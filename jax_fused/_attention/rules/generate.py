@@ -27,10 +27,12 @@ SIZES = (
 )
 
 _ELEMENTS = {"float16": "f16", "bfloat16": "bf16", "float32": "float"}
-_ENTRY_POINTS = {
-    "hopper": "hopper::persistent",
-    "portable": "block_per_tile",
-    "short": "short_sequences::main_kernel",
+# For each family: its namespace, and its kernels' entry point unless they read pages.
+_FAMILIES = {
+    "hopper": ("hopper", "hopper::persistent"),
+    "portable": ("portable", "run_block"),
+    "decode": ("portable", "run_block"),
+    "short": ("short_sequences", "short_sequences::main_kernel"),
 }
 _BIAS = e.input_node("bias", e.FLOAT32)
 _VECTORS = ("query", "key", "diagonal")
@@ -57,25 +59,29 @@ def why_uncompilable(rule: Rule) -> str | None:
 
 
 def kernel_name(instance: Instance) -> str:
-    entry_point = "serving::main_kernel" if instance.is_paged else _ENTRY_POINTS[instance.family]
+    entry_point = "run_block" if instance.is_paged else _FAMILIES[instance.family][1]
     return f"&jax_fused::{entry_point}<jax_fused::Generated>"
 
 
 def source(instance: Instance) -> str:
-    family = instance.family
+    family, namespace = instance.family, _FAMILIES[instance.family][0]
     step = "Serving" if instance.is_paged else "Backward" if instance.is_backward else "Forward"
-    step = "Tangent" if instance.is_tangent else step
+    step = "Tangent" if instance.is_tangent else "Decode" if family == "decode" else step
     element = _ELEMENTS[instance.dtype]
+    types = element if instance.is_backward or instance.is_tangent else f"ElementTypes<{element}>"
     sizes = f"HeadSizes<{instance.head_size:d}, {instance.value_size:d}>"
     traits = sizes if family == "hopper" else f"{sizes}, sizeof({element})"
+    traits = (
+        f"{instance.columns:d}" if family == "short" else f"{namespace}::{step}Traits<{traits}>"
+    )
     is_wide = family == "hopper" and not instance.is_paged and instance.head_size > 256
     name, file = (f"Wide{step}", f"wide_{step.lower()}") if is_wide else (step, step.lower())
-    kernel = f"{family}::{name}<{element}, {family}::{step}Traits<{traits}>"
-    if family == "short":
-        kernel = f"short_sequences::{step}<{element}, {instance.columns:d}"
+    file = "forward" if family == "portable" and instance.is_paged else file
+    kernel = f"{namespace}::{name}<{types}, {traits}"
     logits = "RuleLogits<Score>" if instance.score else f"BuiltinLogits<{_features(instance)}>"
     mask = "RuleMask<Mask>" if instance.mask else "ArrayMask"
-    headers = ["block_kernel.cuh", f"{family}/{file}.cuh", "policy/rule.cuh"]
+    folder = "portable" if family == "decode" else family
+    headers = [f"{folder}/{file}.cuh", "policy/rule.cuh"]
     return "\n".join(
         [
             *(f'#include "kernels/attention/{header}"' for header in headers),

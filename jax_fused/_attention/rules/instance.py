@@ -14,7 +14,7 @@ from jax_fused._attention.rules.hoist import Role, Rule
 class Instance:
     """Exported programs hold these fields by name, so a new one needs a default."""
 
-    family: str  # "hopper", "portable" or "short"
+    family: str  # "hopper", "portable", "decode" or "short"
     is_backward: bool
     dtype: str
     head_size: int  # as the kernel pads it, like the next

@@ -50,25 +50,25 @@ def refusal(problem: Problem) -> str | None:
 
 
 def instance(family: str, problem: Problem, head_size: int, value_size: int) -> Instance:
-    options, x, wanted = problem.options, problem.x, problem.results
+    options, given = problem.options, problem.given
     places = enumerate(name for _, _, name in _operands(problem))
     return Instance(
         family,
         problem.is_backward,
-        x["query"].dtype.name,
+        problem.x["query"].dtype.name,
         head_size,
         value_size,
         options.score_rule,
         options.mask_rule,
-        is_packed="query_starts" in x,
-        has_map="mask_classes" in x or "query_segments" in x,
+        is_packed=given.is_packed,
+        has_map=given.mask_classes is not None or given.has_segments,
         has_cap=options.soft_cap is not None,
         has_large_cap=bool(np.float32(options.soft_cap or 0) > extension.module().max_small_cap),
-        has_slopes="slopes" in x,
+        has_slopes=given.slopes is not None,
         has_dropout=options.dropout is not None,
-        bias_dtype=x["bias"].dtype.name if "bias" in x else None,
-        wants_bias_gradient="d_bias" in wanted,
-        wanted_gradients=tuple(place for place, name in places if f"d_{name}" in wanted),
+        bias_dtype=None if given.bias is None else given.bias.dtype.name,
+        wants_bias_gradient=problem.wanted.d_bias is not None,
+        wanted_gradients=tuple(place for place, name in places if f"d_{name}" in problem.results),
         is_tangent=bool(problem.tangents),
     )
 

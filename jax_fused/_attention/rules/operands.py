@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 
 from jax_fused._attention import packing
-from jax_fused._attention.problem import WHOLE, Options, operand
+from jax_fused._attention.operands import WHOLE, Operands, operand
+from jax_fused._attention.problem import Options
 from jax_fused._attention.rules import bounds, hoist, trace
 from jax_fused._attention.rules import expression as e
 from jax_fused._attention.rules.bounds import Bound
@@ -63,7 +64,7 @@ def trace_rules(
     if score_mod is None and mask_mod is None:
         return options, x, Traced((), [])
     *batch, _, heads, _ = x["query"].shape
-    examples = None if "query_starts" in x else math.prod(batch)
+    examples = None if Operands(x).is_packed else math.prod(batch)
     geometry = Geometry(examples, heads, is_on_ring, is_paged)
     interpreter, rules = Interpreter(), []
     if mask_mod is not None:
@@ -71,7 +72,7 @@ def trace_rules(
         options = dataclasses.replace(options, mask_rule=rules[-1].rule)
     if score_mod is not None:
         root = trace.score_rule(interpreter, score_mod, _builtin_logit(options, x, interpreter))
-        if "bias" in x:
+        if Operands(x).bias is not None:
             bias = e.input_node("bias", root.dtype)
             root = e.select(
                 e.apply("le", bias, e.const(logits.HIDING_BIAS, root.dtype)),
@@ -90,9 +91,9 @@ def _builtin_logit(options: Options, x: Arrays, interpreter: Interpreter) -> Nod
     if options.soft_cap is not None:
         cap = e.const(options.soft_cap, real)
         z = e.apply("mul", cap, e.apply("tanh", e.apply("div", z, cap)))
-    if "bias" in x:
+    if Operands(x).bias is not None:
         z = e.apply("add", z, e.input_node("bias", real))
-    if "slopes" in x:
+    if Operands(x).slopes is not None:
         b, h, i, j = trace.INDICES
         slopes = x["slopes"][..., 0, 0]
         if math.prod(slopes.shape[:-1]) == 1:
@@ -245,9 +246,9 @@ def on_scores(rule: Rule, x: Arrays, in_order: bool, scores: jax.Array | None = 
         "j": x["key_positions"][..., None, None, :],
     }
     if scores is not None:
-        inputs |= {"score": scores} | (
-            {"bias": x["bias"].astype(scores.dtype)} if "bias" in x else {}
-        )
+        inputs["score"] = scores
+        if (bias := Operands(x).bias) is not None:
+            inputs["bias"] = bias.astype(scores.dtype)
 
     def look_up(node: Node) -> jax.Array:
         if node.op == "input":

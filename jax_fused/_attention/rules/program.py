@@ -114,20 +114,23 @@ def _attributes(instance: Instance, builds: tuple[Build, ...]) -> dict[str, str]
     return {"program": text.decode(), "digest": hashlib.sha256(text).hexdigest()}
 
 
+def _driver_loads(architecture: str, major: int, minor: int) -> bool:
+    return extension.driver_loads(1000 * major + 10 * minor, is_ptx="compute" in architecture)
+
+
 def resolve(text: str, capability: tuple[int, ...]) -> Image:
     """The image of a program for a card. The handlers call this as XLA loads the program."""
     program = json.loads(zlib.decompress(base64.b64decode(text)))
     if program["version"] > VERSION:
         raise ValueError("the program was made by a later release: upgrade jax_fused")
     instance = Instance.from_json(program["instance"])
-    major, minor = program.get("nvrtc", (13, 0))  # Programs of release 0.1 don't say.
     fitting = (
         image
         for architecture, adds_vectors, image in program["images"]
         if program["fingerprint"] == fingerprint()
         and adds_vectors == _adds_vectors(instance, capability)
         and Build(architecture, adds_vectors).serves(capability)
-        and extension.driver_loads(1000 * major + 10 * minor, is_ptx="compute" in architecture)
+        and _driver_loads(architecture, *program["nvrtc"])
     )
     stored = next(fitting, None) or _stored_image(instance, build_for(instance, capability))
     return Image(**stored | {"code": base64.b64decode(stored["code"])})

@@ -51,12 +51,7 @@ def handler_for(sizes, runs_hopper):
 
 
 def workspace_words(sizes, runs_hopper):
-    shape = sizes.batch, sizes.queries, sizes.heads, sizes.head_size, sizes.value_size
-    handler = handler_for(sizes, runs_hopper)
-    size = extension.module().workspace_bytes(
-        handler, sizes.entry_bytes, *shape, sizes.sequences, 1
-    )
-    return size / 4
+    return extension.module().workspace_bytes(handler_for(sizes, runs_hopper), sizes, 1, False) / 4
 
 
 def words_needed(sizes, runs_hopper, count):
@@ -74,7 +69,7 @@ def test_the_extension_reports_these_tiles(runs_hopper):
         tile = extension.module().tile(
             handler, sizes.entry_bytes, sizes.head_size, sizes.value_size
         )
-        assert (tile["queries"], tile["keys"], tile["head_size"]) == tile_of(sizes, runs_hopper)
+        assert tuple(tile[:3]) == tile_of(sizes, runs_hopper)
 
 
 @pytest.mark.extension

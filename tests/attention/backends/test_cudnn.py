@@ -12,7 +12,7 @@ import pytest
 from jax._src.cudnn import fused_attention_stablehlo as jax_cudnn
 from jax.sharding import PartitionSpec as P
 from support.arrays import HALF_TYPES, Random
-from support.lowering import lowered_text
+from support.lowering import lowered_text, unversioned
 from support.meshes import AUTO, EXPLICIT, absent_gpus, make_mesh, place
 from support.problem import Mapped, with_gradients
 from support.strategies import attention_problem, with_first_features
@@ -34,7 +34,8 @@ ROWS = (2, 256, 4, 64)
 def passes_in(text):
     names = {"__cudnn$fmhaSoftmax": CUDNN[0], "__cudnn$fmhaSoftmaxBackward": CUDNN[1]}
     found = re.findall(
-        r'(?:custom_call @|custom_call_target=)"?(__cudnn\$\w+|jax_fused_\w+ward)\b', text
+        r'(?:custom_call @|custom_call_target=)"?(__cudnn\$\w+|jax_fused_\w+(?:ward|serving))\b',
+        unversioned(text),
     )
     return [names.get(name) or name.removeprefix("jax_fused_") for name in found]
 
@@ -86,7 +87,7 @@ class TestChoice:
             ("10.0", "", CUDNN),
             ("10.3", "", CUDNN),
             ("10.0", "portable", PORTABLE),
-            ("9.0", "", ["hopper_forward", "hopper_backward"]),
+            ("9.0", "", ["light_forward", "hopper_backward"]),
             ("9.0", "cudnn", CUDNN),
             ("8.0", "", PORTABLE),
             ("12.0", "", PORTABLE),
@@ -182,7 +183,7 @@ class TestChoice:
         packed = training(jax_fused.packed_attention, cu_seqlens=np.int32([0, 99, 256]))
         assert passes(packed, *heads(ROWS[1:])) == PORTABLE
         tables = np.zeros((2, 1), "int32"), np.int32([256, 256])
-        assert passes(jax_fused.paged_attention, *heads(), *tables) == ["portable_forward"]
+        assert passes(jax_fused.paged_attention, *heads(), *tables) == ["portable_serving"]
 
     def test_vmap_is_one_call_and_copies_nothing(self):
         query, key, value = heads((3, *ROWS))
@@ -281,7 +282,7 @@ class TestOnAbsentGpus:
         """A shard has 256 queries and all 256 keys, so only its offset tells it from a whole."""
         attend = functools.partial(dot_product_attention, is_causal=True)
         text = self.compiled_text(attend, heads((2, 512, 4, 64), ROWS), [P(None, "b"), P(), P()])
-        assert set(passes_in(text)) == {"hopper_forward"}
+        assert set(passes_in(text)) == {"light_forward"}
 
 
 class TestAroundAStandIn:

@@ -5,7 +5,7 @@ import itertools
 import jax
 import pytest
 
-from jax_fused._attention import backends
+from jax_fused._attention.plan import plan
 from jax_fused._attention.problem import Options, Sizes, forward_problem
 from jax_fused._core import extension
 from jax_fused._core.logits import Window
@@ -52,15 +52,12 @@ def choose_splits(sizes, window, target, is_ragged):
         for name, (own, kind) in shapes.items()
     }
     problem = forward_problem(Options(window, traced_scale=False), x)
-    choice = backends.choose(problem, target)
-    return choice.backend.splits(problem, target) if choice.name == "decode" else None
+    choice = plan(problem, target)
+    return choice.launch.splits if choice.name == "decode" else None
 
 
 def workspace_bytes(sizes, splits):
-    shape = sizes.batch, sizes.queries, sizes.heads, sizes.head_size, sizes.value_size
-    return extension.module().workspace_bytes(
-        "decode_forward", sizes.entry_bytes, *shape, 0, splits
-    )
+    return extension.module().workspace_bytes("decode_forward", sizes, splits, False)
 
 
 @each_kind

@@ -80,7 +80,7 @@ def test_a_card_before_ampere_is_refused(lower_for):
 
 def test_a_build_without_the_hopper_kernel_takes_the_portable_one(monkeypatch):
     built = dict.fromkeys(f"jax_fused_{name}" for name in PORTABLE)
-    monkeypatch.setattr(extension._extension, "handlers", lambda: built)
+    monkeypatch.setattr(extension._extension, "handlers", built)
     assert training("bfloat16") == PORTABLE
 
 
@@ -137,7 +137,7 @@ class TestSwitch:
         traced = jax.jit(attend).trace(*heads("bfloat16", 256))
         monkeypatch.setenv(SWITCH, "portable")
         text = traced.lower(lowering_platforms=("cuda",)).as_text()
-        assert "@jax_fused_portable_forward(" in text
+        assert "@jax_fused_portable_forward_v3(" in text
 
     @pytest.mark.parametrize("capability", ["8.0", "9.0"])
     @pytest.mark.parametrize("value", ["hopper", "1", "Portable"])
@@ -180,12 +180,12 @@ class TestPages:
     @pytest.mark.parametrize("dtype", FUSED_TYPES)
     @pytest.mark.parametrize("page_size", [1, 16, 100])
     @pytest.mark.parametrize(
-        ("queries", "expected"), [(1, "decode_forward"), (300, "portable_forward")]
+        ("queries", "expected"), [(1, "decode_forward_v3"), (300, "portable_serving")]
     )
     def test_one_kernel_reads_them_in_place(self, queries, expected, page_size, dtype):
         text = paged_text(dtype, queries, page_size)
-        if queries > 1 and page_size > 1 and dtype != "float32":
-            expected = "hopper_serving"  # These are large enough to pay for a plan.
+        if queries > 1 and dtype != "float32":
+            expected = "hopper_serving"
         assert re.findall(r"custom_call @jax_fused_(\w+)", text) == [expected]
         assert f"page_size = {page_size} " in text
         assert "gather" not in text

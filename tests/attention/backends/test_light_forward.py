@@ -10,6 +10,7 @@ from support.lowering import handlers
 from support.strategies import attention_problem
 
 import jax_fused
+from jax_fused._attention.backends import Light
 
 OPTIONS = {
     "open": {},
@@ -23,8 +24,15 @@ OPTIONS = {
 }
 
 
+@pytest.fixture
+def light_kernel(monkeypatch):
+    """Gives the light kernel every problem that it can take."""
+    monkeypatch.setattr(Light, "_is_faster", lambda *_: True)
+    monkeypatch.setattr(Light, "cost", lambda *_: -1)
+
+
 @pytest.mark.gpu
-@pytest.mark.usefixtures("large_tiles")
+@pytest.mark.usefixtures("light_kernel")
 class TestResults:
     @pytest.mark.parametrize("options", OPTIONS)
     @pytest.mark.parametrize(
@@ -65,8 +73,8 @@ class TestResults:
 @pytest.mark.parametrize(
     ("batch", "options", "handler"),
     [
-        (2, {}, "hopper_forward"),
-        (2, {"is_causal": True}, "hopper_forward"),
+        (2, {}, "light_forward"),
+        (2, {"is_causal": True}, "light_forward"),
         (2, {"logits_soft_cap": 5.0}, "short_forward"),
         (2048, {}, "short_forward"),
     ],

@@ -40,6 +40,7 @@ def assert_repeatable(problem):
 class TestHeads:
     @pytest.mark.parametrize("sizes", [(192, 128), (264, 8), (8, 264), (576, 512)], ids=str)
     @pytest.mark.parametrize(("capability", "family"), [("9.0", "hopper"), ("8.0", "portable")])
+    @pytest.mark.usefixtures("persistent_kernel")
     def test_both_passes_are_fused(self, sizes, capability, family, lower_for, recwarn):
         lower_for(capability)
         problem = attention_problem(Random(), *((1, 200, 2, size) for size in sizes), "bfloat16")

@@ -160,7 +160,7 @@ class TestChoice:
     @pytest.mark.parametrize(("queries", "keys"), [(65, 64), (64, 65)])
     def test_longer_sequences_leave_them(self, queries, keys):
         calls = training((4096, queries, 4, 32), keys)
-        assert [call.handler for call in calls] == ["hopper_forward", "hopper_backward"]
+        assert [call.handler for call in calls] == ["light_forward", "hopper_backward"]
 
     def test_each_pass_takes_only_what_it_has_room_for(self):
         calls = training((1024, 64, 8, 128), key_heads=2)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from conftest import missing
-from support.lowering import lowered_text
+from support.lowering import handlers, lowered_text
 
 import jax_fused
 from jax_fused import mods
@@ -61,7 +61,15 @@ def test_no_fragment_spills_and_no_product_waits(name, size, capability, lower_f
         rows,
         jax.ShapeDtypeStruct(shape, dtype),
     )
-    assert len(logs) == 3
+    token = jax.ShapeDtypeStruct((2, 1, 4, size), jnp.bfloat16)
+    decoding = handlers(
+        lambda q, x, array: jax_fused.dot_product_attention(q, x, x, **rule(array)),
+        token,
+        rows,
+        jax.ShapeDtypeStruct(shape, dtype),
+    )
+    assert decoding == ["decode_forward"]
+    assert len(logs) == 4
     for log in logs:
         assert max(map(int, re.findall(r"(\d+) bytes stack frame", log))) <= MOST_STACK_BYTES
         assert "serialized" not in log

@@ -50,7 +50,7 @@ void check_fixed_parts_fit_the_workspace() {
       const int parts = demand_of(queries, keys).fixed_parts(kTiling);
       const AttentionShape shape = {1, queries, keys, kHeads, kKeyHeads, 128, 128};
       const int64_t rows = parts > 1 ? parts * queries * kHeads : 0;
-      CHECK(rows <= WorkspaceLayout(shape, 1, true).partial_rows, queries, keys);
+      CHECK(rows <= serving::partial_rows(shape, 1, true).rows, queries, keys);
     }
 }
 

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "kernels/attention/backward/workspace.cuh"
-#include "kernels/attention/policy/policy.cuh"
 #include "kernels/attention/core/store_rows.cuh"
+#include "kernels/attention/policy/policy.cuh"
 #include "kernels/attention/work/tile_scheduler.h"
 
 namespace jax_fused {

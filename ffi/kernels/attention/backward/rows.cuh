@@ -5,8 +5,8 @@
 //   after:   dQ = scale * workspace dQ
 #pragma once
 
-#include "kernels/attention/instances.cuh"
 #include "kernels/attention/backward/key_tile.cuh"
+#include "kernels/attention/instances.cuh"
 #include "kernels/common/launch.cuh"
 #include "kernels/common/remainder.cuh"
 #include "kernels/reduce/dkv_chunks.h"

@@ -1,8 +1,8 @@
 // The memory that the three kernels of a backward pass share.
 #pragma once
 
-#include "kernels/attention/backward/layout.h"
 #include "kernels/attention/backward/dq_plan.h"
+#include "kernels/attention/backward/layout.h"
 #include "kernels/attention/core/sequence.cuh"
 #include "kernels/common/fragment.cuh"
 

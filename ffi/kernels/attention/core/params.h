@@ -8,6 +8,14 @@
 
 namespace jax_fused {
 
+// Those of a forward kernel.
+template <typename InputType, typename ProductType = InputType, typename OutputType = InputType>
+struct ElementTypes {
+  using Input = InputType;      // of the queries in memory, and of keys and values but for float8
+  using Product = ProductType;  // of the tensor cores' factors, to which the weights are rounded
+  using Output = OutputType;
+};
+
 // Head sizes are multiples of 8.
 struct AttentionShape {
   // Larger heads are wide. Only some kernels take those, and only in half precision.
@@ -94,7 +102,8 @@ struct AttentionInputs {
   BatchOperand offset;
   AttentionSide queries;
   AttentionSide keys;
-  int sequences;  // packed in each batch entry, the last being the unused rows; 0 if not packed
+  int sequences;     // packed in each batch entry, the last being the unused rows; 0 if not packed
+  int value_stride;  // between the heads of `value`: the keys' size if a latent cache is both
 
   // The rest may be null.
   RowsOperand mask_classes;  // its queries and keys are tiles
@@ -105,6 +114,9 @@ struct AttentionInputs {
   Dropout dropout;
   Pages pages;  // with them, `key` and `value` have pages.count * pages.size rows
 
+  JF_HOST_DEVICE bool is_latent() const {
+    return value.data == key.data && value_stride == shape.head_size;
+  }
   JF_HOST_DEVICE bool has_dropout() const { return dropout.seed.data != nullptr; }
   JF_HOST_DEVICE bool has_map() const { return mask_classes.data || queries.segments.data; }
   JF_HOST_DEVICE bool has_lengths() const { return queries.lengths.data || keys.lengths.data; }
@@ -139,15 +151,54 @@ struct AttentionInputs {
 // has no branches between its exponentials, sums and stores, which can then overlap.
 enum class Remainder { kIfGiven, kNever, kAlways };
 
-struct AttentionParams {
-  AttentionInputs inputs;
+struct Results {
   void* output;            // [batch, queries, heads, value_size]
   void* output_remainder;  // likewise, for half precision only; may be null
   float* lse;              // [batch, queries, heads]; may be null
   SplitLse* split_lse;     // likewise
-  int splits;              // of the keys, between blocks
+};
+
+// Where a workspace has the results of rows that have seen only a part of their keys. An entry
+// takes four bytes: a float32, or a half and its remainder, which the kernels can store anyway.
+struct PartialRows {
+  static constexpr int kEntryBytes = 4;
+
+  int64_t start;
+  int64_t rows;
+  int value_size;
+
+  int64_t end() const { return start + rows * (value_size * kEntryBytes + sizeof(SplitLse)); }
+  bool fit(int64_t bytes) const { return end() <= bytes && rows <= AttentionShape::kMaxRows; }
+
+  Results in(void* workspace, DType dtype) const {
+    char* const first = static_cast<char*>(workspace) + start;
+    const int64_t bytes = rows * value_size * kEntryBytes;
+    return {first, dtype == DType::kF32 ? nullptr : first + bytes / 2, nullptr,
+            reinterpret_cast<SplitLse*>(first + bytes)};
+  }
+};
+
+struct AttentionParams : Results {
+  AttentionInputs inputs;
+  int splits;  // of the keys, between blocks
   void* workspace;
   int64_t workspace_bytes;
+};
+
+// Each is shaped like what it is the tangent of.
+struct Tangents {
+  static constexpr int kMaxHeadSize = 256;
+
+  // One that is known to be zero is null.
+  BatchOperand query;
+  BatchOperand key;
+  BatchOperand value;
+  void* output;
+  float* lse;  // may be null
+};
+
+struct AttentionTangentParams : AttentionParams {
+  Tangents tangents;
 };
 
 struct AttentionBackwardParams {

@@ -43,6 +43,21 @@ struct Sequence {
   Band band;  // with queries for rows
 };
 
+// For a whole warp: the last of `count` indices for which is_before(index) holds. It does for 0.
+template <typename IsBefore>
+JF_DEVICE int search(int count, IsBefore is_before) {
+  int index = 0;
+#pragma unroll 1
+  while (count > 1) {
+    const int step = ceil_div(count, kWarpSize), ahead = threadIdx.x % kWarpSize * step;
+    const bool is_passed = ahead < count && is_before(index + ahead);
+    const int skipped = (__popc(__ballot_sync(~0u, is_passed)) - 1) * step;
+    index += skipped;
+    count = lesser(step, count - skipped);
+  }
+  return index;
+}
+
 // For a whole warp. Turns a slot of `side` into a tile of the sequence that it returns.
 // `kBanded`, here and elsewhere, promises that `inputs.is_banded()`.
 // `kNeedsOffset` is for a policy that reads positions even where there is no window.
@@ -60,16 +75,10 @@ JF_DEVICE Sequence locate(const AttentionInputs& inputs, const AttentionSide& si
     keys = kBanded ? inputs.shape.keys : length_of(inputs.keys, batch, inputs.shape.keys);
   } else {
     const int* starts = entries_of<int>(side.starts, batch, inputs.sequences + 1);
-    int& index = sequence.index;
-    for (int left = inputs.sequences; left > 1;) {
-      const int step = ceil_div(left, kWarpSize), ahead = threadIdx.x % kWarpSize * step;
-      const bool is_before = ahead < left && first_slot(__ldg(starts + index + ahead),
-                                                        index + ahead, tile_size) <= slot;
-      const int skipped = (__popc(__ballot_sync(~0u, is_before)) - 1) * step;
-      index += skipped;
-      left = lesser(step, left - skipped);
-    }
-    slot -= first_slot(__ldg(starts + index), index, tile_size);
+    const auto first_of = [&](int own) { return first_slot(__ldg(starts + own), own, tile_size); };
+    const int index = search(inputs.sequences, [&](int own) { return first_of(own) <= slot; });
+    sequence.index = index;
+    slot -= first_of(index);
     const auto extent = [&](const AttentionSide& own) {
       const int* ends = entries_of<int>(own.starts, batch, inputs.sequences + 1) + index;
       return Extent{__ldg(ends), __ldg(ends + 1) - __ldg(ends)};

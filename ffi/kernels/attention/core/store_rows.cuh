@@ -59,7 +59,7 @@ template <typename Fragment, int kArrays, typename T, typename Make>
 JF_DEVICE void store_pairs(const RowsTarget<T>& target, int64_t distance, Make make) {
   const int quad_lane = lane_in_quad();
 #pragma unroll
-  for (int r = 0; r < 2; ++r) {
+  for (int r = 0; r < Fragment::kRows; ++r) {
     T* const row = target.first + Fragment::row(r) * target.stride;
     const int width = Fragment::row(r) < target.rows ? target.width : 0;
 #pragma unroll
@@ -94,7 +94,7 @@ JF_DEVICE void store_rows(const Fragment& sums, const float (&factors)[2],
   } else {
     const int quad_lane = lane_in_quad();
 #pragma unroll
-    for (int r = 0; r < 2; ++r) {
+    for (int r = 0; r < Fragment::kRows; ++r) {
       T* const row = target.first + Fragment::row(r) * target.stride;
       const int width = Fragment::row(r) < target.rows ? target.width : 0;
 #pragma unroll

@@ -14,8 +14,8 @@ MainKernel built_in() {
 
 template <typename T, typename Traits>
 MainKernel choose_kernel(const AttentionInputs& inputs) {
-  const auto with_policy = [](auto* policy) {
-    return built_in<Backward<T, Traits, std::remove_pointer_t<decltype(policy)>>>();
+  const auto with_policy = [](auto features) {
+    return built_in<Backward<T, Traits, BuiltinPolicy<decltype(features)::value>>>();
   };
   if constexpr (Traits::kIsWide) {
     return built_in<WideBackward<T, Traits, BuiltinPolicy<Features::kAny>>>();
@@ -114,11 +114,9 @@ cudaError_t launch_backward(const AttentionBackwardParams& params, const RuleKer
 
 cudaError_t jax_fused::launch_hopper_backward(const AttentionBackwardParams& params,
                                               const RuleKernel* rule, cudaStream_t stream) {
-  const AttentionShape& shape = params.inputs.shape;
-  return hopper::with_sizes(shape.head_size, shape.value_size, [&](auto sizes) {
-    return with_half_type(params.inputs, sizes, [&](auto type, auto sizes) {
-      return hopper::launch_backward<decltype(type), hopper::BackwardTraits<decltype(sizes)>>(
-          params, rule, stream);
-    });
-  });
+  return with_type_and_sizes<MoreSizes::kLatent, f16, bf16>(
+      params.inputs, [&](auto type, auto sizes) {
+        return hopper::launch_backward<decltype(type), hopper::BackwardTraits<decltype(sizes)>>(
+            params, rule, stream);
+      });
 }

@@ -1,13 +1,13 @@
 // The Hopper backward pass: its shared memory and its producer. backward.cuh has the consumers.
 #pragma once
 
+#include "kernels/attention/backward/key_tile.cuh"
 #include "kernels/attention/hopper/block_pair.cuh"
-#include "kernels/attention/keys/tma_rows.cuh"
 #include "kernels/attention/hopper/late_planes.cuh"
 #include "kernels/attention/hopper/persistent.cuh"
 #include "kernels/attention/hopper/release_warp.cuh"
 #include "kernels/attention/hopper/traits.h"
-#include "kernels/attention/backward/key_tile.cuh"
+#include "kernels/attention/keys/tma_rows.cuh"
 
 namespace jax_fused::hopper {
 
@@ -112,8 +112,8 @@ struct BackwardBlock {
     }
   }
 
-  static JF_DEVICE void write_if_empty(const Job& job, WorkTile work_tile) {
-    write_keys_if_empty<Tiles>(job, work_tile);
+  static JF_DEVICE void write_if_empty(const Job& job, int turn) {
+    write_keys_if_empty<Tiles>(job, job.scheduler.at(turn));
   }
 
   template <bool kBanded>

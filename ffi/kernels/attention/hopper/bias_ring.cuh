@@ -2,8 +2,8 @@
 // each of a tile's 128 rows, so a step takes two slabs in half precision and four in float32.
 #pragma once
 
-#include "kernels/attention/hopper/traits.h"
 #include "kernels/attention/core/sequence.cuh"
+#include "kernels/attention/hopper/traits.h"
 #include "kernels/sm80/instructions.cuh"
 #include "kernels/sm90/pipeline.cuh"
 #include "kernels/sm90/tile.cuh"

@@ -49,8 +49,8 @@ cudaError_t describe_array(CUtensorMap& map, const BatchOperand& array, const Ar
                 box.row_bytes / entry_bytes, box.rows);
 }
 
-cudaError_t describe_rows(TmaRows& rows, const BatchOperand& array, int length, int heads,
-                          int size, int tile_rows) {
+cudaError_t describe_rows(TmaRows& rows, const BatchOperand& array, int length, int heads, int size,
+                          int tile_rows) {
   rows.data = static_cast<const char*>(array.data);
   rows.batch = array.batch;
   rows.rows = length;

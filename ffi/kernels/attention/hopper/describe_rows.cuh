@@ -8,8 +8,8 @@
 
 namespace jax_fused::hopper {
 
-cudaError_t describe_rows(TmaRows& rows, const BatchOperand& array, int length, int heads,
-                          int size, int tile_rows);
+cudaError_t describe_rows(TmaRows& rows, const BatchOperand& array, int length, int heads, int size,
+                          int tile_rows);
 
 struct ArrayShape {
   int batch;

@@ -1,9 +1,8 @@
+#include "kernels/attention/core/split_keys.h"
 #include "kernels/attention/hopper/describe_rows.cuh"
 #include "kernels/attention/hopper/forward.cuh"
-#include "kernels/attention/hopper/light_forward.h"
 #include "kernels/attention/hopper/wide_forward.cuh"
 #include "kernels/attention/instances.cuh"
-#include "kernels/attention/core/split_keys.h"
 
 namespace jax_fused::hopper {
 namespace {
@@ -25,8 +24,10 @@ template <typename T, typename Traits, Features kFeatures>
 MainKernel by_remainder(const AttentionParams& params) {
   using Policy = BuiltinPolicy<kFeatures>;
   return params.output_remainder
-             ? built_in<Forward<T, RemainderTraits<Traits, Remainder::kAlways>, Policy>>()
-             : built_in<Forward<T, RemainderTraits<Traits, Remainder::kNever>, Policy>>();
+             ? built_in<
+                   Forward<ElementTypes<T>, RemainderTraits<Traits, Remainder::kAlways>, Policy>>()
+             : built_in<
+                   Forward<ElementTypes<T>, RemainderTraits<Traits, Remainder::kNever>, Policy>>();
 }
 
 template <typename T, typename Traits, Features kFeatures>
@@ -43,10 +44,10 @@ MainKernel choose_kernel(const AttentionParams& params) {
   const AttentionInputs& inputs = params.inputs;
   const Features features = inputs.features();
   if constexpr (Sizes::kIsWide) {
-    return built_in<WideForward<T, Traits, BuiltinPolicy<Features::kAny>>>();
+    return built_in<WideForward<ElementTypes<T>, Traits, BuiltinPolicy<Features::kAny>>>();
   } else if constexpr (std::is_same_v<Sizes, LatentSizes>) {
     if (features == Features::kNone) return by_remainder<T, Traits, Features::kNone>(params);
-    return built_in<Forward<T, Traits, BuiltinPolicy<Features::kAny>>>();
+    return built_in<Forward<ElementTypes<T>, Traits, BuiltinPolicy<Features::kAny>>>();
   } else {
     if (features == Features::kNone) return narrow_or_whole<T, Traits, Features::kNone>(params);
     if (features == Features::kCap) return by_remainder<T, Traits, Features::kCap>(params);
@@ -58,8 +59,8 @@ MainKernel choose_kernel(const AttentionParams& params) {
       if (streams_bias(inputs))
         return by_remainder<T, BiasForwardTraits<Sizes>, Features::kBias>(params);
     }
-    return with_builtin_policy<Features::kDropout, Features::kAny>(inputs, [](auto* policy) {
-      return built_in<Forward<T, Traits, std::remove_pointer_t<decltype(policy)>>>();
+    return with_builtin_policy<Features::kDropout, Features::kAny>(inputs, [](auto features) {
+      return built_in<Forward<ElementTypes<T>, Traits, BuiltinPolicy<decltype(features)::value>>>();
     });
   }
 }
@@ -79,11 +80,8 @@ cudaError_t launch_forward(const AttentionParams& params, const RuleKernel* rule
                                    shape.value_size, Traits::kKeys));
   if (streams_bias(in)) JF_RETURN_IF_ERROR(describe_bias(job.bias, in.bias));
   job.plan<T, Traits>(params, blocks);
-  const bool counts = job.needs_counter;
-  if (counts && params.workspace_bytes < sizeof(int)) return cudaErrorInvalidValue;
-  job.counter = counts ? static_cast<int*>(params.workspace) : nullptr;
   return for_each_column_part(shape.value_size, job.first_column, [&] {
-    if (counts) JF_RETURN_IF_ERROR(cudaMemsetAsync(job.counter, 0, sizeof(int), stream));
+    if (job.counter) JF_RETURN_IF_ERROR(cudaMemsetAsync(job.counter, 0, sizeof(int), stream));
     return choose_kernel<T, Sizes>(params).launch(rule, lesser(blocks, job.scheduler.tiles()),
                                                   kThreads, stream, job);
   });
@@ -97,15 +95,11 @@ cudaError_t jax_fused::launch_hopper_forward(const AttentionParams& params, cons
   if (params.inputs.pages.tables.data != nullptr) return cudaErrorInvalidValue;
   int multiprocessors;
   JF_RETURN_IF_ERROR(count_multiprocessors(&multiprocessors));
-  if (rule == nullptr && hopper::is_light(params, multiprocessors))
-    return hopper::launch_light_forward(params, stream);
-  const AttentionShape& shape = params.inputs.shape;
-  return hopper::with_sizes(shape.head_size, shape.value_size, [&](auto sizes) {
-    return with_half_type(params.inputs, sizes, [&](auto type, auto sizes) {
-      using T = decltype(type);
-      return with_split_keys<T>(params, stream, [&](const AttentionParams& split) {
-        return hopper::launch_forward<T, decltype(sizes)>(split, rule, multiprocessors, stream);
+  return with_type_and_sizes<MoreSizes::kLatent, f16, bf16>(
+      params.inputs, [&](auto type, auto sizes) {
+        using T = decltype(type);
+        return with_split_keys(params, stream, [&](const AttentionParams& split) {
+          return hopper::launch_forward<T, decltype(sizes)>(split, rule, multiprocessors, stream);
+        });
       });
-    });
-  });
 }

@@ -10,9 +10,9 @@
 
 namespace jax_fused::hopper {
 
-template <typename T, typename Traits, typename Policy>
-struct Forward : ForwardBlock<T, Traits, Policy> {
-  using Block = ForwardBlock<T, Traits, Policy>;
+template <typename Types, typename Traits, typename Policy>
+struct Forward : ForwardBlock<Types, Traits, Policy> {
+  using Block = ForwardBlock<Types, Traits, Policy>;
   using Block::kDescriptions;
   using Block::kKeys;
   using Block::kQueryStages;
@@ -20,6 +20,8 @@ struct Forward : ForwardBlock<T, Traits, Policy> {
   using typename Block::Job;
   using typename Block::QueryTile;
   using typename Block::Shared;
+  using typename Block::T;
+  using Epilogue = typename Block::Tiles::Epilogue;
   using Logits = typename Policy::Logits;
   using Scores = sm90::Accumulator<kKeys>;
   // A consumer takes its count of steps for a Cursor, which only a power of two allows.
@@ -124,14 +126,14 @@ struct Forward : ForwardBlock<T, Traits, Policy> {
     }
 
     JF_DEVICE void sum_last_weights() {
-      if (kSumsLater && sums_rounded_weights<T, Traits::kRemainder>(job_.params))
+      if (kSumsLater && Epilogue::sums_rounded_weights(job_.params))
         softmax_.add_rounded(weights_.row_sums());
     }
 
     JF_DEVICE void start_scores() {
       // With one stage the queries' descriptors never change. Unless the row is hidden from it,
       // the compiler keeps them all in registers, which a large tile of scores can't spare.
-      const int row = kQueryStages == 1 && kKeys == 128 ? uniform(row_) : row_;
+      const int row = kQueryStages == 1 ? uniform(row_) : row_;
       sm90::start_product<Traits::kKeyColumns>(scores_,
                                                shared_.query[query_at().stage()].rows_from(row),
                                                shared_.key[key_at().stage()].rows_from(0));
@@ -196,11 +198,12 @@ struct Forward : ForwardBlock<T, Traits, Policy> {
       const auto correction = policy().template absorb<kFirst>(softmax_, scores_, factor_);
       // A branch within the speculation, on dropout or on the sum of what it drops, would keep both
       // the scores and the weights in registers.
-      const bool has_branch = Logits::kAlwaysDrops ? sums_rounded_weights<T>(job_.params)
+      const bool has_branch = Logits::kAlwaysDrops ? Epilogue::sums_rounded_weights(job_.params)
                                                    : policy().logits.has_dropout();
       speculates_ =
           policy().should_speculate(softmax_, factor_, correction.is_needed) && !has_branch;
-      if (policy().logits.has_dropout()) drop_weights(job_.params, softmax_, scores_, step.kept);
+      if (policy().logits.has_dropout())
+        Epilogue::drop_weights(job_.params, softmax_, scores_, step.kept);
       scores_.pin();
       return correction;
     }
@@ -255,9 +258,9 @@ struct Forward : ForwardBlock<T, Traits, Policy> {
       const QueryTile& tile = shared_.tiles[(tile_count_ - 1) % kDescriptions];
       if constexpr (Block::kHasRowSumColumns) {
         const auto output = take_row_sums<Traits::kValueColumns>(softmax, output_);
-        Block::Tiles::write(job_, tile, row_, softmax, output);
+        Block::Tiles::write(job_, tile, row_, 0, softmax, output);
       } else {
-        Block::Tiles::write(job_, tile, row_, softmax, output_);
+        Block::Tiles::write(job_, tile, row_, 0, softmax, output_);
       }
       // This shows ptxas that the lanes have converged. Otherwise it keeps the main loop's
       // descriptors out of the uniform registers, and has to fetch one between every two products.

@@ -2,10 +2,8 @@
 #pragma once
 
 #include "kernels/attention/hopper/bias_ring.cuh"
-#include "kernels/attention/keys/tma_rows.cuh"
-#include "kernels/attention/hopper/persistent.cuh"
+#include "kernels/attention/hopper/query_pass.cuh"
 #include "kernels/attention/hopper/row_sum_columns.cuh"
-#include "kernels/attention/rows/query_tile.cuh"
 
 namespace jax_fused::hopper {
 
@@ -13,31 +11,22 @@ struct ForwardJob : ForwardWork {
   TmaRows query;
   TmaRows key;
   TmaRows value;
-  int* counter;
   sm90::TensorMap bias;  // only for a kernel that streams it
 };
 
-// For a whole warp.
-template <typename Tiles, typename Job>
-JF_DEVICE void write_queries_if_empty(const Job& job, WorkTile work_tile) {
-  const typename Tiles::QueryTile tile = Tiles::describe(job, work_tile);
-  if (tile.steps.count == 0) Tiles::write_empty(job, tile);
-}
-
-template <typename T, typename Traits, typename Policy>
-struct ForwardBlock {
-  using Job = WithOperands<ForwardJob, typename Policy::Operands>;
-  // Biases such as ALiBi favour the nearest keys, and the cap speculates only in whole steps.
-  using Tiles =
-      QueryTiles<T, Traits, Policy, Job,
-                 !Policy::Logits::kMayHide && !Policy::Logits::kHasPolynomial, Traits::kRemainder>;
-  using QueryTile = typename Tiles::QueryTile;
+// Biases such as ALiBi favour the nearest keys, and the cap speculates only in whole steps.
+template <typename Types, typename Traits, typename Policy,
+          typename Base = QueryPass<HeadRows<
+              Types, Traits, Policy, ForwardJob,
+              !Policy::Logits::kMayHide && !Policy::Logits::kHasPolynomial, Traits::kRemainder>>>
+struct ForwardBlock : Base {
+  using T = typename Types::Product;
+  using typename Base::Job, typename Base::QueryTile;
 
   static constexpr int kQueries = Traits::kQueries;
   static constexpr int kKeys = Traits::kKeys;
   static constexpr int kQueryStages = Traits::kQueryStages;
   static constexpr int kStages = Traits::kStages;
-  static constexpr int kDescriptions = Traits::kDescriptions;
   static constexpr bool kStreamsBias = Policy::Logits::kStreamsBias;
   static constexpr bool kMayBeBanded = !Policy::Mask::kHasRule;
   static constexpr int kProducerRegisters = Traits::producer_registers(
@@ -55,16 +44,12 @@ struct ForwardBlock {
 
   using Bias = BiasRing<Traits::kBiasSlabs>;
 
-  struct Shared : Bias {
+  struct Data : Bias {
     Queries query[kQueryStages];
     sm90::SharedTile<T, kKeys, Traits::kHeadSize> key[kStages];
     Values value[kStages];
-    QueryTile tiles[kDescriptions];
-    int steps[kStages];  // with each stage of keys, its first key plus its TileClass
-    sm90::Pipeline<kQueryStages, sm90::Readers::kLanes> queries;
-    sm90::Pipeline<kStages, sm90::Readers::kLanes> keys;
-    sm90::Pipeline<kStages> values;
   };
+  using Shared = typename Base::template SharedWith<Data>;
 
   static JF_DEVICE void clear_tiles(const Job& job, Shared& shared, int thread, int threads) {
     job.query.clear(shared.query, thread, threads);
@@ -80,16 +65,8 @@ struct ForwardBlock {
     sm90::prefetch_map(job.query.map);
     sm90::prefetch_map(job.key.map);
     sm90::prefetch_map(job.value.map);
-    shared.queries.init(kConsumerWarps);
-    shared.keys.init(kConsumerWarps);
-    shared.values.init(kConsumerWarps);
+    shared.init();
     if constexpr (kStreamsBias) shared.set_up_bias();
-  }
-
-  static JF_DEVICE void use_spare_warp(const Job&, Shared&, int) {}
-
-  static JF_DEVICE void write_if_empty(const Job& job, WorkTile work_tile) {
-    write_queries_if_empty<Tiles>(job, work_tile);
   }
 
   template <bool kBanded>
@@ -99,52 +76,28 @@ struct ForwardBlock {
 
     // Values follow their keys by one step, in the order in which the consumers need them.
     JF_DEVICE void run() {
-      PrologueBarrier prologue;
-      TileFetcher fetcher(job_.counter);
-      for (int turn; (turn = fetcher.take()) < job_.scheduler.tiles();) {
-        const QueryTile& tile =
-            keep(Tiles::template describe<kBanded>(job_, job_.scheduler.at(turn)));
-        prologue.pass();
-        int left = tile.steps.count;
-        if (left == 0) {
-          fetcher.ask();
-          continue;
-        }
-        if (kQueryStages > 1) load_queries(tile);
-        if (kQueryStages == 1)
-          job_.query.template prefetch<Queries>(
-              RowsPlace::of_queries(tile.sequence, tile.head, tile.row));
-        tile.steps.template for_each<kBanded>(
-            Tiles::class_at(job_, tile), [&](int step, int tile_class) {
-              const bool is_first = left == tile.steps.count;
-              if (--left == 0) fetcher.ask();
-              load_keys(tile, Tiles::key_at(tile, step), tile_class);
-              if (kQueryStages == 1 && is_first) load_queries(tile);
-            });
-      }
-      prologue.pass();
-      load_pending_values();
-      keep(QueryTile{});  // a tile of no steps tells the consumers to end
-      shared_.queries.wait_empty(query_at_);
-      if (sm90::elect_one()) shared_.queries.expect(query_at_, 0);
+      const auto open = [&](const QueryTile& tile) {
+        if (kQueryStages > 1) return load_queries(tile);
+        job_.query.template prefetch<Queries>(
+            RowsPlace::of_queries(tile.sequence, tile.head, tile.row));
+      };
+      const auto load = [&](const QueryTile& tile, bool is_first, int key, int tile_class) {
+        load_keys(tile, key, tile_class);
+        if (kQueryStages == 1 && is_first) load_queries(tile);
+      };
+      Base::template produce<kBanded>(job_, shared_, query_at_, open, load,
+                                      [&] { load_pending_values(); });
     }
 
    private:
-    JF_DEVICE const QueryTile& keep(const QueryTile& tile) {
-      return keep_in(shared_.tiles[published_ % kDescriptions], tile);
-    }
-
     JF_DEVICE void load_queries(const QueryTile& tile) {
       job_.query.template feed<kBanded>(shared_.queries, query_at_, shared_.query,
                                         RowsPlace::of_queries(tile.sequence, tile.head, tile.row));
-      ++published_;
     }
 
     JF_DEVICE void load_keys(const QueryTile& tile, int key, int tile_class) {
       const Sequence& sequence = tile.sequence;
       const RowsPlace place = RowsPlace::of_keys(sequence, tile.key_head, key);
-      Policy(job_).prefetch(tile.constants, sequence, tile.head, {tile.row, tile.row + kQueries},
-                            {key, key + kKeys}, tile_class);
       job_.key.template feed<kBanded>(shared_.keys, key_at_, shared_.key, place,
                                       [&](int stage) { shared_.steps[stage] = key + tile_class; });
       load_pending_values();
@@ -165,7 +118,6 @@ struct ForwardBlock {
     sm90::Cursor<kStages> key_at_;
     sm90::Cursor<kStages> value_at_;
     typename Bias::Cursor bias_at_;
-    uint32_t published_ = 0;
     RowsPlace pending_ = {};
   };
 };

@@ -4,8 +4,8 @@
 // zeros even if other blocks have not started.
 #pragma once
 
-#include "kernels/attention/hopper/traits.h"
 #include "kernels/attention/backward/key_tile.cuh"
+#include "kernels/attention/hopper/traits.h"
 #include "kernels/sm90/tma.cuh"
 
 namespace jax_fused::hopper {

@@ -6,20 +6,16 @@
 // warpgroups can't keep the exponentials going when heads are small. This one has few options and
 // no scheduler, so it starts sooner. Up to four blocks share a multiprocessor, and hide their
 // waits.
-#include "kernels/attention/core/epilogue.cuh"
 #include "kernels/attention/hopper/describe_rows.cuh"
-#include "kernels/attention/hopper/light_forward.h"
 #include "kernels/attention/hopper/row_sum_columns.cuh"
 #include "kernels/attention/instances.cuh"
+#include "kernels/attention/rows/head_rows.cuh"
 
 namespace jax_fused::hopper {
 
 constexpr int kStages = 2;
 constexpr int kSmallHead = 64;
 constexpr int kNarrowHead = 48, kNarrowestHead = 32;
-constexpr int kResidentBlocks = 4;  // of small heads
-constexpr int kVeryFewKeys = 128, kFewKeys = 1024;
-constexpr int kMostBlocksAcross = 65535;  // on a grid's second and third axes
 
 struct LightJob {
   sm90::TensorMap query;
@@ -30,18 +26,26 @@ struct LightJob {
 };
 
 // The products take kColumns, which may be only a part of a small head's tiles.
-template <typename T, int kColumns, Remainder kRemainder, bool kHasLengths>
+template <typename Types, int kColumns, Remainder kRemainder, bool kHasLengths>
 class LightForward {
  public:
   static constexpr int kSize = greater(kColumns, kSmallHead);
+
+  using T = typename Types::Product;
+  using Traits = LightTraits<HeadSizes<kSize, kSize>>;
+  using Plain = BuiltinPolicy<Features::kNone>;
+  using Rows = HeadRows<Types, Traits, Plain, LightJob, false, kRemainder>;
+  using Job = typename Rows::Job;
+
   static constexpr bool kKeepsRemainder = kRemainder == Remainder::kAlways;
   static constexpr bool kIsNarrow = kColumns < kSize;
   // Only a head of one whole slab has the row sums in its output's product. Others take a second.
   static constexpr bool kHasRowSumColumns = kKeepsRemainder && kColumns == kSmallHead;
   static constexpr bool kHasSecondProduct = kKeepsRemainder && !kHasRowSumColumns;
-  // With these steps at least two blocks fit on a multiprocessor.
-  static constexpr int kKeys = kSize <= 128 ? 64 : 32;
-  static constexpr int kBlocks = kSize == kSmallHead ? kResidentBlocks : 2;
+  static constexpr int kKeys = Traits::kKeys;
+  static constexpr int kBlocks = kSize > kSmallHead                               ? 2
+                                 : kColumns == kNarrowestHead && !kKeepsRemainder ? 5
+                                                                                  : 4;
 
   using Keys = sm90::SharedTile<T, kKeys, kSize>;
 
@@ -62,7 +66,7 @@ class LightForward {
   }
 
   // The last queries see the most keys, so they come first.
-  JF_DEVICE explicit LightForward(const LightJob& job)
+  JF_DEVICE explicit LightForward(const Job& job)
       : job_(job),
         shared_(shared_storage<Shared>()),
         warp_(uniform(threadIdx.x / kWarpSize)),
@@ -73,13 +77,15 @@ class LightForward {
   JF_DEVICE void run() {
     start_loading();
     const float scale = entry_of<float>(inputs().scale, batch_);
-    const Sequence sequence = own_sequence();
-    const Band& band = sequence.band;
+    __builtin_assume(inputs().sequences == 0 && inputs().slopes.data == nullptr);
+    int slot = 0;
+    sequence_ = locate<!kHasLengths>(inputs(), inputs().queries, kGroupRows, batch_, slot);
+    const Band& band = sequence_.band;
     const Plain policy(job_);
-    const auto constants = policy.describe<Pass::kForward>(sequence, head_, scale);
-    const Span inner = policy.inner_keys(constants, sequence, first_, kGroupRows);
+    constants_ = policy.describe<Pass::kForward>(sequence_, head_, scale);
+    const Span inner = policy.inner_keys(constants_, sequence_, first_, kGroupRows);
     const int steps = band.seen_by_any(first_, kGroupRows).tiles(kKeys).end;
-    const float factor = policy.logits.factor(constants.logits);
+    const float factor = policy.logits.factor(constants_.logits);
     bool speculates = false;
     OnlineSoftmax<T> softmax;
     softmax.clear();
@@ -104,7 +110,7 @@ class LightForward {
         if (warp_ == 1 && step + 2 < steps && sm90::elect_one()) load_keys(step + 2);
         if (warp_ == 2 && sm90::elect_one()) load_values(step + 1);
       }
-      policy.finish_logits(scores, constants, {sequence, head_, first_, step * kKeys}, kVisible,
+      policy.finish_logits(scores, constants_, {sequence_, head_, first_, step * kKeys}, kVisible,
                            !inner.holds(step * kKeys, kKeys));
       sm90::Rounded<T, kKeys> weights;
       const auto correction = policy.weigh(softmax, scores, factor, weights, speculates);
@@ -139,19 +145,7 @@ class LightForward {
   }
 
  private:
-  using Plain = BuiltinPolicy<Features::kNone>;
-
   JF_DEVICE const AttentionInputs& inputs() const { return job_.params.inputs; }
-
-  JF_DEVICE Sequence own_sequence() const {
-    const AttentionShape& shape = inputs().shape;
-    const int offset = inputs().window.is_open() ? 0 : entry_of<int>(inputs().offset, batch_);
-    const int queries =
-        kHasLengths ? length_of(inputs().queries, batch_, shape.queries) : shape.queries;
-    const int keys = kHasLengths ? length_of(inputs().keys, batch_, shape.keys) : shape.keys;
-    const Band band = Band::of(inputs().window, offset, queries, keys);
-    return {batch_, 0, offset, {0, shape.queries}, {0, shape.keys}, band};
-  }
 
   // Each warp sets up the barriers of its own loads, and need wait for no other. No window is
   // closed on the left, so the first keys are known before the queries' position is.
@@ -230,35 +224,27 @@ class LightForward {
 
   // The rows' factors are found while the last product runs.
   JF_DEVICE void write(const OnlineSoftmax<T>& softmax, sm90::Accumulator<kColumns>& output) const {
-    const AttentionShape& shape = inputs().shape;
-    const int index = (batch_ * shape.queries + first_) * shape.heads + head_;
-    const int rows = shape.queries - first_;
-    RowFactors factors;
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      const SplitLse lse =
-          factors.finish<kRemainder>(job_.params, softmax, r, -kInfinity<float>, 1);
-      if (output.row(r) < rows && threadIdx.x % 4 == 0)
-        write_lse(job_.params, index + output.row(r) * shape.heads, lse);
-    }
+    const auto tile = Rows::whole(constants_, sequence_, head_, job_.group.quotient(head_), first_,
+                                  -kInfinity<float>);
+    const RowFactors factors =
+        Rows::template finish<sm90::Accumulator<kColumns>>(job_, tile, 0, 0, softmax);
     sm90::finish_products<0>(output);
-    store_output<kRemainder>(
-        job_.params, output, factors,
-        RowsTarget<T>{static_cast<T*>(job_.params.output) + int64_t{index} * shape.value_size,
-                      int64_t{shape.heads} * shape.value_size, rows, shape.value_size});
+    Rows::Epilogue::store(job_.params, output, factors, Rows::output_of(job_, tile, 0));
   }
 
-  const LightJob& job_;
+  const Job& job_;
   Shared& shared_;
   const int warp_;
   const int first_;  // of the block's queries
   const int head_;
   const int batch_;
+  Sequence sequence_;
+  Plain::Head constants_;
 };
 
 template <typename Kernel>
 __global__ void __launch_bounds__(sm90::kWarpgroupSize, Kernel::kBlocks)
-    light_forward(const __grid_constant__ LightJob job) {
+    light_forward(const __grid_constant__ typename Kernel::Job job) {
   Kernel(job).run();
 }
 
@@ -266,11 +252,11 @@ namespace {
 
 template <typename T, int kColumns, Remainder kRemainder, bool kHasLengths = false>
 cudaError_t launch_kernel(const AttentionParams& params, cudaStream_t stream) {
-  using Kernel = LightForward<T, kColumns, kRemainder, kHasLengths>;
+  using Kernel = LightForward<ElementTypes<T>, kColumns, kRemainder, kHasLengths>;
   constexpr int kKeys = Kernel::kKeys;
   const AttentionInputs& in = params.inputs;
   const auto [batch, queries, keys, heads, key_heads, head_size, value_size] = in.shape;
-  LightJob job;
+  typename Kernel::Job job;
   const auto describe = [](CUtensorMap& map, const BatchOperand& array, const ArrayShape& shape,
                            int rows) {
     return describe_array(map, array, shape, {rows, Kernel::box_row_bytes(shape.size)});
@@ -284,7 +270,7 @@ cudaError_t launch_kernel(const AttentionParams& params, cudaStream_t stream) {
   Grid grid = {ceil_div(queries, kGroupRows), sm90::kWarpgroupSize, 1, kBytes};
   grid.rows = heads;
   grid.planes = batch;
-  return launch(registered<Module::kHopperForward, light_forward<Kernel>, kBytes>(), grid, stream,
+  return launch(registered<Module::kLightForward, light_forward<Kernel>, kBytes>(), grid, stream,
                 job);
 }
 
@@ -301,45 +287,32 @@ cudaError_t launch_typed(const AttentionParams& params, cudaStream_t stream) {
                                  : launch_kernel<T, kColumns, Remainder::kNever>(params, stream);
 }
 
-// Blocks of 64 queries load twice as much as the persistent kernel's, and only those of small heads
-// that the TMA needn't fill up can afford that over many keys.
-bool is_faster(const AttentionInputs& in, int multiprocessors) {
-  const AttentionShape& shape = in.shape;
-  const int64_t blocks = int64_t{shape.batch} * shape.heads * ceil_div(shape.queries, kGroupRows);
-  if (shape.keys <= kVeryFewKeys || (shape.keys <= kFewKeys && blocks <= multiprocessors))
-    return true;
-  // Long blocks of unequal length even out only over several rounds.
-  const bool evens_out =
-      in.is_even() || shape.keys <= kFewKeys || blocks >= 3 * kResidentBlocks * multiprocessors;
-  const bool is_whole = shape.head_size == kSmallHead && shape.value_size == kSmallHead;
-  return (is_whole || shape.larger_size() <= kNarrowHead) && evens_out;
-}
-
-}  // namespace
-
-bool is_light(const AttentionParams& params, int multiprocessors) {
+bool takes(const AttentionParams& params) {
   const AttentionInputs& in = params.inputs;
   const AttentionShape& shape = in.shape;
   const auto is_whole = [&](const BatchOperand& array) {
     return array.batch.run.value() == shape.batch;
   };
-  const bool is_plain = in.features() == Features::kNone && !in.sequences && !in.has_map() &&
-                        (!in.has_lengths() || shape.larger_size() <= kSmallHead) &&
-                        in.window.left == Window::kOpen && in.sinks.data == nullptr &&
-                        params.splits == 1;
-  return is_plain && is_whole(in.query) && is_whole(in.key) && is_whole(in.value) &&
-         !shape.is_wide() && greater(shape.batch, shape.heads) <= kMostBlocksAcross &&
-         is_faster(in, multiprocessors);
+  const bool is_plain =
+      !in.pages.tables.data && in.features() == Features::kNone && !in.sequences && !in.has_map() &&
+      (!in.has_lengths() || shape.larger_size() <= kSmallHead) && in.window.left == Window::kOpen &&
+      in.sinks.data == nullptr && params.splits == 1;
+  return is_plain && is_whole(in.query) && is_whole(in.key) && is_whole(in.value);
 }
 
-cudaError_t launch_light_forward(const AttentionParams& params, cudaStream_t stream) {
-  return with_type_and_sizes<f16, bf16>(params.inputs, [&](auto type, auto sizes) {
-    using T = decltype(type);
-    const int size = params.inputs.shape.larger_size();
-    if (size <= kNarrowestHead) return launch_typed<T, kNarrowestHead>(params, stream);
-    if (size <= kNarrowHead) return launch_typed<T, kNarrowHead>(params, stream);
-    return launch_typed<T, decltype(sizes)::kHeadSize>(params, stream);
-  });
-}
-
+}  // namespace
 }  // namespace jax_fused::hopper
+
+cudaError_t jax_fused::launch_light_forward(const AttentionParams& params, const RuleKernel* rule,
+                                            cudaStream_t stream) {
+  using namespace hopper;
+  if (rule != nullptr || !takes(params)) return cudaErrorInvalidValue;
+  return with_type_and_sizes<MoreSizes::kNone, f16, bf16>(
+      params.inputs, [&](auto type, auto sizes) {
+        using T = decltype(type);
+        const int size = params.inputs.shape.larger_size();
+        if (size <= kNarrowestHead) return launch_typed<T, kNarrowestHead>(params, stream);
+        if (size <= kNarrowHead) return launch_typed<T, kNarrowHead>(params, stream);
+        return launch_typed<T, decltype(sizes)::kHeadSize>(params, stream);
+      });
+}

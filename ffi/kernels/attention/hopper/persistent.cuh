@@ -65,7 +65,7 @@ JF_DEVICE void run_spare_warp(const typename Kernel::Job& job, typename Kernel::
 #pragma unroll 1
   for (int turn = spare * gridDim.x + blockIdx.x; !job.is_even && turn < job.scheduler.tiles();
        turn += kSpareWarps * gridDim.x) {
-    Kernel::write_if_empty(job, job.scheduler.at(turn));
+    Kernel::write_if_empty(job, turn);
   }
   Kernel::use_spare_warp(job, shared, spare);
 }

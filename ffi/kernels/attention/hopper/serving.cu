@@ -23,7 +23,7 @@ cudaError_t describe_pages(const serving::Params& params, int warp_keys, Serving
     return describe_array(map, pool, {1, all_rows, shape.key_heads, stored}, {job.box_rows}, size);
   };
   JF_RETURN_IF_ERROR(describe(job.keys, in.key, shape.head_size, shape.head_size));
-  return describe(job.values, in.value, params.stored_value_size(), shape.value_size);
+  return describe(job.values, in.value, in.value_stride, shape.value_size);
 }
 
 // Loads beyond those that keep the memory busy only lengthen its queues. Long queues serve the
@@ -49,11 +49,9 @@ cudaError_t launch_serving(const serving::Params& params, const RuleKernel* rule
 
 cudaError_t jax_fused::launch_hopper_serving(const serving::Params& params, const RuleKernel* rule,
                                              cudaStream_t stream) {
-  const AttentionShape& shape = params.inputs.shape;
-  return with_wide_sizes(shape.head_size, shape.value_size, [&](auto sizes) {
-    return with_half_type(params.inputs, sizes, [&](auto type, auto sizes) {
-      using Traits = hopper::ServingTraits<decltype(sizes)>;
-      return hopper::launch_serving<decltype(type), Traits>(params, rule, stream);
-    });
-  });
+  return with_type_and_sizes<MoreSizes::kWide, f16, bf16>(
+      params.inputs, [&](auto type, auto sizes) {
+        using Traits = hopper::ServingTraits<decltype(sizes)>;
+        return hopper::launch_serving<decltype(type), Traits>(params, rule, stream);
+      });
 }

@@ -1,4 +1,4 @@
-// The main serving kernel on Hopper; serving/params.h has the outline. Each consumer warpgroup
+// The main serving kernel on Hopper; work/step.h has the outline. Each consumer warpgroup
 // takes 64 of an item's rows past its keys:
 //
 //   S = Q K^T;  P = online softmax of the policy's logits of S;  O = O * correction + P V
@@ -7,23 +7,25 @@
 #pragma once
 
 #include "kernels/attention/hopper/serving_block.cuh"
-#include "kernels/attention/rows/group_rows.cuh"
-#include "kernels/attention/serving/main_kernel.cuh"
-#include "kernels/sm90/tma.cuh"
 
 namespace jax_fused::hopper {
 
-template <typename T, typename Traits, typename Policy>
-struct Serving : ServingBlock<T, Traits, Policy> {
-  using Block = ServingBlock<T, Traits, Policy>;
+template <typename Types, typename Traits, typename Policy>
+struct Serving : ServingBlock<Types, Traits, Policy> {
+  using Block = ServingBlock<Types, Traits, Policy>;
   using Block::kKeys;
   using typename Block::Cursor;
   using typename Block::Job;
+  using typename Block::Rows;
   using typename Block::Shared;
 
-  static constexpr int kThreads = hopper::kThreads;
+  static constexpr int kWarps = kThreads / kWarpSize;
 
-  static JF_DEVICE void run(const Job& job) {
+  const Job& job;
+
+  JF_DEVICE explicit Serving(const Job& job) : job(job) {}
+
+  JF_DEVICE void run() const {
     Shared& shared = shared_storage<Shared>();
     const int warp = uniform(threadIdx.x / kWarpSize);
     if (threadIdx.x == 0) Block::set_up(shared);
@@ -46,9 +48,9 @@ struct Serving : ServingBlock<T, Traits, Policy> {
       for (uint32_t count = 0;; ++count) {
         // An item's description comes with its first slot.
         shared_.ring.wait_full(at_);
-        const serving::Item& item = shared_.items[count % Block::kDescriptions];
+        const Item& item = shared_.items[count % Block::kDescriptions];
         const int rows = uniform(item.rows);
-        if (rows == 0) return;
+        if (rows == 0) break;
         if (Block::has_few_rows(job_, rows)) {
           if constexpr (Block::kHasFewRows) take_few_rows(item);
           continue;
@@ -59,21 +61,23 @@ struct Serving : ServingBlock<T, Traits, Policy> {
         }
         takes_turns_ = rows > kGroupRows;
         load_queries(item);
-        Rows own(job_, item, first_row());
+        softmax_.clear();
+        speculates_ = false;
         output_ = {};
         if constexpr (Traits::kIsWide) {
-          group_ == 0 ? lead_steps(own) : follow_steps(own);
+          group_ == 0 ? lead_steps(item) : follow_steps();
         } else {
-          take_steps_overlapped(own);
+          take_steps_overlapped(item);
         }
-        own.template spoil_if_pages_miss<Traits, decltype(output_)>();
-        own.write(output_, first_column());
+        if (uniform(item.misses_pages))
+          Rows::template spoil_missing<Output::kWarps>(job_, item, first_row(), softmax_);
+        Rows::write(job_, item, first_row(), first_column(), softmax_, output_);
         __syncwarp();
       }
     }
 
    private:
-    using Rows = serving::ItemRows<T, Policy, Job>;
+    using Output = sm90::Accumulator<Traits::kOwnColumns>;
 
     JF_DEVICE int first_row() const { return Traits::kIsWide ? 0 : group_ * kGroupRows; }
     JF_DEVICE int first_column() const {
@@ -87,31 +91,39 @@ struct Serving : ServingBlock<T, Traits, Policy> {
       return at;
     }
 
-    JF_DEVICE serving::KeyBlock step_in(Cursor at) const {
-      const serving::KeyBlock step = shared_.steps[at.stage()];
+    JF_DEVICE KeyBlock step_in(Cursor at) const {
+      const KeyBlock step = shared_.steps[at.stage()];
       return {uniform(step.key), uniform(step.flags)};
     }
 
-    JF_DEVICE void take_few_rows(const serving::Item& item) {
+    JF_DEVICE void take_few_rows(const Item& item) {
       const auto take_narrow_slot = [&] {
         const Cursor at = take_slot();
         shared_.narrow[at.stage()].wait(at.parity());
         return at;
       };
-      typename Block::Few few(job_, item, uniform(4 * group_ + sm90::warp_in_group()));
+      const int warp = uniform(4 * group_ + sm90::warp_in_group());
+      const auto own_rows = [&](Cursor at) {
+        return shared_.slots[at.stage()].slabs[0][warp * kWarpRows];
+      };
+      const auto meet = [] { sm90::meet<kConsumerWarps * kWarpSize>(Block::kMergeBarrier); };
+      const typename Block::Factors factors(Rows::queries(job_, item, 0));
+      typename Block::Few few(job_, item, warp);
       for (bool is_last = false; !is_last;) {
         const Cursor keys = take_narrow_slot();
-        const serving::KeyBlock step = step_in(keys);
+        const KeyBlock step = step_in(keys);
         is_last = step.is_last();
-        few.take_keys(shared_.slots[keys.stage()], step,
-                      [&] { shared_.ring.release_after_loads(keys); });
+        Sums<kWarpRows> scores = {};
+        factors.add_scores(scores, own_rows(keys), [&] { shared_.ring.release_after_loads(keys); });
+        few.weigh(scores, step.key, step.flags, step.is_edge());
         const Cursor values = take_narrow_slot();
-        few.take_values(shared_.slots[values.stage()],
-                        [&] { shared_.ring.release_after_loads(values); });
+        factors.add_output(few.output, sm80::rounded<typename Block::T>(&scores)(0, 0),
+                           own_rows(values), [&] { shared_.ring.release_after_loads(values); });
       }
-      few.template spoil_if_pages_miss<Traits>();
-      few.write(shared_.few_outputs, shared_.few_residuals,
-                [] { sm90::meet<kConsumerWarps * kWarpSize>(Block::kMergeBarrier); });
+      few.write(uniform(item.misses_pages), shared_.few_outputs, shared_.few_notes, meet);
+      // The parts lie where the next item's queries will.
+      meet();
+      __syncwarp();
     }
 
     // For the warpgroup that has none of an item's rows.
@@ -124,16 +136,15 @@ struct Serving : ServingBlock<T, Traits, Policy> {
       }
     }
 
-    JF_DEVICE void load_queries(const serving::Item& item) {
-      constexpr int kOwnRows = Traits::kRows / kConsumerWarps;
+    JF_DEVICE void load_queries(const Item& item) {
+      constexpr int kOwnRows = Traits::kQueries / kConsumerWarps;
       const auto meet_readers = [&] {
         sm90::meet<Traits::kColumnParts * sm90::kWarpgroupSize>(Block::kFirstQueryBarrier +
                                                                 (Traits::kIsWide ? 0 : group_));
       };
       const int first = (4 * group_ + sm90::warp_in_group()) * kOwnRows;
       meet_readers();
-      serving::WarpCopy<T, Traits::kRows, Traits::kHeadSize, kOwnRows>(&shared_.query, first)
-          .start(serving::query_rows<T>(job_, item, first), false);
+      gather<kOwnRows>(shared_.query, first).start(Rows::queries(job_, item, first));
       sm80::commit_copies();
       sm80::wait_copies<0>();
       sm90::fence_shared_proxies();
@@ -160,6 +171,15 @@ struct Serving : ServingBlock<T, Traits, Policy> {
                           shared_.slots[values.stage()].columns_from(first_column()), true);
     }
 
+    JF_DEVICE void make_logits(const Item& item, KeyBlock step) {
+      Rows::make_logits(job_, item, first_row(), step.key, step.flags, step.is_edge(), scores_);
+    }
+
+    JF_DEVICE void weigh(const Item& item) {
+      weights_.correction =
+          Policy(job_).weigh(softmax_, scores_, item.factor, weights_.rounded, speculates_);
+    }
+
     JF_DEVICE void correct_output() {
       if (weights_.correction.is_needed) weights_.correction.apply(output_);
     }
@@ -172,15 +192,15 @@ struct Serving : ServingBlock<T, Traits, Policy> {
     }
 
     // With only two slots, holding one step's values during the next step's scores would leave
-    // none to load into. weigh(keys, step, release_keys) sets the weights.
-    template <typename Weigh>
-    JF_DEVICE void take_steps_in_order(Weigh weigh) {
+    // none to load into. set_weights(keys, step, release_keys) makes the weights.
+    template <typename SetWeights>
+    JF_DEVICE void take_steps_in_order(SetWeights set_weights) {
       const bool shares_slots = Block::shares_slots(job_);
       for (bool is_last = false; !is_last;) {
         const Cursor keys = take_slot();
-        const serving::KeyBlock step = step_in(keys);
+        const KeyBlock step = step_in(keys);
         is_last = step.is_last();
-        weigh(keys, step, [&] {
+        set_weights(keys, step, [&] {
           if (!shares_slots) shared_.ring.release(keys);
         });
         correct_output();
@@ -188,37 +208,37 @@ struct Serving : ServingBlock<T, Traits, Policy> {
       }
     }
 
-    JF_DEVICE void lead_steps(Rows& rows) {
-      take_steps_in_order([&](Cursor keys, serving::KeyBlock step, auto release_keys) {
+    JF_DEVICE void lead_steps(const Item& item) {
+      take_steps_in_order([&](Cursor keys, KeyBlock step, auto release_keys) {
         sm90::fence_shared_proxies();
         start_scores(keys);
         sm90::finish_products<0>(scores_);
         release_keys();
-        rows.make_logits(scores_, step);
-        weights_.correction = rows.weigh(scores_, weights_.rounded);
+        make_logits(item, step);
+        weigh(item);
         shared_.handoff.give(weights_, ping_pong_);
       });
-      shared_.handoff.give(rows.softmax(), ping_pong_);
+      shared_.handoff.give(softmax_, ping_pong_);
     }
 
-    JF_DEVICE void follow_steps(Rows& rows) {
-      take_steps_in_order([&](Cursor, serving::KeyBlock, auto release_keys) {
+    JF_DEVICE void follow_steps() {
+      take_steps_in_order([&](Cursor, KeyBlock, auto release_keys) {
         release_keys();
         shared_.handoff.take(weights_, ping_pong_);
         weights_.correction.is_needed = uniform(weights_.correction.is_needed);
       });
-      shared_.handoff.take(rows.softmax(), ping_pong_);
+      shared_.handoff.take(softmax_, ping_pong_);
     }
 
     // A step's scores start together with the previous step's output.
-    JF_DEVICE void take_steps_overlapped(Rows& rows) {
+    JF_DEVICE void take_steps_overlapped(const Item& item) {
       const Cursor first = take_slot();
       in_turn([&] { start_scores(first); });
-      serving::KeyBlock step = step_in(first);
+      KeyBlock step = step_in(first);
       sm90::finish_products<0>(scores_);
       shared_.ring.release(first);
-      rows.make_logits(scores_, step);
-      rows.weigh(scores_, weights_.rounded);
+      make_logits(item, step);
+      weigh(item);
       while (!step.is_last()) {
         const Cursor values = take_slot(), keys = take_slot();
         in_turn([&] {
@@ -228,10 +248,10 @@ struct Serving : ServingBlock<T, Traits, Policy> {
         step = step_in(keys);
         sm90::finish_products<1>(scores_);
         shared_.ring.release(keys);
-        rows.make_logits(scores_, step);
+        make_logits(item, step);
         sm90::finish_products<0>(output_, scores_);
         shared_.ring.release(values);
-        weights_.correction = rows.weigh(scores_, weights_.rounded);
+        weigh(item);
         correct_output();
       }
       add_output(take_slot());
@@ -243,9 +263,11 @@ struct Serving : ServingBlock<T, Traits, Policy> {
     const sm90::PingPong<kConsumerGroups> ping_pong_;
     Cursor at_;
     bool takes_turns_;
+    bool speculates_;
+    typename Rows::Softmax softmax_;
     sm90::Accumulator<kKeys> scores_;
     typename Block::Weights weights_;
-    sm90::Accumulator<Traits::kOwnColumns> output_;
+    Output output_;
   };
 };
 

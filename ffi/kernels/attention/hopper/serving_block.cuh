@@ -7,26 +7,41 @@
 #pragma once
 
 #include "kernels/attention/hopper/handoff.cuh"
-#include "kernels/attention/keys/float8_factors.cuh"
 #include "kernels/attention/hopper/traits.h"
-#include "kernels/attention/keys/gather.cuh"
-#include "kernels/attention/serving/traits.h"
+#include "kernels/attention/keys/float8_factors.cuh"
+#include "kernels/attention/portable/few_rows.cuh"
+#include "kernels/attention/work/step_items.cuh"
 #include "kernels/sm90/pipeline.cuh"
 #include "kernels/sm90/tile.cuh"
 #include "kernels/sm90/tma.cuh"
 
 namespace jax_fused::hopper {
 
-struct ServingJob : serving::Work {
+struct ServingJob : serving::StepWork {
   sm90::TensorMap keys;
   sm90::TensorMap values;
   int box_rows;         // 0 if the TMA isn't used
   int slots_in_flight;  // the most that a sequence's only tile of rows asks for at a time
 };
 
-template <typename T, typename Traits, typename Policy>
+// One step of an item. An item that sees no key gets one hidden step, so that no loop needs a case
+// for it.
+struct alignas(8) KeyBlock {
+  enum Flag : int { kIsEdge = kClassBits + 1, kIsLast = 2 * kIsEdge };
+
+  int key;
+  int flags;  // a TileClass and any Flags
+
+  JF_DEVICE bool is_edge() const { return flags & kIsEdge; }
+  JF_DEVICE bool is_last() const { return flags & kIsLast; }
+};
+
+template <typename Types, typename Traits, typename Policy>
 struct ServingBlock {
-  using Job = WithOperands<ServingJob, typename Policy::Operands>;
+  using T = typename Types::Product;
+  using Rows = GroupRows<Types, Traits, Policy, ServingJob>;
+  using Place = typename Rows::Place;
+  using Job = typename Rows::Job;
   using Cursor = sm90::Cursor<Traits::kSlots>;
 
   static constexpr int kKeys = Traits::kKeys;
@@ -39,8 +54,10 @@ struct ServingBlock {
   static constexpr int kMergeBarrier = kProducerBarrier + 1;
   static constexpr int kFirstQueryBarrier = kMergeBarrier + 1;
 
+  // An item of few float8 rows is widened in registers, by all consumer warps.
   static constexpr bool kHasFewRows = Traits::kLargerSize <= 128;
-  using Few = FewRows<T, lesser(Traits::kLargerSize, 128), Policy, Job>;
+  using Factors = Float8Factors<T, lesser(Traits::kLargerSize, 128)>;
+  using Few = portable::FewRows<Rows, typename Factors::Output, kConsumerWarps, kWarpRows / 2>;
 
   struct Weights {
     sm90::Rounded<T, kKeys> rounded;
@@ -49,26 +66,25 @@ struct ServingBlock {
 
   struct Shared {
     union {
-      sm90::SharedTile<T, Traits::kRows, Traits::kHeadSize> query;
+      sm90::SharedTile<T, Traits::kQueries, Traits::kHeadSize> query;
       typename Few::Outputs few_outputs;
     };
     sm90::SharedTile<T, kKeys, Traits::kLargerSize> slots[Traits::kSlots];
     Handoff<Traits::kIsWide ? sizeof(Weights) : 0> handoff;
-    std::conditional_t<kHasFewRows, typename Few::Residuals, char> few_residuals;
-    serving::Item items[kDescriptions];
-    serving::KeyBlock steps[Traits::kSlots];  // with each slot
+    std::conditional_t<kHasFewRows, typename Few::Notes, char> few_notes;
+    Item items[kDescriptions];
+    KeyBlock steps[Traits::kSlots];  // with each slot
     sm90::Pipeline<Traits::kSlots, sm90::Readers::kLanes> ring;
     sm90::Mbarrier narrow[Traits::kSlots];  // Each tells that a slot's float8 has landed.
   };
   static_assert(sizeof(Shared) <= kMaxSharedBytes);
 
   static JF_DEVICE bool shares_slots(const Job& job) {
-    return Traits::kIsWide && job.params.is_latent;
+    return Traits::kIsWide && job.params.inputs.is_latent();
   }
 
-  // Whether the consumers widen an item's float8 themselves.
   static JF_DEVICE bool has_few_rows(const Job& job, int rows) {
-    return kHasFewRows && job.params.is_float8() && rows <= kWarpRows;
+    return kHasFewRows && Place::is_float8(job.params.inputs) && rows <= kWarpRows;
   }
 
   // Every thread of the producer arrives for its copies, and the first again for the step.
@@ -86,15 +102,15 @@ struct ServingBlock {
     JF_DEVICE void run() {
       ask();
       for (uint32_t count = 0;; ++count) {
-        serving::Item& item = shared_.items[count % kDescriptions];
+        Item& item = shared_.items[count % kDescriptions];
         if (warp_ == 0) {
-          const auto next = serving::describe_item<T, Traits, Policy>(job_, uniform(turn_));
+          const auto next = Job::template describe<Rows>(job_, uniform(turn_));
           if (lane_index() == 0) item = next;
         }
         sm90::meet<sm90::kWarpgroupSize>(kProducerBarrier);
         if (item.rows == 0) break;
         prefetch_queries(item);
-        job_.params.is_float8() ? load_item<true>(item) : load_item<false>(item);
+        Place::is_float8(inputs()) ? load_item<true>(item) : load_item<false>(item);
       }
       widen_all();
       // An empty slot wakes the consumers, who then find the item of no rows.
@@ -108,9 +124,11 @@ struct ServingBlock {
    private:
     static constexpr int kOwnKeys = Traits::kWarpKeys;
 
+    JF_DEVICE const AttentionInputs& inputs() const { return job_.params.inputs; }
+
     template <int kColumns>
-    JF_DEVICE serving::WarpCopy<T, kKeys, kColumns, kOwnKeys> copy_to(Cursor at) const {
-      return {&shared_.slots[at.stage()], warp_ * kOwnKeys};
+    JF_DEVICE auto copy_to(Cursor at) const {
+      return gather<kOwnKeys, kColumns>(shared_.slots[at.stage()], warp_ * kOwnKeys);
     }
 
     JF_DEVICE void ask() {
@@ -118,41 +136,39 @@ struct ServingBlock {
     }
 
     // The consumers load them only once they have finished the item before.
-    JF_DEVICE void prefetch_queries(const serving::Item& item) const {
+    JF_DEVICE void prefetch_queries(const Item& item) const {
       if (const int first = warp_ * kWarpSize; first < item.rows)
-        serving::query_rows<T>(job_, item, first).prefetch();
+        Rows::queries(job_, item, first).prefetch();
     }
 
     // Each type of page has its own loop, as every instruction here takes a turn from a consumer.
     template <bool kIsFloat8>
-    JF_DEVICE void load_item(serving::Item& item) {
+    JF_DEVICE void load_item(Item& item) {
       is_for_few_rows_ = kIsFloat8 && has_few_rows(job_, uniform(item.rows));
       if (is_for_few_rows_) widen_all();
-      serving::ItemSteps<Traits, Policy, Job> steps(job_, item);
-      const auto look_up = [&](serving::KeyBlock step) {
-        return serving::PagedKey(job_, item, step, warp_ * kOwnKeys + lane_index() % kOwnKeys);
+      StepWalker walker = Rows::walk(item);
+      const auto look_up = [&](int step) {
+        const int key = (step & ~kClassBits) + warp_ * kOwnKeys + lane_index() % kOwnKeys;
+        return step == 0 ? Place() : Place(inputs(), item.keys, key);
       };
-      serving::KeyBlock next = steps.take();
-      serving::PagedKey next_place = look_up(next);
-      for (bool is_last = false; !is_last;) {
-        const serving::KeyBlock step = next;
-        const serving::PagedKey place = next_place;
-        if (place.is_missing(job_.params)) item.misses_pages = true;
-        is_last = step.is_last();
-        if (is_last) {
+      int next = Rows::next_step(job_, item, walker);
+      Place next_place = look_up(next);
+      do {
+        KeyBlock step = {next & ~kClassBits, next & kClassBits};
+        if (next == 0 || !item.inner.holds(step.key, kKeys)) step.flags |= KeyBlock::kIsEdge;
+        const Place place = next_place;
+        if (place.is_missing(inputs())) item.misses_pages = true;
+        next_place = look_up(next = Rows::next_step(job_, item, walker));
+        if (next == 0) {
+          step.flags |= KeyBlock::kIsLast;
           ask();
-        } else {
-          next_place = look_up(next = steps.take());
         }
-        const auto keys = [&] { return place.keys<T>(job_.params, item); };
-        const auto values = [&] { return place.values<T>(job_.params, item); };
-        feed<Traits::kHeadSize, kIsFloat8>(keys, job_.keys, item, step);
-        if (!shares_slots(job_))
-          feed<Traits::kValueSize, kIsFloat8>(values, job_.values, item, step);
-      }
+        feed<false, kIsFloat8>(place, item, step);
+        if (!shares_slots(job_)) feed<true, kIsFloat8>(place, item, step);
+      } while (next != 0);
     }
 
-    JF_DEVICE void claim_slot(serving::KeyBlock step) {
+    JF_DEVICE void claim_slot(KeyBlock step) {
       shared_.ring.wait_empty(at_);
       if (thread_index() == 0) {
         shared_.steps[at_.stage()] = step;
@@ -161,18 +177,19 @@ struct ServingBlock {
       __syncwarp();
     }
 
-    // rows() gives the SourceRows. Called late, it spares the TMA's path their addresses.
-    template <int kColumns, bool kIsFloat8, typename Rows>
-    JF_DEVICE void feed(Rows rows, const CUtensorMap& map, const serving::Item& item,
-                        serving::KeyBlock step) {
+    template <bool kValues, bool kIsFloat8>
+    JF_DEVICE void feed(const Place& place, const Item& item, KeyBlock step) {
+      constexpr int kColumns = kValues ? Traits::kValueSize : Traits::kHeadSize;
       claim_slot(step);
       // Float8 asks for half the bytes, and tiles that share their keys mostly find them in L2.
       if (!kIsFloat8 && item.is_only_tile) shared_.ring.wait_full(at_.behind(job_.slots_in_flight));
       sm90::Mbarrier& barrier = kIsFloat8 ? shared_.narrow[at_.stage()] : shared_.ring.full(at_);
       if (job_.box_rows > 0 && !step.is_edge()) {
-        load_boxes<kColumns, kIsFloat8>(map, rows().own, item.key_head, barrier);
+        load_boxes<kColumns, kIsFloat8>(kValues ? job_.values : job_.keys,
+                                        place.template row<kValues>(inputs(), item.keys),
+                                        item.keys.head, barrier);
       } else {
-        copy_to<kColumns>(at_).start(rows(), kIsFloat8);
+        copy_to<kColumns>(at_).start(place.template rows<kValues>(inputs(), item.keys), kIsFloat8);
         barrier.arrive_after_copies();
       }
       at_.advance();

@@ -2,8 +2,8 @@
 // of slabs instead, of 64 rows and 64 columns each.
 #pragma once
 
-#include "kernels/attention/keys/tma_rows.cuh"
 #include "kernels/attention/hopper/traits.h"
+#include "kernels/attention/keys/tma_rows.cuh"
 
 namespace jax_fused::hopper {
 

@@ -28,14 +28,10 @@ cudaError_t launch_tangent(const AttentionTangentParams& params, const RuleKerne
   int blocks;
   JF_RETURN_IF_ERROR(count_multiprocessors(&blocks));
   job.plan<T, Traits>(params, blocks);
-  if (job.needs_counter) {
-    if (params.workspace_bytes < sizeof(int)) return cudaErrorInvalidValue;
-    job.counter = static_cast<int*>(params.workspace);
-    JF_RETURN_IF_ERROR(cudaMemsetAsync(job.counter, 0, sizeof(int), stream));
-  }
+  if (job.counter) JF_RETURN_IF_ERROR(cudaMemsetAsync(job.counter, 0, sizeof(int), stream));
   const MainKernel kernel =
-      with_builtin_policy<Features::kNone, Features::kAny>(in, [](auto* policy) {
-        using Kernel = Tangent<T, Traits, std::remove_pointer_t<decltype(policy)>>;
+      with_builtin_policy<Features::kNone, Features::kAny>(in, [](auto features) {
+        using Kernel = Tangent<T, Traits, BuiltinPolicy<decltype(features)::value>>;
         return MainKernel::built_in<Module::kHopperTangent, Kernel, persistent<Kernel>>();
       });
   return kernel.launch(rule, lesser(blocks, job.scheduler.tiles()), kThreads, stream, job);
@@ -46,8 +42,9 @@ cudaError_t launch_tangent(const AttentionTangentParams& params, const RuleKerne
 
 cudaError_t jax_fused::launch_hopper_tangent(const AttentionTangentParams& params,
                                              const RuleKernel* rule, cudaStream_t stream) {
-  return with_type_and_sizes<f16, bf16>(params.inputs, [&](auto type, auto sizes) {
-    return hopper::launch_tangent<decltype(type), hopper::TangentTraits<decltype(sizes)>>(
-        params, rule, stream);
-  });
+  return with_type_and_sizes<MoreSizes::kNone, f16, bf16>(
+      params.inputs, [&](auto type, auto sizes) {
+        return hopper::launch_tangent<decltype(type), hopper::TangentTraits<decltype(sizes)>>(
+            params, rule, stream);
+      });
 }

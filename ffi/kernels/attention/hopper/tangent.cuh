@@ -4,7 +4,8 @@
 //   S = Q K^T;  dS = dQ K^T + Q dK^T;  P and dz from the policy's logits of S
 //   O += P V;  dO += (P * (dz - its mean)) V + P dV
 //
-// tangent_tile.cuh has the softmax. The products of a tangent that is known to be zero are skipped.
+// core/tangent_sums.cuh has the softmax. The products of a tangent that is known to be zero are
+// skipped.
 #pragma once
 
 #include "kernels/attention/hopper/tangent_block.cuh"
@@ -34,7 +35,7 @@ struct Tangent : TangentBlock<T, Traits, Policy> {
       for (;; query_at_.advance()) {
         shared_.queries.wait_full(query_at_);
         int steps_left = uniform(tile().steps.count);
-        if (steps_left == 0) return;
+        if (steps_left == 0) break;
         accumulators_.clear();
         do {
           take_step(--steps_left == 0);
@@ -54,7 +55,7 @@ struct Tangent : TangentBlock<T, Traits, Policy> {
     using Weights = sm90::Rounded<T, kPartKeys>;
 
     JF_DEVICE const QueryTile& tile() const {
-      return shared_.tiles[query_at_.count % Traits::kDescriptions];
+      return shared_.tiles[query_at_.count % Block::kDescriptions];
     }
 
     JF_DEVICE void take_step(bool is_last) {
@@ -74,7 +75,8 @@ struct Tangent : TangentBlock<T, Traits, Policy> {
         weights.assign(scores);
         d_weights.assign(d_scores);
         d_weights.pin();
-        if (sums_rounded_weights<T>(job_.params)) accumulators_.add_rounded(weights.row_sums());
+        if (Block::Accumulators::Epilogue::sums_rounded_weights(job_.params))
+          accumulators_.add_rounded(weights.row_sums());
         shared_.values.wait_full(key_at_);
         add_output(key, weights, d_weights);
       }

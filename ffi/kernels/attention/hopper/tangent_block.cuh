@@ -1,10 +1,9 @@
 // The Hopper tangent pass: its shared memory and its producer. tangent.cuh has the consumers.
 #pragma once
 
-#include "kernels/attention/keys/tma_rows.cuh"
-#include "kernels/attention/hopper/persistent.cuh"
-#include "kernels/attention/hopper/tangent_traits.h"
-#include "kernels/attention/tangent/sums.cuh"
+#include "kernels/attention/core/tangent_sums.cuh"
+#include "kernels/attention/hopper/query_pass.cuh"
+#include "kernels/attention/hopper/traits.h"
 
 namespace jax_fused::hopper {
 
@@ -59,15 +58,15 @@ struct TangentJob : TangentWork {
   DualRows query;
   DualRows key;
   DualRows value;
-  int* counter;
 };
 
-template <typename T, typename Traits, typename Policy>
-struct TangentBlock {
-  using Job = WithOperands<TangentJob, typename Policy::Operands>;
-  using Accumulators = TangentSums<T, Traits, Policy, Job, sm90::Accumulator<Traits::kColumns>>;
-  using Tiles = typename Accumulators::Tiles;
-  using QueryTile = typename Tiles::QueryTile;
+template <typename T, typename Traits, typename Policy,
+          typename Sums =
+              TangentSums<T, Traits, Policy, TangentJob, sm90::Accumulator<Traits::kColumns>>,
+          typename Base = QueryPass<typename Sums::Tiles, Traits::kStages, Sums>>
+struct TangentBlock : Base {
+  using Accumulators = Sums;
+  using typename Base::Job, typename Base::QueryTile;
 
   static constexpr int kKeys = Traits::kKeys;
   static constexpr int kQueryStages = Traits::kQueryStages;
@@ -78,16 +77,12 @@ struct TangentBlock {
 
   using Queries = sm90::SharedTile<T, Traits::kQueries, Traits::kHeadSize>;
 
-  struct Shared {
+  struct Data {
     DualTiles<Queries, kQueryStages> query;
     DualTiles<sm90::SharedTile<T, kKeys, Traits::kHeadSize>, kStages> key;
     DualTiles<sm90::SharedTile<T, kKeys, Traits::kValueSize>, kStages> value;
-    QueryTile tiles[Traits::kDescriptions];
-    int steps[kStages];  // with each stage of keys, its first key plus its TileClass
-    sm90::Pipeline<kQueryStages, sm90::Readers::kLanes> queries;
-    sm90::Pipeline<kStages, sm90::Readers::kLanes> keys;
-    sm90::Pipeline<kStages> values;
   };
+  using Shared = typename Base::template SharedWith<Data>;
 
   static JF_DEVICE void clear_tiles(const Job& job, Shared& shared, int thread, int threads) {
     job.query.clear(shared.query, thread, threads);
@@ -99,17 +94,7 @@ struct TangentBlock {
     job.query.prefetch_maps();
     job.key.prefetch_maps();
     job.value.prefetch_maps();
-    shared.queries.init(kConsumerWarps);
-    shared.keys.init(kConsumerWarps);
-    shared.values.init(kConsumerWarps);
-  }
-
-  static JF_DEVICE void use_spare_warp(const Job&, Shared&, int) {}
-
-  // For a whole warp.
-  static JF_DEVICE void write_if_empty(const Job& job, WorkTile work_tile) {
-    const QueryTile tile = Tiles::describe(job, work_tile);
-    if (tile.steps.count == 0) Accumulators::write_empty(job, tile);
+    shared.init();
   }
 
   template <bool kBanded>
@@ -118,45 +103,25 @@ struct TangentBlock {
     JF_DEVICE Producer(const Job& job, Shared& shared) : job_(job), shared_(shared) {}
 
     JF_DEVICE void run() {
-      PrologueBarrier prologue;
-      TileFetcher fetcher(job_.counter);
-      for (int turn; (turn = fetcher.take()) < job_.scheduler.tiles();) {
-        const QueryTile& tile = keep(Tiles::describe(job_, job_.scheduler.at(turn)));
-        prologue.pass();
-        if (tile.steps.count > 0) load(tile);
-        fetcher.ask();
-      }
-      prologue.pass();
-      keep(QueryTile{});  // A tile of no steps tells the consumers to end.
-      shared_.queries.wait_empty(query_at_);
-      if (sm90::elect_one()) shared_.queries.expect(query_at_, 0);
+      const auto open = [&](const QueryTile& tile) {
+        const RowsPlace queries = RowsPlace::of_queries(tile.sequence, tile.head, tile.row);
+        if (kQueryStages == 1) job_.query.template prefetch<Queries>(queries);
+        job_.query.feed(shared_.queries, query_at_, shared_.query, queries, [](int) {});
+      };
+      const auto load = [&](const QueryTile& tile, bool, int key, int tile_class) {
+        const RowsPlace keys = RowsPlace::of_keys(tile.sequence, tile.key_head, key);
+        sm90::Cursor<kStages> value_at = key_at_;
+        job_.key.feed(shared_.keys, key_at_, shared_.key, keys,
+                      [&](int stage) { shared_.steps[stage] = key + tile_class; });
+        job_.value.feed(shared_.values, value_at, shared_.value, keys, [](int) {});
+      };
+      Base::template produce<false>(job_, shared_, query_at_, open, load, [] {});
     }
 
    private:
-    JF_DEVICE const QueryTile& keep(const QueryTile& tile) {
-      return keep_in(shared_.tiles[query_at_.count % Traits::kDescriptions], tile);
-    }
-
-    JF_DEVICE void load(const QueryTile& tile) {
-      const Sequence& sequence = tile.sequence;
-      const RowsPlace queries = RowsPlace::of_queries(sequence, tile.head, tile.row);
-      if (kQueryStages == 1) job_.query.template prefetch<Queries>(queries);
-      job_.query.feed(shared_.queries, query_at_, shared_.query, queries, [](int) {});
-      tile.steps.template for_each<false>(Tiles::class_at(job_, tile), [&](int step, int kind) {
-        const int key = Tiles::key_at(tile, step);
-        const RowsPlace keys = RowsPlace::of_keys(sequence, tile.key_head, key);
-        Policy(job_).prefetch(tile.constants, sequence, tile.head,
-                              {tile.row, tile.row + Traits::kQueries}, {key, key + kKeys}, kind);
-        sm90::Cursor<kStages> value_at = key_at_;
-        job_.key.feed(shared_.keys, key_at_, shared_.key, keys,
-                      [&](int stage) { shared_.steps[stage] = key + kind; });
-        job_.value.feed(shared_.values, value_at, shared_.value, keys, [](int) {});
-      });
-    }
-
     const Job& job_;
     Shared& shared_;
-    sm90::Cursor<kQueryStages> query_at_;  // Its count is that of the tiles so far.
+    sm90::Cursor<kQueryStages> query_at_;
     sm90::Cursor<kStages> key_at_;
   };
 };

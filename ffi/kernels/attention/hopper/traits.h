@@ -13,17 +13,6 @@ inline constexpr int kConsumerWarps = 4 * kConsumerGroups;
 inline constexpr int kSpareWarps = 3;
 inline constexpr int kThreads = (1 + kSpareWarps + kConsumerWarps) * kWarpSize;
 
-// Latent attention's heads have kernels of their own, as padding them to 256 would waste 3/8.
-using LatentSizes = HeadSizes<192, 128>;
-
-// `with_wide_sizes`, with those too.
-template <typename Visit>
-auto with_sizes(int head_size, int value_size, Visit visit) {
-  const bool is_latent = head_size > 128 && head_size <= LatentSizes::kHeadSize &&
-                         value_size <= LatentSizes::kValueSize;
-  return is_latent ? visit(LatentSizes()) : with_wide_sizes(head_size, value_size, visit);
-}
-
 template <typename Sizes>
 struct ForwardTraits : Sizes {
   static constexpr int kQueries = kConsumerGroups * kGroupRows;
@@ -36,9 +25,6 @@ struct ForwardTraits : Sizes {
   // The columns that the products take.
   static constexpr int kKeyColumns = Sizes::kHeadSize;
   static constexpr int kValueColumns = Sizes::kValueSize;
-  // A tile's description is written before its queries' stage is free, and is still read during
-  // the next two tiles.
-  static constexpr int kDescriptions = 8;
 
   // The consumers get the registers that the producer's warpgroup leaves.
   static JF_HOST_DEVICE constexpr int producer_registers(bool prefetches) {
@@ -64,6 +50,30 @@ struct NarrowTraits : Traits {
 template <typename Traits, Remainder kKnown>
 struct RemainderTraits : Traits {
   static constexpr Remainder kRemainder = kKnown;
+};
+
+// With these steps at least two blocks of the light kernel fit on a multiprocessor.
+template <typename Sizes>
+struct LightTraits : Sizes {
+  static constexpr int kQueries = kGroupRows;
+  static constexpr int kKeys = Sizes::kLargerSize <= 128 ? 64 : 32;
+};
+
+// A wide head's output fits in registers only in two halves of its columns.
+template <typename Sizes>
+struct ServingTraits : Sizes {
+  static constexpr int kColumnParts = Sizes::kIsWide ? 2 : 1;
+  static constexpr int kOwnColumns = Sizes::kValueSize / kColumnParts;
+  static constexpr int kQueries = kConsumerGroups * kGroupRows / kColumnParts;
+  static constexpr int kKeys = Sizes::kLargerSize <= 128 ? 128 : 64;
+  static constexpr int kResidentBlocks = 1;
+  // A slot holds a step's keys or its values. There are as many as fit beside the queries.
+  static constexpr int kSlots = lesser((224 * 1024 / 2 / Sizes::kLargerSize - kQueries) / kKeys, 8);
+  // Float8 is widened so many slots after it was asked for. That leaves two slots to the consumers,
+  // and two that are widened meanwhile.
+  static constexpr int kWideningLag = greater(kSlots - 4, 0);
+  static constexpr int kWarpKeys = kKeys / 4;  // that each of the producer's warps loads
+  static constexpr int kProducerRegisters = 72;
 };
 
 // Two warpgroups hold a tile of keys' dK and dV in registers. They take half of the keys each, or
@@ -108,6 +118,19 @@ struct BackwardTraits : Sizes {
 template <typename Traits>
 struct DirectTraits : Traits {
   static constexpr bool kStoresDq = true;
+};
+
+// A thread has 192 registers of sums: the output, the scores, and the tangent of each. For the
+// largest heads both warpgroups therefore form the same scores, and take half of the columns each.
+template <typename Sizes>
+struct TangentTraits : Sizes {
+  static constexpr bool kSplitsColumns = Sizes::kLargerSize > 128;
+  static constexpr int kQueries = (kSplitsColumns ? 1 : kConsumerGroups) * kGroupRows;
+  static constexpr int kColumns = Sizes::kValueSize / (kSplitsColumns ? kConsumerGroups : 1);
+  static constexpr int kKeys = Sizes::kLargerSize == 64 ? 128 : 64;
+  // There are as many stages as fit in shared memory.
+  static constexpr int kQueryStages = Sizes::kLargerSize == 64 ? 2 : 1;
+  static constexpr int kStages = kSplitsColumns ? 1 : 2;
 };
 
 }  // namespace jax_fused::hopper

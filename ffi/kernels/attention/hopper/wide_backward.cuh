@@ -68,8 +68,8 @@ struct WideBackward {
 
   static JF_DEVICE void use_spare_warp(const Job&, Shared&, int) {}
 
-  static JF_DEVICE void write_if_empty(const Job& job, WorkTile work_tile) {
-    if (job.first_column == 0) write_keys_if_empty<Tiles>(job, work_tile);
+  static JF_DEVICE void write_if_empty(const Job& job, int turn) {
+    if (job.first_column == 0) write_keys_if_empty<Tiles>(job, job.scheduler.at(turn));
   }
 
   template <bool>

@@ -1,7 +1,8 @@
-// Numbers the rows of heads that the portable kernels load. What lies beyond a length gets no
-// number, so it is never read, and may be NaN.
+// One head's rows, evenly spaced, as the portable kernels read them. What lies beyond a length gets
+// no number, so it is never read, and may be NaN.
 #pragma once
 
+#include "kernels/attention/core/head_sizes.h"
 #include "kernels/attention/core/sequence.cuh"
 #include "kernels/sm80/tile.cuh"
 
@@ -16,7 +17,7 @@ JF_DEVICE sm80::StridedRows<T> query_rows(const AttentionShape& shape, const Bat
           static_cast<uint32_t>(shape.heads), sequence.band.rows - query};
 }
 
-// The same for keys or values that aren't paged.
+// The same for keys or values.
 template <typename T>
 JF_DEVICE sm80::StridedRows<T> key_rows(const AttentionShape& shape, const BatchOperand& array,
                                         int size, const Sequence& sequence, int key_head, int key) {
@@ -25,59 +26,33 @@ JF_DEVICE sm80::StridedRows<T> key_rows(const AttentionShape& shape, const Batch
           static_cast<uint32_t>(shape.key_heads), sequence.band.columns - key};
 }
 
-// Where one key lies. Making it starts the look-up of its page, so make it well before its use.
-class KeyPlace {
- public:
-  KeyPlace() = default;
-
-  JF_DEVICE KeyPlace(const AttentionInputs& inputs, const Sequence& sequence, int key) {
-    const Pages& pages = inputs.pages;
-    // Pages behind the first query's window may belong to another sequence by now.
-    if (key >= sequence.band.columns || key < sequence.band.low) return;
-    if (pages.tables.data == nullptr) {
-      row_ = sequence.keys.start + key;
-    } else {
-      row_ = pages.size.take_remainder(key);
-      page_ = key < pages.width ? __ldg(table_of(pages, sequence) + key) : -1;
+// For a warp: the part of a wide head's scores whose columns aren't in shared memory. Adds the
+// products of 16 rows with kColumns rows, over all columns but the kPartColumns from `first_own`
+// on. A sum's terms may come in any order, so each lane reads 16 neighbouring bytes of a row
+// straight into the registers of two steps.
+template <typename T, int kColumns>
+JF_DEVICE void add_other_columns(Sums<kColumns>& sums, const sm80::StridedRows<T>& left,
+                                 const sm80::StridedRows<T>& right, int first_own) {
+  static_assert(kIsHalf<T>);
+  const int lane = lane_index();
+#pragma unroll 1
+  for (int first = 0; first < left.size; first += 2 * sm80::kStepDepth<T>) {
+    if (first == first_own) first += kPartColumns;
+    const int column = first + lane % 4 * 8;
+    const auto load = [&](const sm80::StridedRows<T>& rows, int row) {
+      const auto [number, exists] = rows.at(row + lane / 4);
+      const T* const source = rows.array + uint64_t{number} * uint32_t(rows.size) + column;
+      return exists && column < rows.size ? __ldg(reinterpret_cast<const uint4*>(source)) : uint4{};
+    };
+    const uint4 upper = load(left, 0), lower = load(left, 8);
+#pragma unroll
+    for (int row = 0; row < kColumns; row += 8) {
+      const uint4 words = load(right, row);
+      float* const own = sums.values + row / 2;
+      sm80::multiply_add<T>(own, {upper.x, lower.x, upper.y, lower.y}, words.x, words.y);
+      sm80::multiply_add<T>(own, {upper.z, lower.z, upper.w, lower.w}, words.z, words.w);
     }
   }
-
-  static JF_DEVICE const int* table_of(const Pages& pages, const Sequence& sequence) {
-    return entries_of<int>(pages.tables, sequence.batch, pages.width);
-  }
-
-  // Such a key loads as zeros. See missing_pages.cuh.
-  JF_DEVICE bool is_missing(const Pages& pages) const {
-    return pages.tables.data != nullptr && row_ >= 0 && !pages.has(page_);
-  }
-
-  template <typename T>
-  JF_DEVICE sm80::GlobalRows<T> in(const AttentionInputs& inputs, const BatchOperand& array,
-                                   int size, int batch, int key_head) const {
-    const Pages& pages = inputs.pages;
-    const uint32_t first =
-        pages.tables.data == nullptr
-            ? array.batch(batch) * inputs.shape.keys
-            : (array.batch(batch) * pages.count + uint32_t(page_)) * pages.size.value<int>();
-    const bool is_read = row_ >= 0 && !is_missing(pages);
-    return {static_cast<const T*>(array.data), size,
-            is_read ? static_cast<int>((first + row_) * inputs.shape.key_heads + key_head) : -1};
-  }
-
-  template <typename T>
-  JF_DEVICE sm80::GlobalRows<T> keys(const AttentionInputs& inputs, int batch, int key_head) const {
-    return in<T>(inputs, inputs.key, inputs.shape.head_size, batch, key_head);
-  }
-
-  template <typename T>
-  JF_DEVICE sm80::GlobalRows<T> values(const AttentionInputs& inputs, int batch,
-                                       int key_head) const {
-    return in<T>(inputs, inputs.value, inputs.shape.value_size, batch, key_head);
-  }
-
- private:
-  int page_ = 0;
-  int row_ = -1;
-};
+}
 
 }  // namespace jax_fused::portable

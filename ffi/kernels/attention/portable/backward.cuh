@@ -9,8 +9,8 @@
 #pragma once
 
 #include "kernels/attention/backward/key_tile.cuh"
-#include "kernels/attention/portable/other_columns.cuh"
 #include "kernels/attention/keys/contiguous.cuh"
+#include "kernels/attention/keys/key_place.cuh"
 #include "kernels/attention/portable/traits.h"
 
 namespace jax_fused::portable {
@@ -96,20 +96,22 @@ class Backward {
   JF_DEVICE int first_column() const { return Traits::kIsWide ? work_.first_column : 0; }
 
   JF_DEVICE void take_steps() {
+    const Band& band = tile().sequence.band;
+    const KeySource source = KeySource::of<Cache::kContiguous>(
+        inputs(), tile().sequence, tile().key_head, {band.low, band.columns});
     const auto place_of = [&](int row) {
-      return KeyPlace(inputs(), tile().sequence, tile().index * kKeys + row + lane_index());
+      return KeyPlace<T, Cache::kContiguous>(inputs(), source,
+                                             tile().index * kKeys + row + lane_index());
     };
-    const int batch = tile().sequence.batch;
-    shared_.key.template load<kWarpKeys>(
-        warp_ * kWarpKeys,
-        place_of(warp_ * kWarpKeys).template keys<T>(inputs(), batch, tile().key_head),
-        first_column());
+    const int skipped = first_column() * sizeof(T);
+    const auto keys = gather<kWarpKeys>(shared_.key, warp_ * kWarpKeys);
+    keys.start(
+        place_of(warp_ * kWarpKeys).template rows<false>(inputs(), source).from_byte(skipped));
     StepWalker walker(tile().steps.span);
     load_step(walker, 0);
-    value_.load(place_of(own_row()).template values<T>(inputs(), batch, tile().key_head),
-                first_column());
+    value_.load(place_of(own_row()).template rows<true>(inputs(), source).from_byte(skipped));
     sm80::wait_copies<0>();
-    shared_.key.template settle<kWarpKeys>(warp_ * kWarpKeys);
+    keys.settle();
     wait_for_step(0);
     // A step's dQ needs every warp's dS, and so follows the barrier. Half of the warps leave it to
     // the end of the next step, so that their products overlap the others' arithmetic.

@@ -1,5 +1,5 @@
-// The portable forward pass, after FlashAttention-2 (Dao, 2023). A block takes one tile of queries
-// past the key tiles that it sees, last first:
+// The portable forward pass, after FlashAttention-2 (Dao, 2023). A block takes one tile of rows at
+// a time past the key tiles that it sees:
 //
 //   S = Q K^T;  P = online softmax of the policy's logits of S;  O = O * correction + P V
 //
@@ -7,156 +7,163 @@
 // step's keys while its output is.
 #pragma once
 
-#include "kernels/attention/rows/missing_pages.cuh"
-#include "kernels/attention/portable/other_columns.cuh"
 #include "kernels/attention/keys/contiguous.cuh"
 #include "kernels/attention/portable/traits.h"
-#include "kernels/attention/rows/query_tile.cuh"
+#include "kernels/attention/rows/head_rows.cuh"
+#include "kernels/attention/work/step_items.cuh"
 
 namespace jax_fused::portable {
 
-template <typename T, typename Traits, typename Policy>
-class Forward {
- public:
-  static constexpr int kHeadSize = Traits::kOwnHeadSize;
-  static constexpr int kValueSize = Traits::kOwnValueSize;
-  static constexpr int kWarps = Traits::kWarps;
-  static constexpr int kParts = Traits::kParts;
-  static constexpr int kWarpQueries = Traits::kWarpQueries;
-  static constexpr int kKeys = Traits::kKeys;
-  static constexpr int kWarpKeys = kKeys / kWarps;  // those that each warp loads
+// `Rows` brings the tiles, the scheduler that hands them out, the source of keys and the policy.
+template <typename Rows>
+class MainLoop {
+  using Traits = typename Rows::Traits;
+  using Policy = typename Rows::Policy;
+  using T = typename Rows::Types::Product;
 
-  using Job = WithOperands<ForwardWork, typename Policy::Operands>;
-  using Tiles = QueryTiles<T, Traits, Policy, Job>;
-  using QueryTile = typename Tiles::QueryTile;
+  static constexpr int kHeadSize = Traits::kOwnHeadSize;
+  static constexpr int kParts = Traits::kParts;
+  static constexpr int kWarpQueries = kParts * kWarpRows;
+  static constexpr int kKeys = Traits::kKeys;
+  static constexpr int kWarpKeys = kKeys / Traits::kWarps;  // those that each warp loads
+
+  using Place = typename Rows::Place;
   using Scores = Sums<kKeys>;
   using Kept = KeptEntries<kKeys, false>;
+  using Output = Sums<Traits::kOwnValueSize / Traits::kColumnParts>;
+
+ public:
+  static constexpr int kWarps = Traits::kWarps;
+
+  using Job = typename Rows::Job;
 
   struct Shared {
     sm80::SharedTile<T, Traits::kQueries, kHeadSize> query;
     sm80::SharedTile<T, kKeys, kHeadSize> key;
-    sm80::SharedTile<T, kKeys, kValueSize> value;
-    QueryTile tile;          // Here it takes no registers.
-    uint32_t first_rows[2];  // the numbers of the first key and the first value, if not paged
-    bool misses_pages;
+    sm80::SharedTile<T, kKeys, Traits::kOwnValueSize> value;
+    typename Rows::Tile tile;  // Here it takes no registers.
+    KeySource source;
   };
   static_assert(sizeof(Shared) <= sm80::kMaxSharedBytes);
 
-  JF_DEVICE explicit Forward(const Job& work)
-      : work_(work), shared_(shared_storage<Shared>()), warp_(uniform(threadIdx.x / kWarpSize)) {}
+  JF_DEVICE explicit MainLoop(const Job& job) : job_(job), shared_(shared_storage<Shared>()) {}
 
   JF_DEVICE void run() {
-    if (warp_ == 0) {
-      const QueryTile described = Tiles::describe(work_, work_.scheduler.at(blockIdx.x));
-      const auto first_of = [&](const BatchOperand& array) {
-        const AttentionShape& shape = inputs().shape;
-        const uint32_t row =
-            array.batch(described.sequence.batch) * shape.keys + described.sequence.keys.start;
-        return row * shape.key_heads + described.key_head;
-      };
-      if (threadIdx.x == 0) {
-        shared_.tile = described;
-        shared_.misses_pages = false;
-        shared_.first_rows[0] = first_of(inputs().key);
-        shared_.first_rows[1] = first_of(inputs().value);
+    while (true) {
+      if (uniform(warp()) == 0) {
+        const auto described = Job::template take<Rows>(job_);
+        if (threadIdx.x == 0) {
+          shared_.tile = described;
+          shared_.source = Rows::keys(job_, described);
+        }
       }
+      __syncthreads();
+      if (Job::kIsPersistent && Rows::count(tile(), 0) == 0) return;
+      take_tile();
+      if (!Job::kIsPersistent) return;
+      __syncthreads();
     }
-    __syncthreads();
-#pragma unroll
-    for (int part = 0; part < kParts; ++part) softmax_[part].clear();
-    if (uniform(tile().steps.count) > 0) take_steps();
-    write();
   }
 
  private:
   // The deepest runs of a product with which ptxas doesn't spill.
-#if __CUDA_ARCH__ == 900
-  static constexpr int kScoreRun = kHeadSize == 128 ? 64 : kHeadSize;
-  static constexpr int kOutputRun = kKeys;
-#else
-  static constexpr int kScoreRun = kHeadSize == 128 ? 32 : kHeadSize;
-  static constexpr int kOutputRun = kHeadSize == 128 ? 16 : kKeys;
-#endif
+  static constexpr bool kIsTight = kHeadSize == 128 && kIsHalf<T>;
+  static constexpr int kScoreRun = kIsTight                              ? 32
+                                   : kHeadSize == 128 || kHeadSize > 256 ? 64
+                                                                         : kHeadSize;
+  static constexpr int kOutputRun = kIsTight ? 16 : kKeys;
 
-  JF_DEVICE const AttentionInputs& inputs() const { return work_.params.inputs; }
-  JF_DEVICE Policy policy() const { return Policy(work_); }
-  JF_DEVICE const QueryTile& tile() const { return shared_.tile; }
-  JF_DEVICE int own_row() const { return warp_ * kWarpQueries; }
+  JF_DEVICE const AttentionInputs& inputs() const { return job_.params.inputs; }
+  static JF_DEVICE int warp() { return threadIdx.x / kWarpSize; }
+  JF_DEVICE Policy policy() const { return Policy(job_); }
+  JF_DEVICE const auto& tile() const { return shared_.tile; }
+  JF_DEVICE int own_row() const { return warp() / Traits::kColumnParts * kWarpQueries; }
+  JF_DEVICE int own_column() const { return warp() % Traits::kColumnParts * 4 * Output::kPerRow; }
 
-  // The first key plus the TileClass, or 0 after the last step.
-  JF_DEVICE int next_step(StepWalker& walker) const {
-    const StepWalker::VisibleTile step =
-        walker.take(policy().mask.skips_tiles(), Tiles::class_at(work_, tile()));
-    return uniform(step.tile_class == 0 ? 0 : Tiles::key_at(tile(), step.index) + step.tile_class);
+  JF_DEVICE void take_tile() {
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) {
+      softmax_[part].clear();
+      output_[part] = {};
+    }
+    StepWalker walker = Rows::walk(tile());
+    if (const int step = next_step(walker); step != 0) take_steps(walker, step);
+    const int column = Rows::first_column(job_) + own_column();
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) {
+      const int first = own_row() + part * kWarpRows;
+      if constexpr (Place::kMayMiss) {
+        if (tile().misses_pages)
+          Rows::template spoil_missing<1>(job_, tile(), first, softmax_[part]);
+      }
+      Rows::write(job_, tile(), first, column, softmax_[part], output_[part]);
+    }
   }
 
-  template <bool kValues, typename Tile>
-  JF_DEVICE void load(Tile& to, int step) {
-    const AttentionShape& shape = inputs().shape;
-    const BatchOperand& array = kValues ? inputs().value : inputs().key;
-    const int size = kValues ? shape.value_size : shape.head_size;
-    const int row = warp_ * kWarpKeys, key = (step & ~kClassBits) + row;
-    const Sequence& sequence = tile().sequence;
-    if (!Traits::kIsWide && inputs().pages.tables.data != nullptr) {
-      const KeyPlace place(inputs(), sequence, key + lane_index() % kWarpKeys);
-      if (!kValues && place.is_missing(inputs().pages)) shared_.misses_pages = true;
-      to.template load<kWarpKeys>(
-          row, place.in<T>(inputs(), array, size, sequence.batch, tile().key_head));
+  JF_DEVICE int own_key(int step) const { return (step & ~kClassBits) + warp() * kWarpKeys; }
+
+  JF_DEVICE int next_step(StepWalker& walker) {
+    const int step = uniform(Rows::next_step(job_, tile(), walker));
+    if (Place::kMayMiss && step != 0)
+      place_ = {inputs(), shared_.source, own_key(step) + lane_index() % kWarpKeys};
+    return step;
+  }
+
+  // Rows that lie evenly apart need no address of their own, which spares registers.
+  template <bool kValues, typename To>
+  JF_DEVICE void load(To& to, int step) {
+    const int row = warp() * kWarpKeys;
+    if constexpr (Place::kMayMiss) {
+      if (!kValues && place_.is_missing(inputs())) shared_.tile.misses_pages = true;
+      gather<kWarpKeys>(to, row).start(place_.template rows<kValues>(inputs(), shared_.source),
+                                       Place::is_float8(inputs()));
     } else {
-      const uint32_t heads = shape.key_heads;
       to.template load<kWarpKeys>(row,
-                                  sm80::StridedRows<T>{static_cast<const T*>(array.data), size,
-                                                       shared_.first_rows[kValues] + key * heads,
-                                                       heads, sequence.band.columns - key},
-                                  Traits::kIsWide && kValues ? work_.first_column : 0);
+                                  shared_.source.template from<T, kValues>(inputs(), own_key(step)),
+                                  kValues ? Rows::first_column(job_) : 0);
     }
     sm80::commit_copies();
   }
 
-  template <typename Tile>
-  JF_DEVICE void wait_for(Tile& keys_or_values) {
+  template <typename To>
+  JF_DEVICE void wait_for(To& keys_or_values) {
     sm80::wait_copies<0>();
-    keys_or_values.template settle<kWarpKeys>(warp_ * kWarpKeys);
+    gather<kWarpKeys>(keys_or_values, warp() * kWarpKeys).settle(Place::is_float8(inputs()));
     __syncthreads();
   }
 
-  JF_DEVICE void take_steps() {
-    const AttentionShape& shape = inputs().shape;
-    const auto queries = [&] {
-      return query_rows<T>(shape, inputs().query, shape.head_size, tile().sequence, tile().head,
-                           tile().row + own_row());
-    };
-    shared_.query.template load<kWarpQueries>(own_row(), queries());
-    StepWalker walker(tile().steps.span);
-    int step = next_step(walker);
+  JF_DEVICE void take_steps(StepWalker& walker, int step) {
+    constexpr int kLoadedQueries = Traits::kQueries / kWarps;
+    const auto queries = gather<kLoadedQueries>(shared_.query, warp() * kLoadedQueries);
+    queries.start(Rows::queries(job_, tile(), warp() * kLoadedQueries));
     load<false>(shared_.key, step);
     sm80::wait_copies<0>();
-    shared_.query.template settle<kWarpQueries>(own_row());
+    queries.settle();
     do {
       wait_for(shared_.key);
       load<true>(shared_.value, step);
       const int next = next_step(walker), key = step & ~kClassBits;
       // A warp with nothing to see only loads: a short sequence may share a batch with long ones.
-      const Span seen = tile().sequence.band.seen_by_any(tile().row + own_row(), kWarpQueries);
-      const bool is_seen = uniform(seen.begin < key + kKeys && key < seen.end);
+      const bool is_seen = uniform(Rows::may_see(tile(), own_row(), kWarpQueries, key));
       // Dropout is drawn before the scores, while there are registers for it.
       Kept kept[kParts] = {};
-      if (policy().logits.has_dropout()) {
+      if constexpr (Rows::kMayDrop) {
+        if (policy().logits.has_dropout()) {
 #pragma unroll
-        for (int part = 0; part < kParts; ++part) {
-          kept[part] =
-              draw_kept<Scores>(inputs().dropout, tile().constants.draws, origin(part, key));
+          for (int part = 0; part < kParts; ++part)
+            kept[part] =
+                Rows::template draw<Scores>(job_, tile(), own_row() + part * kWarpRows, key);
         }
       }
       Scores scores[kParts] = {};
       if (is_seen) {
         sm80::add_product<T, kHeadSize, kParts, kScoreRun>(
             scores, shared_.query.left_rows(own_row()), shared_.key.right_rows(0));
-        if constexpr (Traits::kIsWide) {
-          add_other_columns(scores[0], queries(),
-                            key_rows<T>(shape, inputs().key, shape.head_size, tile().sequence,
-                                        tile().key_head, key),
-                            0);
+        if constexpr (kHeadSize < Traits::kHeadSize) {
+          add_other_columns(scores[0],
+                            query_rows<T>(inputs().shape, inputs().query, inputs().shape.head_size,
+                                          tile().sequence, tile().head, tile().row + own_row()),
+                            shared_.source.template from<T, false>(inputs(), key), 0);
         }
       }
       wait_for(shared_.value);
@@ -164,32 +171,15 @@ class Forward {
       if (is_seen) {
         take_softmax(scores, step, kept);
         sm80::add_product<T, kKeys, kParts, kOutputRun>(output_, sm80::rounded<T>(scores),
-                                                        shared_.value.right_columns(0));
+                                                        shared_.value.right_columns(own_column()));
       }
       step = next;
     } while (step != 0);
   }
 
-  JF_DEVICE TileOrigin<false> origin(int part, int key) const {
-    return {tile().sequence, tile().head, tile().row + own_row() + part * kWarpRows, key};
-  }
-
   JF_DEVICE void take_softmax(Scores (&scores)[kParts], int step, const Kept (&kept)[kParts]) {
-    const int key = step & ~kClassBits;
-    if (!policy().logits.is_plain()) {
-#pragma unroll
-      for (int part = 0; part < kParts; ++part)
-        policy().logits.apply(scores[part], tile().constants.logits, origin(part, key), [] {});
-    }
-    const Span inner = policy().inner_keys(tile().constants, tile().sequence,
-                                           tile().row + own_row(), kWarpQueries);
-    const bool is_edge = step & kMixedArrays || !inner.holds(key, kKeys);
-    if (is_edge || (Policy::Mask::kHasRule && step & kMixedRule)) {
-#pragma unroll
-      for (int part = 0; part < kParts; ++part)
-        policy().finish_logits(scores[part], tile().constants, origin(part, key), step, is_edge);
-    }
-    const float factor = policy().logits.factor(tile().constants.logits);
+    Rows::make_logits(job_, tile(), own_row(), step, scores);
+    const float factor = Rows::factor(job_, tile());
     Correction corrections[kParts];
     bool is_needed = false;
 #pragma unroll
@@ -204,38 +194,26 @@ class Forward {
     if (policy().logits.has_dropout()) {
 #pragma unroll
       for (int part = 0; part < kParts; ++part)
-        drop_weights(work_.params, softmax_[part], scores[part], kept[part]);
+        Rows::Epilogue::drop_weights(job_.params, softmax_[part], scores[part], kept[part]);
     }
-    if (sums_rounded_weights<T>(work_.params)) {
+    if (Rows::Epilogue::sums_rounded_weights(job_.params)) {
 #pragma unroll
       for (int part = 0; part < kParts; ++part)
         softmax_[part].add_rounded(sm80::row_sums<T, kKeys>(sm80::rounded<T>(scores + part)));
     }
   }
 
-  JF_DEVICE void write() {
-#pragma unroll
-    for (int part = 0; part < kParts; ++part) {
-      if (!Traits::kIsWide && shared_.misses_pages) spoil_rows(part);
-      Tiles::write(work_, tile(), own_row() + part * kWarpRows, softmax_[part], output_[part]);
-    }
-  }
-
-  JF_DEVICE void spoil_rows(int part) {
-    const Sequence& sequence = tile().sequence;
-    const int first = origin(part, 0).row;
-    // This kernel reads pages only for calls with no rule.
-    spoil_rows_with_missing_keys(
-        BuiltinPolicy<Features::kNone>(work_), KeyPlace::table_of(inputs().pages, sequence),
-        sequence, 1, sequence.band.seen_by_any(first, kWarpRows),
-        [&](int r) { return Row{first + Scores::row(r), tile().head}; }, softmax_[part]);
-  }
-
-  const Job& work_;
+  const Job& job_;
   Shared& shared_;
-  const int warp_;
-  OnlineSoftmax<T> softmax_[kParts];
-  Sums<kValueSize> output_[kParts] = {};
+  Place place_;  // of this lane's key in the step that is loading
+  typename Rows::Softmax softmax_[kParts];
+  Output output_[kParts];
 };
+
+template <typename Types, typename Traits, typename Policy>
+using Forward = MainLoop<HeadRows<Types, Traits, Policy, ForwardWork>>;
+
+template <typename Types, typename Traits, typename Policy>
+using Serving = MainLoop<GroupRows<Types, Traits, Policy, serving::StepWork>>;
 
 }  // namespace jax_fused::portable

@@ -1,4 +1,3 @@
-#include "kernels/attention/block_kernel.cuh"
 #include "kernels/attention/instances.cuh"
 #include "kernels/attention/portable/tangent.cuh"
 
@@ -8,15 +7,16 @@ cudaError_t launch_portable_tangent(const AttentionTangentParams& params, const 
                                     cudaStream_t stream) {
   int multiprocessors;
   JF_RETURN_IF_ERROR(count_multiprocessors(&multiprocessors));
-  return with_type_and_sizes<f16, bf16, float>(params.inputs, [&](auto type, auto sizes) {
-    using T = decltype(type);
-    using Traits = portable::TangentTraits<decltype(sizes), sizeof(T)>;
-    using Kernel = portable::Tangent<T, Traits, BuiltinPolicy<Features::kAny>>;
-    TangentWork work;
-    work.plan<T, Traits>(params, 2 * multiprocessors);
-    return MainKernel::built_in<Module::kPortableTangent, Kernel, block_per_tile<Kernel>>().launch(
-        rule, work.scheduler.tiles(), Traits::kWarps * kWarpSize, stream, work);
-  });
+  return with_type_and_sizes<MoreSizes::kNone, f16, bf16, float>(
+      params.inputs, [&](auto type, auto sizes) {
+        using T = decltype(type);
+        using Traits = portable::TangentTraits<decltype(sizes), sizeof(T)>;
+        using Kernel = portable::Tangent<T, Traits, BuiltinPolicy<Features::kAny>>;
+        TangentWork work;
+        work.plan<T, Traits>(params, 2 * multiprocessors);
+        return MainKernel::built_in<Module::kPortableTangent, Kernel, run_block<Kernel>>().launch(
+            rule, work.scheduler.tiles(), Traits::kWarps * kWarpSize, stream, work);
+      });
 }
 
 }  // namespace jax_fused

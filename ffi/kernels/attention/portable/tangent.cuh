@@ -4,13 +4,14 @@
 //   S = Q K^T;  dS = dQ K^T + Q dK^T;  P and dz from the policy's logits of S
 //   O += P V;  dO += (P * (dz - its mean)) V + P dV
 //
-// tangent_tile.cuh has the softmax. The products of a tangent that is known to be zero are skipped.
-// A step's values load while its scores are made, and the next step's keys while its output is.
+// core/tangent_sums.cuh has the softmax. The products of a tangent that is known to be zero are
+// skipped. A step's values load while its scores are made, and the next step's keys while its
+// output is.
 #pragma once
 
+#include "kernels/attention/core/tangent_sums.cuh"
 #include "kernels/attention/keys/contiguous.cuh"
-#include "kernels/attention/portable/tangent_traits.h"
-#include "kernels/attention/tangent/sums.cuh"
+#include "kernels/attention/portable/traits.h"
 
 namespace jax_fused::portable {
 
@@ -20,9 +21,9 @@ class Tangent {
   static constexpr int kWarps = Traits::kWarps;
   static constexpr int kKeys = Traits::kKeys;
 
-  using Job = WithOperands<TangentWork, typename Policy::Operands>;
-  using Accumulators = TangentSums<T, Traits, Policy, Job, Sums<Traits::kColumns>>;
+  using Accumulators = TangentSums<T, Traits, Policy, TangentWork, Sums<Traits::kColumns>>;
   using Tiles = typename Accumulators::Tiles;
+  using Job = typename Tiles::Job;
   using QueryTile = typename Tiles::QueryTile;
 
   // A tile and its tangent. Each warp loads an equal share of their rows.
@@ -64,7 +65,7 @@ class Tangent {
 
   JF_DEVICE void run() {
     if (warp_ == 0) {
-      const QueryTile described = Tiles::describe(job_, job_.scheduler.at(blockIdx.x));
+      const QueryTile described = Tiles::describe(job_, blockIdx.x);
       if (threadIdx.x == 0) shared_.tile = described;
     }
     __syncthreads();
@@ -86,24 +87,15 @@ class Tangent {
     return kWarps == Traits::kRowWarps ? 0 : warp_ / Traits::kRowWarps * Traits::kColumns;
   }
 
-  // The first key plus the TileClass, or 0 after the last step.
   JF_DEVICE int next_step(StepWalker& walker) const {
-    const auto [index, tile_class] =
-        walker.take(Policy(job_).mask.skips_tiles(), Tiles::class_at(job_, tile()));
-    return uniform(tile_class == 0 ? 0 : Tiles::key_at(tile(), index) + tile_class);
+    return uniform(Tiles::next_step(job_, tile(), walker));
   }
 
   // For DualTile::load: a step's keys or values, which have `size` entries.
   JF_DEVICE auto key_rows(int step, int size) const {
     return [this, step, size](const BatchOperand& array, int first) {
-      const Sequence& sequence = tile().sequence;
-      const int key = (step & ~kClassBits) + first;
-      const uint32_t heads = inputs().shape.key_heads;
-      const uint32_t row =
-          array.batch(sequence.batch) * inputs().shape.keys + sequence.keys.start + key;
-      return sm80::StridedRows<T>{static_cast<const T*>(array.data), size,
-                                  row * heads + tile().key_head, heads,
-                                  sequence.band.columns - key};
+      return portable::key_rows<T>(inputs().shape, array, size, tile().sequence, tile().key_head,
+                                   (step & ~kClassBits) + first);
     };
   }
 
@@ -129,8 +121,7 @@ class Tangent {
                          key_rows(step, shape.value_size));
       const int next = next_step(walker), key = step & ~kClassBits;
       // A warp with nothing to see only loads.
-      const Span seen = tile().sequence.band.seen_by_any(tile().row + own_row(), kWarpRows);
-      const bool is_seen = uniform(seen.begin < key + kKeys && key < seen.end);
+      const bool is_seen = uniform(Tiles::may_see(tile(), own_row(), kWarpRows, key));
       Scores scores = {}, d_scores = {};
       if (is_seen) {
         add_scores(scores, shared_.query.primal, shared_.key.primal);
@@ -141,7 +132,7 @@ class Tangent {
       if (next != 0) load_keys(next);
       if (is_seen) {
         accumulators_.absorb(job_, tile(), own_row(), step, scores, d_scores);
-        if (sums_rounded_weights<T>(job_.params))
+        if (Accumulators::Epilogue::sums_rounded_weights(job_.params))
           accumulators_.add_rounded(sm80::row_sums<T, kKeys>(sm80::rounded<T>(&scores)));
         add_output(accumulators_.output, scores, shared_.value.primal);
         if (job_.moves_scores) add_output(accumulators_.d_output, d_scores, shared_.value.primal);

@@ -1,131 +1,288 @@
-// The softmax and the results of a thread's two rows of an item.
+// Tiles whose rows are a sequence's queries times the heads of a group, which thus share one read
+// of the keys. Such a tile with some or all of its keys is an item.
 #pragma once
 
-#include "kernels/attention/rows/query_tile.cuh"
-#include "kernels/attention/rows/row_of.cuh"
-#include "kernels/attention/rows/item.cuh"
+#include "kernels/attention/core/epilogue.cuh"
+#include "kernels/attention/keys/key_place.cuh"
+#include "kernels/attention/policy/policy.cuh"
+#include "kernels/attention/policy/rule_operands.h"
 
-namespace jax_fused::serving {
+namespace jax_fused {
 
-// Numbers a thread's two rows 0 and 1. An item's rows aren't evenly spaced in the output, so each
-// thread stores its two as a tile of their own.
-template <typename Fragment>
-struct OwnRows {
-  static constexpr int kPerRow = Fragment::kPerRow;
-  const Fragment& fragment;
+// One of a thread's two rows as a fragment of its own, from its entry `first` on. A policy takes
+// one head at a time, and an item's rows aren't evenly spaced in the output.
+template <typename Fragment, int kEntries = Fragment::kPerRow>
+struct RowOf {
+  static constexpr int kRows = 1;
+  static constexpr int kPerRow = kEntries;
 
-  static JF_DEVICE int row(int r) { return r; }
-  JF_DEVICE float at(int r, int c) const { return fragment.at(r, c); }
+  Fragment& sums;
+  int index;
+  int first = 0;
+
+  static JF_DEVICE int row(int) { return 0; }
+  static JF_DEVICE int column(int c) { return Fragment::column(c); }
+  JF_DEVICE decltype(auto) at(int, int c) const { return sums.at(index, first + c); }
+
+  template <typename Visit>
+  JF_DEVICE void for_each(Visit visit) {
+#pragma unroll
+    for (int c = 0; c < kPerRow; ++c) visit(at(0, c), 0, c);
+  }
 };
 
-template <typename T, typename Policy, typename Job>
-class ItemRows {
- public:
-  // The fragments hold the item's rows from `first` on.
-  JF_DEVICE ItemRows(const Job& job, const Item& item, int first)
-      : job_(job), item_(item), first_(first) {
-    softmax_.clear();
+struct Item {
+  Sequence sequence;
+  KeySource keys;
+  int first_row;  // among the sequence's queries times the group's heads
+  int rows;       // 0 marks the end of the work
+  Span steps;
+  Span inner;         // the keys that need no masking by the band
+  int first_result;   // the row of the results that has the sequence's first query and head
+  bool is_partial;    // Its results are then the job's `partials`.
+  bool has_sinks;     // Of the items that share a tile's keys, only one does.
+  bool misses_pages;  // The loader may set it, before the item's last step.
+  bool is_only_tile;  // of its sequence's rows, so that no other item reads its keys
+  float scale;        // with that of the keys in it
+  float factor;
+  float value_scale;
+};
+
+// What every kernel over such tiles is given.
+struct GroupWork {
+  AttentionParams params;
+  Results partials;
+  Divisor group;
+  Divisor key_heads;
+  bool mask_varies_by_head;
+
+  // `rule` may be null.
+  void set(const AttentionParams& given, const RuleOperands* rule) {
+    const AttentionShape& shape = given.inputs.shape;
+    params = given;
+    group = Divisor(shape.heads / shape.key_heads);
+    key_heads = Divisor(shape.key_heads);
+    mask_varies_by_head = given.inputs.mask_classes.head_stride != 0;
+    for (int i = 0; rule != nullptr && i < RuleOperands::kCapacity; ++i)
+      mask_varies_by_head |= rule->each[i].rows.head_stride != 0;
+  }
+};
+
+// `Work` is a GroupWork that says where an item's steps lie, and which Cache they read.
+template <typename TypesPart, typename TraitsPart, typename PolicyPart, typename Work>
+struct GroupRows {
+  using Types = TypesPart;
+  using Traits = TraitsPart;
+  using Policy = PolicyPart;
+  using Job = WithOperands<Work, typename Policy::Operands>;
+  using Tile = Item;
+  using Place = KeyPlace<typename Types::Input, Work::kCache>;
+  using Softmax = OnlineSoftmax<typename Types::Product>;
+  using Epilogue = jax_fused::Epilogue<typename Types::Output>;
+
+  static constexpr int kQueries = Traits::kQueries;
+  static constexpr int kKeys = Traits::kKeys;
+  static constexpr bool kMayDrop = false;
+  // Masks and segments come only with contiguous keys.
+  static constexpr int kMaps = Work::kCache == Cache::kPaged ? 0 : kMixedArrays;
+
+  struct Row {
+    int query;
+    int head;
+  };
+
+  // Rows beyond the last repeat it.
+  static JF_DEVICE Row row_at(const Job& job, const Item& item, int row) {
+    int query = item.first_row + lesser(row, item.rows - 1);
+    const int member = job.group.take_remainder(query);
+    return {query, item.keys.head * job.group.template value<int>() + member};
   }
 
-  // Turns a step's scores into weights that aren't normalised.
-  template <typename Fragment>
-  JF_DEVICE Correction absorb(Fragment& scores, KeyBlock step) {
-    make_logits(scores, step);
-    return Policy(job_).template absorb<false>(softmax_, scores, item_.factor);
+  // An item with all of its keys, whose results are final. It has `count` queries' rows in all.
+  static JF_DEVICE Item describe(const Job& job, const Sequence& sequence, int key_head, int tile,
+                                 int count, float scale) {
+    const AttentionInputs& inputs = job.params.inputs;
+    const int group = job.group.template value<int>();
+    Item item = {sequence};
+    item.keys.head = key_head;
+    item.first_row = tile * kQueries;
+    item.rows = lesser(count * group - item.first_row, kQueries);
+    const int first = row_at(job, item, 0).query;
+    const int queries = row_at(job, item, kQueries).query + 1 - first;
+    item.keys = KeySource::of<Work::kCache>(inputs, sequence, key_head,
+                                            sequence.band.seen_by_any(first, queries));
+    item.steps = item.keys.seen.tiles(kKeys);
+    item.first_result =
+        (sequence.batch * inputs.shape.queries + sequence.queries.start) * inputs.shape.heads;
+    item.scale = scale;
+    item.value_scale = 1;
+    // The factor and the sign are the same for all heads.
+    const Policy policy(job);
+    const auto constants = constants_of(job, item, key_head * group);
+    item.factor = policy.logits.factor(constants.logits);
+    item.inner = policy.inner_keys(constants, sequence, first, queries);
+    return item;
   }
 
-  // The same in two halves, for a kernel that has registers for the rounded weights beside the
-  // scores, and can so take the speculative softmax.
+  static JF_DEVICE int first_column(const Job&) { return 0; }
+  static JF_DEVICE KeySource keys(const Job&, const Item& item) { return item.keys; }
+  static JF_DEVICE float factor(const Job&, const Item& item) { return item.factor; }
+  static JF_DEVICE StepWalker walk(const Item& item) { return StepWalker(item.steps); }
+
+  // For a whole warp: the first key plus the TileClass, or 0 after the last step.
+  static JF_DEVICE int next_step(const Job& job, const Item& item, StepWalker& walker) {
+    const auto [index, tile_class] =
+        walker.take((kMaps || Policy::Mask::kHasRule) && Policy(job).mask.skips_tiles(),
+                    [&](int own) { return class_at(job, item, job.key_tile(item, own) * kKeys); });
+    return tile_class == 0 ? 0 : job.key_tile(item, index) * kKeys + tile_class;
+  }
+
+  // This lane's row, counted from `first`.
+  static JF_DEVICE SourceRows queries(const Job& job, const Item& item, int first) {
+    const int own = first + lane_index();
+    const Row row = row_at(job, item, own);
+    return query_source<typename Types::Input>(job.params.inputs, item.sequence, row.head,
+                                               row.query, own < item.rows);
+  }
+
+  // How many of the rows from `first` on have results.
+  static JF_DEVICE int count(const Item& item, int first) { return item.rows - first; }
+
+  static JF_DEVICE bool may_see(const Item& item, int first, int, int) { return first < item.rows; }
+
+  // For the scores of the rows from `first` on.
   template <typename Fragment>
-  JF_DEVICE void make_logits(Fragment& scores, KeyBlock step) const {
-    const Policy policy(job_);
-    const bool is_edge = step.is_edge();
-    const int tile_class = kVisible | (Policy::Mask::kHasRule ? step.flags & kMixedRule : 0);
-    if (is_edge || tile_class != kVisible || !policy.logits.is_plain()) {
+  static JF_DEVICE void make_logits(const Job& job, const Item& item, int first, int step,
+                                    Fragment (&scores)[1]) {
+    const int key = step & ~kClassBits;
+    make_logits(job, item, first, key, step,
+                step & kMaps || !item.inner.holds(key, 4 * Fragment::kPerRow), scores[0]);
+  }
+
+  // A step that isn't kVisible must be an edge.
+  template <typename Fragment>
+  static JF_DEVICE void make_logits(const Job& job, const Item& item, int first, int key,
+                                    int step_class, bool is_edge, Fragment& scores) {
+    const Policy policy(job);
+    const int by_rule = Policy::Mask::kHasRule ? step_class & kMixedRule : 0;
+    if (!is_edge && !by_rule && policy.logits.is_plain()) return;
 #pragma unroll
-      for (int r = 0; r < 2; ++r) {
-        RowOf<Fragment> logits = {scores, r};
-        const Row row = item_.row_at(job_, first_ + Fragment::row(r));
-        const TileOrigin<false> at = {item_.sequence, row.head, row.query, step.key};
-        const auto constants =
-            policy.template describe<Pass::kForward>(item_.sequence, row.head, item_.scale);
-        policy.logits.apply(logits, constants.logits, at, [] {});
-        // A hidden step is masked as if it lay beyond the last key.
-        const int key = step.is_hidden() ? item_.sequence.band.columns : step.key;
-        policy.finish_logits(logits, constants, {at.sequence, at.head, at.row, key}, tile_class,
-                             is_edge);
+    for (int r = 0; r < 2; ++r) {
+      RowOf<Fragment> logits = {scores, r};
+      const Row row = row_at(job, item, first + Fragment::row(r));
+      const auto constants = constants_of(job, item, row.head);
+      const int own_class = step_class & kMaps
+                                ? policy.mask.classify(item.sequence, row.head, row.query, key)
+                                : (step_class & kVisible) | by_rule;
+      policy.logits.apply(logits, constants.logits, {item.sequence, row.head, row.query, key},
+                          [] {});
+      // A hidden row is masked as if its keys lay beyond the last.
+      const int column = own_class & kVisible ? key : item.sequence.band.columns;
+      policy.finish_logits(logits, constants, {item.sequence, row.head, row.query, column},
+                           own_class, is_edge);
+    }
+  }
+
+  // A key that lies in no page must read as NaN for the rows that see it, and for no others. A NaN
+  // in a product would reach them all, so the main loops load zeros and only note it. For a whole
+  // warp, after such a loop: spoils those of a thread's two rows that see a missing key.
+  template <int kGroupWarps>
+  static JF_DEVICE void spoil_missing(const Job& job, const Item& item, int first,
+                                      Softmax& softmax) {
+    const AttentionInputs& inputs = job.params.inputs;
+    StepWalker walker = walk(item);
+#pragma unroll 1
+    for (int step; (step = next_step(job, item, walker)) != 0;) {
+#pragma unroll 1
+      for (int part = step; part < step + kKeys; part += kWarpRows) {
+        const Place place(inputs, item.keys, (part & ~kClassBits) + lane_index() % kWarpRows);
+        const uint32_t missing = __ballot_sync(~0u, place.is_missing(inputs));
+        if (missing == 0) continue;
+        Sums<kWarpRows, kGroupWarps> logits[1] = {};
+        make_logits(job, item, first, part, logits);
+        logits->for_each([&](float& logit, int r, int c) {
+          if (missing >> logits->column(c) & 1 && !hides_row(logit)) softmax.spoil(r);
+        });
       }
     }
   }
 
-  template <typename Fragment, typename Weights>
-  JF_DEVICE Correction weigh(Fragment& logits, Weights& rounded) {
-    return Policy(job_).weigh(softmax_, logits, item_.factor, rounded, speculates_);
+  static JF_DEVICE float sink_of(const Job& job, const Item& item, Row row) {
+    return item.has_sinks && row.query < item.sequence.band.rows
+               ? jax_fused::sink_of(job.params.inputs, item.sequence.batch, row.head)
+               : -kInfinity<float>;
   }
 
-  JF_DEVICE OnlineSoftmax<T>& softmax() { return softmax_; }
-
-  // For a whole warp, after the last step.
-  template <typename Traits, typename Fragment>
-  JF_DEVICE void spoil_if_pages_miss() {
-    if (!uniform(item_.misses_pages)) return;
-    ItemSteps<Traits, Policy, Job> steps(job_, item_);
-    for (KeyBlock step = {}; !step.is_last() && !(step = steps.take()).is_hidden();) {
-      spoil_rows_with_missing_keys(
-          Policy(job_), item_.table, item_.sequence, item_.scale,
-          {step.key, step.key + Traits::kKeys},
-          [&](int r) { return item_.row_at(job_, first_ + Fragment::row(r)); }, softmax_);
-    }
+  static JF_DEVICE const Results& results(const Job& job, const Item& item) {
+    return item.is_partial ? job.partials : job.params;
   }
 
-  // Gives the factor of the output's row r, and its log-sum-exp. Of several that share an item's
-  // keys, only one takes the sinks.
+  static JF_DEVICE int result_row(const Job& job, const Item& item, Row row) {
+    return item.first_result + row.query * job.params.inputs.shape.heads + row.head;
+  }
+
+  static JF_DEVICE typename Epilogue::Target output_of(const Job& job, const Item& item, int row,
+                                                       int column) {
+    const int size = job.params.inputs.shape.value_size;
+    const int64_t index = result_row(job, item, row_at(job, item, row));
+    return {static_cast<typename Types::Output*>(results(job, item).output) + index * size + column,
+            0, row < item.rows, size - column};
+  }
+
+  // A row that saw no key is zero, whatever the values' scale.
+  static JF_DEVICE float scaled(const Item& item, float factor) {
+    return factor == 0 ? 0 : factor * item.value_scale;
+  }
+
+  // The results of the rows from `first` on, in the columns from `column` on.
   template <typename Fragment>
-  JF_DEVICE float finish(int r, bool takes_sinks, SplitLse& lse) const {
-    const Row row = item_.row_at(job_, first_ + Fragment::row(r));
-    const float sink = takes_sinks && item_.has_sinks
-                           ? sink_of(job_.params.inputs, item_.sequence.batch, row.head)
-                           : -kInfinity<float>;
-    const float share = softmax_.finish(r, sink, lse);
-    // A row that saw no key is zero, whatever the scale.
-    return share == 0 ? 0 : share * item_.value_scale;
-  }
-
-  // `output` has the columns from `column` on.
-  template <typename Fragment>
-  JF_DEVICE void write(const Fragment& output, int column) const {
-    const Params& params = job_.params;
-    const AttentionShape& shape = params.inputs.shape;
-    float factors[2];
-    int indices[2];
-    int rows = 0;  // The second row lies after the first, so a count tells which of them exist.
+  static JF_DEVICE void write(const Job& job, const Item& item, int first, int column,
+                              const Softmax& softmax, const Fragment& output) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const int own = first_ + Fragment::row(r);
-      SplitLse lse;
-      factors[r] = finish<Fragment>(r, true, lse);
-      indices[r] = item_.result_row(job_, own);
-      rows += own < item_.rows;
-      if (own < item_.rows && column == 0 && lane_index() % 4 == 0)
-        item_.write_residual(job_, indices[r], lse);
-    }
-    const OwnRows<Fragment> sums = {output};
-    const int64_t start = int64_t{indices[0]} * shape.value_size + column;
-    const int64_t stride = (int64_t{indices[1]} - indices[0]) * shape.value_size;
-    const int width = shape.value_size - column;
-    if (item_.is_partial()) {
-      store_rows<float>(sums, factors, {job_.partial_outputs + start, stride, rows, width});
-    } else {
-      store_rows<T>(sums, factors, {static_cast<T*>(params.output) + start, stride, rows, width});
+      const int own = first + Fragment::row(r);
+      if (__all_sync(~0u, own >= item.rows)) break;
+      const Row row = row_at(job, item, own);
+      RowFactors both;
+      const SplitLse lse =
+          Epilogue::finish(job.params, softmax, r, sink_of(job, item, row), 1, both);
+      if (own < item.rows && column == 0 && lane_index() % 4 == 0)
+        write_lse(results(job, item), result_row(job, item, row), lse);
+      const RowFactors factors = {{scaled(item, both.output[r])}, {scaled(item, both.exact[r])}};
+      const auto target = output_of(job, item, own, column);
+      // Runs of 128 columns spare registers.
+      constexpr int kRun = lesser(Fragment::kPerRow, 32);
+      in_runs<Fragment::kPerRow / kRun, 1>([&](int run) {
+        Epilogue::store(results(job, item), RowOf<const Fragment, kRun>{output, r, run * kRun},
+                        factors, target.from_column(4 * run * kRun));
+      });
     }
   }
 
  private:
-  const Job& job_;
-  const Item& item_;
-  const int first_;
-  OnlineSoftmax<T> softmax_;
-  bool speculates_ = false;
+  static JF_DEVICE auto constants_of(const Job& job, const Item& item, int head) {
+    return Policy(job).template describe<Pass::kForward>(item.sequence, head, item.scale);
+  }
+
+  // The mask classes one head's kMapTile queries at a time, and an item's may lie across two such.
+  static JF_DEVICE int class_at(const Job& job, const Item& item, int key) {
+    static_assert(kQueries <= kMapTile && kKeys <= kMapTile);
+    const int heads =
+        job.mask_varies_by_head ? lesser(item.rows, job.group.template value<int>()) : 1;
+    const int first = row_at(job, item, 0).query / kMapTile;
+    const int tiles = row_at(job, item, kQueries).query / kMapTile + 1 - first;
+    int any = 0, all = kVisible;
+#pragma unroll 1
+    for (int i = 0; i < heads * tiles; ++i) {
+      const bool is_second = i >= heads;
+      const int head = row_at(job, item, is_second ? i - heads : i).head;
+      const int tile_class =
+          Policy(job).mask.classify(item.sequence, head, (first + is_second) * kMapTile, key);
+      any |= tile_class;
+      all &= tile_class;
+    }
+    return any == 0 || all != 0 ? any : any | kMixedRule | kMaps;
+  }
 };
 
-}  // namespace jax_fused::serving
+}  // namespace jax_fused

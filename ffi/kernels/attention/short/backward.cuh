@@ -9,8 +9,8 @@
 // over the heads of a group, and a bias's gradient over the batch entries that share the bias.
 #pragma once
 
-#include "kernels/attention/short/block.cuh"
 #include "kernels/attention/core/store_rows.cuh"
+#include "kernels/attention/short/block.cuh"
 #include "kernels/common/remainder.cuh"
 
 namespace jax_fused::short_sequences {

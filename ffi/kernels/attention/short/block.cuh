@@ -37,7 +37,8 @@ class Block {
     typename Policy::Head constants;
     Sequence sequence;
     HeadStep step;
-    int keys;  // to load, for all heads of the group
+    int index;  // among the block's
+    int keys;   // to load, for all heads of the group
     int tile_class;
     float scale;
     int queries_at;  // the offsets of its stages
@@ -112,9 +113,6 @@ class Block {
     return {shared(task.keys_at + layout().value), layout().of_values.pitch};
   }
 
-  const Job& job_;
-
- private:
   template <typename Describe>
   JF_DEVICE void fill(Task& task, int index, Describe describe) const {
     const HeadStep step = BlockSteps(job_.plan.schedule, blockIdx.x).at(index, layout().stages);
@@ -136,6 +134,7 @@ class Block {
     task = {policy().template describe<kPass>(sequence, step.head, scale),
             sequence,
             step,
+            index,
             keys,
             tile_class | kVisible,
             scale,
@@ -147,6 +146,9 @@ class Block {
             describe(step)};
   }
 
+  const Job& job_;
+
+ private:
   JF_DEVICE void load_keys(const Task& task) const {
     const int rows = layout().key_rows, heads = shape().key_heads;
     key(task).load(layout().of_keys, rows, inputs().key.data, task.first_key, heads, task.keys);

@@ -4,43 +4,16 @@
 //   lse = log sum exp(lse_part);  O = sum exp(lse_part - lse) * O_part
 //
 // Padding and the queries of a sequence with no keys have no parts, which gives zeros.
-#include "kernels/attention/rows/query_tile.cuh"
 #include "kernels/attention/work/step_launch.cuh"
-#include "kernels/attention/work/step_items.cuh"
 #include "kernels/reduce/merged.cuh"
 
 namespace jax_fused::serving {
 namespace {
 
-constexpr int kWarps = 8;
-constexpr int kBlocksOnMultiprocessor = 3;  // as many as the registers allow
+constexpr int kWarps = 4;
+constexpr int kBlocksOnMultiprocessor = 5;  // as many as the registers allow
 constexpr int kWidth = 4;
-constexpr int kPartsInFlight = 8;
-
-// Takes in `parts` partial results that lie `stride` rows apart. Several are asked for at once, as
-// a long sequence has a hundred, and each would otherwise wait for the memory by itself.
-JF_DEVICE void add_parts(Merged<float, kWidth>& merged, const Work& work, int first, int stride,
-                         int parts, int column) {
-  const int value_size = work.params.inputs.shape.value_size;
-#pragma unroll 1
-  for (int done = 0; done < parts; done += kPartsInFlight) {
-    SplitLse residuals[kPartsInFlight];
-    float4 outputs[kPartsInFlight];
-#pragma unroll
-    for (int i = 0; i < kPartsInFlight; ++i) {
-      const int64_t row = first + lesser(done + i, parts - 1) * stride;
-      residuals[i] = work.partial_residuals[row];
-      outputs[i] =
-          *reinterpret_cast<const float4*>(work.partial_outputs + row * value_size + column);
-    }
-#pragma unroll
-    for (int i = 0; i < kPartsInFlight; ++i) {
-      const float4 x = outputs[i];
-      if (done + i < parts)
-        merged.add(residuals[i].row_max, fast_exp2(residuals[i].log_sum), {x.x, x.y, x.z, x.w});
-    }
-  }
-}
+constexpr int kPartsInFlight = 8;  // A long sequence has a hundred.
 
 template <typename T>
 JF_DEVICE void finish_row(const Work& work, int leftover) {
@@ -54,25 +27,28 @@ JF_DEVICE void finish_row(const Work& work, int leftover) {
   const int parts = own < live_rows ? plan.parts : 0;
   int query = own;
   const int head = work.heads.take_remainder(query);
-  const int row = output_row(shape, sequence, query, head);
+  const int row =
+      (sequence.batch * shape.queries + sequence.queries.start + query) * shape.heads + head;
 #pragma unroll 1
   for (int column = lane_index() * kWidth; column < shape.value_size;
        column += kWarpSize * kWidth) {
     Merged<float, kWidth> merged(1);
     // Where there are parts, the first has taken in the sink.
     if (parts == 0 && own < live_rows) merged.add(sink_of(inputs, sequence.batch, head), 1, {});
-    add_parts(merged, work, plan.first_partial + own, live_rows, parts, column);
-    float output[kWidth];
-    merged.finish(output);
-    Pack<T, kWidth>::of(output).store(static_cast<T*>(work.params.output) +
-                                      int64_t{row} * shape.value_size + column);
+    const int64_t first = plan.first_partial + own, entry = first * shape.value_size + column;
+    const Results& from = work.partials;
+    merged.add_parts<kPartsInFlight>(Parts<T>{from.output, from.output_remainder, from.split_lse,
+                                              true, first, entry, live_rows, shape.value_size},
+                                     parts);
+    merged.store<T>(work.params.output, nullptr, int64_t{row} * shape.value_size + column);
     if (column == 0) write_lse(work.params, row, merged.split_lse());
   }
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kWarps* kWarpSize) finish(const __grid_constant__ Work work) {
-  const int leftovers = work.plans[work.params.sequences()].first_leftover;
+__global__ void __launch_bounds__(kWarps* kWarpSize, kBlocksOnMultiprocessor)
+    finish(const __grid_constant__ Work work) {
+  const int leftovers = work.plans[work.sequences()].first_leftover;
   // Neighbouring rows go to different blocks, as a few long rows may be all that there is.
   for (int leftover = threadIdx.x / kWarpSize * gridDim.x + blockIdx.x; leftover < leftovers;
        leftover += kWarps * gridDim.x)

@@ -1,12 +1,25 @@
-// The sequences of a step, numbered through all batch entries.
+// The sequences of a step, numbered through all batch entries, and their items.
 #pragma once
 
-#include "kernels/attention/core/epilogue.cuh"
-#include "kernels/attention/core/sequence.cuh"
+#include "kernels/attention/rows/group_rows.cuh"
 #include "kernels/attention/work/step.h"
-#include "kernels/common/fragment.cuh"
 
 namespace jax_fused::serving {
+
+// The argument of all three kernels.
+struct Work : GroupWork {
+  Scales scales;
+  Tiling tiling;
+  Divisor heads;
+  Divisor sequences_in_entry;
+  int* counter;
+  SequencePlan* plans;  // one for each sequence, and one more with the totals
+
+  // Of all batch entries together.
+  JF_HOST_DEVICE int sequences() const {
+    return params.inputs.shape.batch * sequences_in_entry.value<int>();
+  }
+};
 
 // Lengths and offsets are clamped, so that none leads outside the queries or the table.
 JF_DEVICE Sequence sequence_at(const Work& work, int number) {
@@ -35,22 +48,51 @@ JF_DEVICE Sequence sequence_at(const Work& work, int number) {
 // For a whole warp: the sequence that holds entry `place` of one of the plan's lists.
 template <int SequencePlan::* kFirst>
 JF_DEVICE int sequence_holding(const Work& work, int place) {
-  int number = 0;
-#pragma unroll 1
-  for (int left = work.params.sequences(); left > 1;) {
-    const int stride = ceil_div(left, kWarpSize), ahead = lane_index() * stride;
-    const bool is_before = ahead < left && work.plans[number + ahead].*kFirst <= place;
-    const int skipped = (__popc(__ballot_sync(~0u, is_before)) - 1) * stride;
-    number += skipped;
-    left = lesser(stride, left - skipped);
-  }
-  return number;
+  return search(work.sequences(), [&](int own) { return work.plans[own].*kFirst <= place; });
 }
 
-// The row of the output, and of the log-sum-exp.
-JF_DEVICE int output_row(const AttentionShape& shape, const Sequence& sequence, int query,
-                         int head) {
-  return (sequence.batch * shape.queries + sequence.queries.start + query) * shape.heads + head;
-}
+// The work of a main kernel, whose persistent blocks take items from the counter.
+struct StepWork : Work {
+  static constexpr Cache kCache = Cache::kPaged;
+  static constexpr bool kIsPersistent = true;
+
+  static JF_DEVICE int key_tile(const Item&, int step) { return step; }
+
+  // These two are for a whole warp.
+  template <typename Rows>
+  static JF_DEVICE Item take(const typename Rows::Job& job) {
+    return describe<Rows>(job, uniform(lane_index() == 0 ? atomicAdd(job.counter, 1) : 0));
+  }
+
+  // Tiles of rows vary fastest, then key heads, so that the blocks which run at one time read the
+  // same pages. The last tile comes first, as it sees the most keys.
+  template <typename Rows>
+  static JF_DEVICE Item describe(const typename Rows::Job& job, int turn) {
+    if (turn >= job.plans[job.sequences()].first_item) return {};
+    const AttentionInputs& inputs = job.params.inputs;
+    const int number = sequence_holding<&SequencePlan::first_item>(job, turn);
+    const SequencePlan plan = job.plans[number];
+    const Sequence sequence = sequence_at(job, number);
+    const int group = job.group.template value<int>(), queries = sequence.band.rows;
+    const int row_tiles = ceil_div(queries * group, Rows::kQueries), own = turn - plan.first_item;
+    int part = own / row_tiles;
+    const int tile = row_tiles - 1 - (own - part * row_tiles);
+    const int key_head = job.key_heads.take_remainder(part);
+    const auto scale_in = [&](const RowsOperand& scales) {
+      return scales.data == nullptr ? 1 : entry_of<float>(scales, sequence.batch, key_head * group);
+    };
+    Item item =
+        Rows::describe(job, sequence, key_head, tile, queries,
+                       entry_of<float>(inputs.scale, sequence.batch) * scale_in(job.scales.keys));
+    item.value_scale = scale_in(job.scales.values);
+    item.steps = part_of(item.steps, part, plan.parts);
+    item.is_partial = plan.parts > 1;
+    if (item.is_partial)
+      item.first_result = plan.first_partial + part * queries * inputs.shape.heads;
+    item.has_sinks = part == 0;
+    item.is_only_tile = row_tiles == 1;
+    return item;
+  }
+};
 
 }  // namespace jax_fused::serving

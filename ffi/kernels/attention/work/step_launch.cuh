@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/attention/instances.cuh"
-#include "kernels/attention/serving/main_kernel.cuh"
+#include "kernels/attention/work/step_items.cuh"
 
 namespace jax_fused::serving {
 
@@ -14,16 +14,17 @@ cudaError_t launch_finish(const Work& work, cudaStream_t stream);
 
 // `work` comes with whatever the main kernel's job has beyond a Work.
 template <Module kModule, template <typename, typename, typename> class Main, typename T,
-          typename Traits, typename Job = Work>
+          typename Traits, typename Job>
 cudaError_t launch_all(const Params& params, const RuleKernel* rule, cudaStream_t stream,
-                       Job work = {}) {
-  using Kernel = Main<T, Traits, BuiltinPolicy<Features::kInference>>;
+                       Job work) {
+  using Kernel = Main<ElementTypes<T>, Traits, BuiltinPolicy<Features::kInference>>;
   int multiprocessors;
   JF_RETURN_IF_ERROR(count_multiprocessors(&multiprocessors));
-  const Tiling tiling = {Traits::kRows, Traits::kKeys, Traits::kResidentBlocks * multiprocessors};
+  const Tiling tiling = {Traits::kQueries, Traits::kKeys,
+                         Traits::kResidentBlocks * multiprocessors};
   JF_RETURN_IF_ERROR(launch_plan(params, rule, tiling, work, stream));
-  const auto kernel = MainKernel::built_in<kModule, Kernel, main_kernel<Kernel>>();
-  JF_RETURN_IF_ERROR(kernel.launch(rule, tiling.blocks, Kernel::kThreads, stream, work));
+  const auto kernel = MainKernel::built_in<kModule, Kernel, run_block<Kernel>>();
+  JF_RETURN_IF_ERROR(kernel.launch(rule, tiling.blocks, Kernel::kWarps * kWarpSize, stream, work));
   return launch_finish(work, stream);
 }
 

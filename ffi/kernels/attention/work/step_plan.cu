@@ -1,7 +1,7 @@
 // One block plans a step. Each of its warps estimates the time for one length of a part, and the
 // best of those is laid out by prefix sums over the sequences.
 #include "kernels/attention/work/step_launch.cuh"
-#include "kernels/attention/work/step_items.cuh"
+#include "kernels/common/row_reduce.cuh"
 
 namespace jax_fused::serving {
 namespace {
@@ -10,17 +10,7 @@ constexpr int kThreads = kCandidates * kWarpSize;
 // Every warp needs every sequence's demand, so this many are worked out once and shared.
 constexpr int kKeptDemands = 1024;
 
-template <typename Combine>
-JF_DEVICE float across_warp(float value, Combine combine) {
-#pragma unroll
-  for (int distance = 1; distance < kWarpSize; distance *= 2)
-    value = combine(value, __shfl_xor_sync(~0u, value, distance));
-  return value;
-}
-
-JF_DEVICE float warp_sum(float value) {
-  return across_warp(value, [](float a, float b) { return a + b; });
-}
+JF_DEVICE float warp_sum(float value) { return Sum<float>{value}.across(kWarpSize).value; }
 
 JF_DEVICE Demand demand_of(const Work& work, const Sequence& sequence) {
   return Demand::of(sequence.band, work.group.value<int>(), work.key_heads.value<int>(),
@@ -31,7 +21,7 @@ JF_DEVICE Demand demand_of(const Work& work, const Sequence& sequence) {
 JF_DEVICE int choose_part_steps(const Work& work) {
   __shared__ float totals[kCandidates], times[kCandidates];
   __shared__ Demand kept[kKeptDemands];
-  const int warp = threadIdx.x / kWarpSize, count = work.params.sequences();
+  const int warp = threadIdx.x / kWarpSize, count = work.sequences();
   float total = 0;
 #pragma unroll 1
   for (int number = threadIdx.x; number < count; number += kThreads) {
@@ -52,9 +42,10 @@ JF_DEVICE int choose_part_steps(const Work& work) {
         number < kKeptDemands ? kept[number] : demand_of(work, sequence_at(work, number));
     own.add(demand, demand.parts(part_steps), work.heads.value<int>(), work.tiling);
   }
-  const Estimate all = {warp_sum(own.items), warp_sum(own.work),
-                        across_warp(own.longest, [](float a, float b) { return fmaxf(a, b); }),
-                        warp_sum(own.partial_rows)};
+  const Estimate all = {
+      warp_sum(own.items), warp_sum(own.work),
+      across_lanes(own.longest, kWarpSize, [](float a, float b) { return fmaxf(a, b); }),
+      warp_sum(own.partial_rows)};
   if (lane_index() == 0) times[warp] = all.time(work.tiling);
   __syncthreads();
   int best = 0;
@@ -88,7 +79,7 @@ JF_DEVICE int sum_before(int count, int& carry) {
 __global__ void __launch_bounds__(kThreads) plan(const __grid_constant__ Work work) {
   const bool is_fixed = work.params.inputs.options.reproducible != 0;
   const int part_steps = is_fixed ? 0 : choose_part_steps(work);
-  const int count = work.params.sequences(), heads = work.heads.value<int>();
+  const int count = work.sequences(), heads = work.heads.value<int>();
   SequencePlan totals = {};
   for (int first = 0; first <= count; first += kThreads) {
     const int number = first + threadIdx.x;
@@ -109,14 +100,6 @@ __global__ void __launch_bounds__(kThreads) plan(const __grid_constant__ Work wo
   if (threadIdx.x == 0) *work.counter = 0;
 }
 
-bool reads_by_head(const RuleKernel* rule) {
-  if (rule == nullptr) return false;
-  for (const RuleOperand& operand : rule->operands.each) {
-    if (operand.rows.head_stride != 0) return true;
-  }
-  return false;
-}
-
 }  // namespace
 
 cudaError_t launch_plan(const Params& params, const RuleKernel* rule, Tiling tiling, Work& work,
@@ -124,23 +107,19 @@ cudaError_t launch_plan(const Params& params, const RuleKernel* rule, Tiling til
   const AttentionInputs& inputs = params.inputs;
   AttentionShape shape = inputs.shape;
   shape.keys = inputs.pages.capacity();
-  const WorkspaceLayout layout(shape, params.sequences(), inputs.options.reproducible != 0);
-  if (layout.bytes > params.workspace_bytes || layout.partial_rows > AttentionShape::kMaxRows ||
-      !is_aligned(params.workspace, kVectorBytes))
+  work.set(params, rule ? &rule->operands : nullptr);
+  work.scales = params.scales;
+  work.heads = Divisor(shape.heads);
+  work.sequences_in_entry = Divisor(greater(inputs.sequences, 1));
+  const PartialRows partials =
+      partial_rows(shape, work.sequences(), inputs.options.reproducible != 0);
+  if (!partials.fit(params.workspace_bytes) || !is_aligned(params.workspace, kVectorBytes))
     return cudaErrorInvalidValue;
-  tiling.partial_rows = layout.partial_rows;
-  char* const workspace = static_cast<char*>(params.workspace);
-  work = {params,
-          tiling,
-          Divisor(shape.heads / shape.key_heads),
-          Divisor(shape.heads),
-          Divisor(shape.key_heads),
-          Divisor(greater(inputs.sequences, 1)),
-          reads_by_head(rule),
-          reinterpret_cast<int*>(workspace),
-          reinterpret_cast<SequencePlan*>(workspace + layout.plans_at),
-          reinterpret_cast<float*>(workspace + layout.outputs_at),
-          reinterpret_cast<SplitLse*>(workspace + layout.residuals_at)};
+  work.partials = partials.in(params.workspace, inputs.query.dtype);
+  work.tiling = tiling;
+  work.tiling.partial_rows = partials.rows;
+  work.counter = static_cast<int*>(params.workspace);
+  work.plans = reinterpret_cast<SequencePlan*>(static_cast<char*>(params.workspace) + kPlansAt);
   return launch(registered<Module::kServingPlan, plan>(), {1, kThreads}, stream, work);
 }
 

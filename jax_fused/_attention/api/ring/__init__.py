@@ -13,6 +13,7 @@ from jax_fused._attention import dispatch, problem
 from jax_fused._attention.api import arguments, results
 from jax_fused._attention.api.ring import passes
 from jax_fused._attention.api.ring.schedule import Ring
+from jax_fused._attention.operands import Operands
 from jax_fused._attention.primitives import Attention, named_for_checkpoint
 from jax_fused._attention.rules import bounds
 from jax_fused._attention.rules.hoist import Hoisted
@@ -77,26 +78,9 @@ def ring_attention(
       The output for this device's queries, `[*B, T, N, Hv]`. `return_residual` and
       `return_max_logit` add theirs over all keys, each `[*B, T, N]`.
     """
+    options, x = arguments.check(query, key, value, **arguments.shared(locals()))
     wanted = results.wanted(return_residual, return_max_logit)
     dispatch.check_implementation(implementation)
-    options, x = arguments.check(
-        query,
-        key,
-        value,
-        scale=scale,
-        is_causal=is_causal,
-        local_window_size=local_window_size,
-        segment_ids=segment_ids,
-        alibi_slopes=alibi_slopes,
-        logits_soft_cap=logits_soft_cap,
-        sinks=sinks,
-        dropout_rate=dropout_rate,
-        dropout_rng=dropout_rng,
-        broadcast_dropout=broadcast_dropout,
-        precision=precision,
-        reproducible=reproducible,
-        with_max_logit="max_logit" in wanted,
-    )
     # Each block has an offset of its own.
     options = dataclasses.replace(options, has_zero_offset=False, implementation=implementation)
     ring = _check_ring(axis_name, layout, x, options.window)
@@ -181,7 +165,7 @@ def _with_nothing_visible(x: Arrays) -> Arrays:
     """Reads no empty array, as XLA can crash on one inside a `shard_map`."""
     query = x["query"]
     hidden = jnp.full_like(query, -jnp.inf, x["scale"].dtype, query.shape[:-1])
-    has_sinks = "sinks" in x and hidden.size
+    has_sinks = Operands(x).sinks is not None and hidden.size
     return {
         "output": jnp.zeros_like(query, shape=(*hidden.shape, x["value"].shape[-1])),
         "lse": jnp.zeros_like(hidden) + x["sinks"][..., None, :, 0, 0] if has_sinks else hidden,
@@ -223,7 +207,7 @@ def _jvp(
         return d_out
 
     def pull(saved: Arrays, d_out: Arrays) -> Arrays:
-        d_out = d_out if "output" in d_out else d_out | {"output": jnp.zeros_like(saved["output"])}
+        d_out = {"output": jnp.zeros_like(saved["output"])} | d_out
         operands = saved | {f"d_{name}": cotangent for name, cotangent in d_out.items()}
         return passes.backward(options, ring, rules, operands, operands.pop("index"))
 

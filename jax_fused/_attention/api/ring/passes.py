@@ -15,8 +15,9 @@ import numpy as np
 from jax_fused._attention import dropout, remainder
 from jax_fused._attention.api.ring import split
 from jax_fused._attention.api.ring.schedule import HOME, Block, Ring, may_share_a_segment
+from jax_fused._attention.operands import Operands, operand
 from jax_fused._attention.primitives import Attention
-from jax_fused._attention.problem import Options, operand
+from jax_fused._attention.problem import Options
 from jax_fused._attention.rules.hoist import Hoisted
 from jax_fused._attention.rules.operands import Traced, hoisted_values
 from jax_fused._core import broadcast, checks, logits, sharding
@@ -69,8 +70,8 @@ class _Device:
         key_origin = self.ring.key_origin(block, self.index, shift)
         if self.rules:
             shared["key_origin"] = key_origin
-        if "seed" in self.x:
-            shared["seed"] = dropout.seed_of_block(self.x["seed"], offset + key_origin, key_origin)
+        if (seed := Operands(self.x).seed) is not None:
+            shared["seed"] = dropout.seed_of_block(seed, offset + key_origin, key_origin)
         return self.queries[block.query_slot] | keys[block.key_slot] | shared
 
     def with_rules(self, options: Options, operands: Arrays, moved: Arrays | None = None) -> Arrays:
@@ -85,7 +86,7 @@ class _Device:
 
     def diagonal(self) -> Iterator[Arrays]:
         """Each piece against its own keys. These blocks start the sums, and have the sinks."""
-        sinks = {"sinks": self.x["sinks"]} if "sinks" in self.x else {}
+        sinks = present(sinks=Operands(self.x).sinks)
         for slot in range(self.ring.slots):
             block = Block(slot, slot)
             offset = self.ring.offset(block, self.index, 0)
@@ -104,7 +105,7 @@ class _Device:
                 offset = self.ring.offset(block, self.index, shift)
                 x = self._operands(block, keys, shift, offset)
                 conditions = [] if visible.all() else [self.ring.is_visible(offset)]
-                if "query_segments" in x:
+                if Operands(x).has_segments:
                     conditions.append(may_share_a_segment(x["query_segments"], x["key_segments"]))
                 yield block, x, logits.all_of(conditions)
 
@@ -149,8 +150,8 @@ def _merged(first: Arrays, second: Arrays) -> Arrays:
     )
     output = shares[..., :1] * first["output"] + shares[..., 1:] * second["output"]
     both = first | {"output": output, "row_max": row_max[..., 0], "log_sum": log_sum[..., 0]}
-    if "max_logit" in first:
-        both["max_logit"] = jnp.maximum(first["max_logit"], second["max_logit"])
+    if (max_logit := Operands(first).max_logit) is not None:
+        both["max_logit"] = jnp.maximum(max_logit, second["max_logit"])
     return both
 
 

@@ -60,7 +60,7 @@ class _LogOfBase(AttentionPass, name="attention_base"):
     def lower(self, x: Arrays, target: Target) -> Arrays:
         is_empty = any(array.size == 0 for array in x.values())
         backend = (
-            Backend if is_empty else self.choose(forward_problem(self.options, x), target).backend
+            Backend if is_empty else self.plan(forward_problem(self.options, x), target).backend
         )
         like = self.shapes(x)["lse"]
         return {"lse": jnp.full(like.shape, backend.log_of_base, like.dtype)}

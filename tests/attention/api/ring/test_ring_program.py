@@ -202,7 +202,7 @@ def test_on_hopper_both_passes_are_kernels_in_linear_memory(layout):
     problem = full_problem("bfloat16", length=16384)
     text = lowered_text(*training(problem, layout))
     assert "dot_general" not in text
-    assert "@jax_fused_hopper_forward(" in text
+    assert "@jax_fused_hopper_forward_v3(" in text
     assert "@jax_fused_hopper_backward(" in text
     assert largest_array(text) < (16384 // 8) ** 2
 
@@ -214,7 +214,7 @@ def test_on_hopper_the_backward_pass_runs_no_forward_kernel():
     assert set(forward) == {"hopper_forward"}
 
     def forward_launches(**keywords):
-        return lowered_text(*training(problem, **keywords)).count("@jax_fused_hopper_forward(")
+        return lowered_text(*training(problem, **keywords)).count("@jax_fused_hopper_forward_v3(")
 
     def checkpointed(*names):
         policy = jax.checkpoint_policies.save_only_these_names(*names)

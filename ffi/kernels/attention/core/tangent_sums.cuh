@@ -8,8 +8,7 @@
 // mean, and rounding P * dz would lose all else to it.
 #pragma once
 
-#include "kernels/attention/rows/query_tile.cuh"
-#include "kernels/attention/tangent/params.h"
+#include "kernels/attention/rows/head_rows.cuh"
 
 namespace jax_fused {
 
@@ -32,12 +31,13 @@ struct TangentWork : ForwardWork {
   }
 };
 
-// The sums of a thread's two rows, in the columns of `Output`. `Job` is a TangentWork with the
-// operands of `Policy`.
-template <typename T, typename Traits, typename Policy, typename Job, typename Output>
+// The sums of a thread's two rows, in the columns of `Output`. `Work` is a TangentWork.
+template <typename T, typename Traits, typename Policy, typename Work, typename Output>
 class TangentSums {
  public:
-  using Tiles = QueryTiles<T, Traits, Policy, Job>;
+  using Tiles = HeadRows<ElementTypes<T>, Traits, Policy, Work>;
+  using Job = typename Tiles::Job;
+  using Epilogue = typename Tiles::Epilogue;
   using QueryTile = typename Tiles::QueryTile;
 
   Output output;
@@ -97,7 +97,7 @@ class TangentSums {
     }
     if (policy.logits.has_dropout()) {
       const auto kept = draw_kept<Scores>(policy.inputs.dropout, tile.constants.draws, origin());
-      drop_weights(job.params, softmax_, scores, kept);
+      Epilogue::drop_weights(job.params, softmax_, scores, kept);
       kept.zero_others(d_scores);
     }
   }
@@ -114,7 +114,7 @@ class TangentSums {
       const float sink = Tiles::sink_of(tile, row);
       SplitLse lse;
       const float d_lse = means_[r] * softmax_.row_sum(r) * softmax_.finish(r, sink, lse);
-      factors.finish(job.params, softmax_, r, sink, Tiles::boost(job));
+      Epilogue::finish(job.params, softmax_, r, sink, Tiles::boost(job), factors);
       sunk[r] =
           sink == -kInfinity<float> ? 0 : means_[r] * fast_exp2(sink - lse.row_max - lse.log_sum);
       if (column == 0 && threadIdx.x % 4 == 0) {
@@ -123,15 +123,15 @@ class TangentSums {
       }
     }
     d_output.for_each([&](float& d, int r, int c) { d = fmaf(sunk[r], output.at(r, c), d); });
-    const RowsTarget<T> target = Tiles::output_of(job, tile, first).from_column(column);
-    store_rows(d_output, factors.output, beside_output(job.params, target, job.tangents.output));
-    store_output(job.params, output, factors, target);
+    const RowsTarget<T> target = Tiles::output_of(job, tile, first, column);
+    store_rows(d_output, factors.output, Epilogue::beside(job.params, target, job.tangents.output));
+    Epilogue::store(job.params, output, factors, target);
   }
 
   // For a whole warp: the results of a tile that sees no key.
   static JF_DEVICE void write_empty(const Job& job, const QueryTile& tile) {
     Tiles::write_empty(job, tile);
-    beside_output(job.params, Tiles::output_of(job, tile, 0), job.tangents.output)
+    Epilogue::beside(job.params, Tiles::output_of(job, tile, 0), job.tangents.output)
         .clear(Traits::kQueries);
 #pragma unroll 1
     for (int row = lane_index(); row < Traits::kQueries; row += kWarpSize)

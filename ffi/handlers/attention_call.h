@@ -6,6 +6,8 @@
 
 namespace jax_fused {
 
+inline constexpr int64_t kMaxSplits = 1 << 16;
+
 using Shape = std::initializer_list<int64_t>;
 
 class AttentionCall : public NamedCall {
@@ -13,36 +15,44 @@ class AttentionCall : public NamedCall {
   using NamedCall::NamedCall;
 
   // Call this first. The call's batch is that of `like_query`, a result [*B, T, N, any size].
+  // A call with no `value` has a latent cache, and that result gives the values' size.
   void read_shape(Output like_query) {
-    batch_ = leading((*this)[like_query], 3);
-    const int64_t page_size = attributes().page_size;
+    const Buffer result = (*this)[like_query], key = (*this)[Operand::key];
+    batch_ = leading(result, 3);
     dtype_ = Call::dtype((*this)[Operand::query], {DType::kF16, DType::kBF16, DType::kF32});
-    const Dims q = trailing((*this)[Operand::query], 3), v = trailing((*this)[Operand::value], 3);
-    const int64_t batch = product(batch_);
-    int64_t keys = v[0];
-    if (require(has(Operand::block_tables) == (page_size > 0),
-                "tables and a page size go together") &&
-        page_size > 0) {
+    key_dtype_ = dtype_ == DType::kF32 ? dtype_ : Call::dtype(key, {dtype_, DType::kF8E4M3});
+    const Dims q = trailing((*this)[Operand::query], 3), k = trailing(key, 3);
+    const int64_t batch = product(batch_), page_size = attributes().page_size;
+    const int64_t value_size =
+        trailing(has(Operand::value) ? (*this)[Operand::value] : result, 1)[0];
+    if (!require(has(like_query) && product(q) > 0 && product(k) > 0, "a buffer is empty") ||
+        !require(has(Operand::block_tables) == (page_size > 0), "tables and pages go together"))
+      return;
+    int64_t keys = k[0], key_rows = batch * k[0] * k[1];
+    if (page_size > 0) {
       require(keys % page_size == 0, "the keys are not whole pages");
       keys = trailing((*this)[Operand::block_tables], 1)[0] * lesser(page_size, keys);
-      page_size_ = page_size;
+      key_rows = greater(product(leading(key, 1)), product(leading((*this)[Operand::value], 1)));
     }
-    require(has(like_query) && product(q) > 0 && product(v) > 0, "a buffer is empty");
-    require(v[1] > 0 && q[1] % v[1] == 0, "key heads don't divide the query heads");
-    require_valid_heads(q[2], v[2]);
-    const int64_t key_rows =
-        page_size == 0 ? batch * keys * v[1] : product(leading((*this)[Operand::value], 1));
-    const int64_t rows = greater(batch * q[0] * q[1], key_rows);
-    require(greater(q[0], keys) <= AttentionShape::kMaxLength && rows <= AttentionShape::kMaxRows,
+    const int unit = key_dtype_ == dtype_ ? 8 : 16;
+    require(q[1] % k[1] == 0, "key heads don't divide the query heads");
+    require(q[2] % unit == 0 && q[2] <= AttentionShape::kMaxWideHeadSize &&
+                value_size % unit == 0 && value_size <= AttentionShape::kMaxWideValueSize &&
+                (has(Operand::value) || value_size <= q[2]),
+            "bad head size");
+    require(greater(q[0], keys) <= AttentionShape::kMaxLength &&
+                greater(batch * q[0] * q[1], key_rows) <= AttentionShape::kMaxRows,
             "the problem is too large");
     const auto narrow = [](int64_t size) { return static_cast<int>(size); };
-    shape_ = {narrow(batch), narrow(q[0]), narrow(keys), narrow(q[1]),
-              narrow(v[1]),  narrow(q[2]), narrow(v[2])};
+    shape_ = {narrow(batch), narrow(q[0]), narrow(keys),      narrow(q[1]),
+              narrow(k[1]),  narrow(q[2]), narrow(value_size)};
   }
 
   DType dtype() const { return dtype_; }
+  const AttentionShape& shape() const { return shape_; }
 
-  AttentionInputs inputs() {
+  // Only a step over pages may have float8, a latent cache or ragged queries.
+  AttentionInputs inputs(bool is_step = false) {
     const int64_t dropout_threshold = attributes().dropout_threshold;
     const auto [batch, queries, keys, heads, key_heads, head_size, value_size] = shape_;
     AttentionInputs in = {};
@@ -51,30 +61,34 @@ class AttentionCall : public NamedCall {
     in.options = attributes();
     require(in.window.is_valid() && in.options.soft_cap >= 0, "bad window or cap");
     in.query = input(Operand::query, {queries, heads, head_size}, dtype_);
-    const int64_t stored = trailing((*this)[Operand::value], 3)[0];
-    if (page_size_ > 0) {
-      set_pages(in, stored);
-      in.pages.tables = input(Operand::block_tables, {in.pages.width}, DType::kS32);
-    }
-    in.key = input(Operand::key, {stored, key_heads, head_size}, dtype_);
-    in.value = input(Operand::value, {stored, key_heads, value_size}, dtype_);
+    const int64_t stored = trailing((*this)[Operand::key], 3)[0];
+    const DType of_keys = is_step ? key_dtype_ : dtype_;
+    const bool is_latent = is_step && !has(Operand::value);
+    in.key = input(Operand::key, {stored, key_heads, head_size}, of_keys);
+    in.value = is_latent ? in.key : input(Operand::value, {stored, key_heads, value_size}, of_keys);
+    in.value_stride = is_latent ? head_size : value_size;
     in.scale = input(Operand::scale, {}, DType::kF32);
     in.sequences =
         has(Operand::query_starts) ? trailing((*this)[Operand::query_starts], 1)[0] - 1 : 0;
-    require(int64_t{batch} * heads * in.sequences <= AttentionShape::kMaxRows / kMapTile,
-            "too many sequences");
-    if (in.sequences == 0) {
-      in.offset = input(Operand::offset, {}, DType::kS32);
-    } else if ((*this)[Operand::offset].dimensions().size() > batch_.size()) {
-      // Packed sequences ignore an offset of the whole batch entry.
-      in.offset = input_if(has(Operand::offset), Operand::offset, {in.sequences}, DType::kS32);
+    if (has(Operand::block_tables)) read_pages(in, stored);
+    if (is_step && in.sequences > 0) {
+      require(in.sequences > 1 && int64_t{batch} * in.sequences <= AttentionShape::kMaxLength,
+              "bad number of sequences");
+      in.queries.starts = input(Operand::query_starts, {in.sequences + 1}, DType::kS32);
+      in.offset = input(Operand::offset, {in.sequences}, DType::kS32);
+      in.keys.lengths = input(Operand::key_lengths, {in.sequences}, DType::kS32);
+    } else {
+      require(int64_t{batch} * heads * in.sequences <= AttentionShape::kMaxRows / kMapTile,
+              "too many sequences");
+      in.offset = in.sequences == 0 ? input(Operand::offset, {}, DType::kS32)
+                                    : optional(Operand::offset, {in.sequences}, DType::kS32);
+      in.queries = side({Operand::query_lengths, Operand::query_starts, Operand::query_segments,
+                         Operand::query_ranges},
+                        queries, in.sequences);
+      in.keys = side(
+          {Operand::key_lengths, Operand::key_starts, Operand::key_segments, Operand::key_ranges},
+          keys, in.sequences);
     }
-    in.queries = side({Operand::query_lengths, Operand::query_starts, Operand::query_segments,
-                       Operand::query_ranges},
-                      queries, in.sequences);
-    in.keys = side(
-        {Operand::key_lengths, Operand::key_starts, Operand::key_segments, Operand::key_ranges},
-        keys, in.sequences);
     if (has(Operand::mask_classes)) {
       const RowsShape tiles = {batch, heads, ceil_div(queries, kMapTile), ceil_div(keys, kMapTile)};
       in.mask_classes = table((*this)[Operand::mask_classes], batch_, tiles, {DType::kU8});
@@ -96,10 +110,10 @@ class AttentionCall : public NamedCall {
     require(dropout_threshold >= 1 && dropout_threshold <= 256 && tie_limit == uint32_t(tie_limit),
             "bad dropout threshold");
     const double kept_bytes = dropout_threshold - 1 + (tie_limit + 1) * 0x1p-32;
-    in.dropout = {input_if(has(Operand::seed), Operand::seed, {2}, DType::kU32),
+    in.dropout = {optional(Operand::seed, {2}, DType::kU32),
                   input_if(has(Operand::head_ids), Operand::examples, {}, DType::kS32),
                   per_head((*this)[Operand::head_ids], DType::kS32),
-                  input_if(has(Operand::first_query), Operand::first_query, {}, DType::kS32),
+                  optional(Operand::first_query, {}, DType::kS32),
                   {},
                   static_cast<uint32_t>(tie_limit),
                   static_cast<float>(256 / kept_bytes)};
@@ -115,6 +129,10 @@ class AttentionCall : public NamedCall {
 
   BatchOperand input_if(bool is_there, Operand operand, Shape own, DType dtype) {
     return is_there ? input(operand, own, dtype) : BatchOperand{};
+  }
+
+  BatchOperand optional(Operand operand, Shape own, DType dtype) {
+    return input_if(has(operand), operand, own, dtype);
   }
 
   template <typename Element = void>
@@ -158,29 +176,19 @@ class AttentionCall : public NamedCall {
             static_cast<int>(height), static_cast<int>(width)};
   }
 
- protected:
-  void require_valid_heads(int64_t head_size, int64_t value_size, int unit = 8) {
-    require(head_size % unit == 0 && head_size <= AttentionShape::kMaxWideHeadSize &&
-                value_size % unit == 0 && value_size <= AttentionShape::kMaxWideValueSize,
-            "bad head size");
-  }
-
-  // All but the tables. A sequence that is too long for its table keeps its queries' positions, so
-  // the keys go on for as long as any query can be inside it.
-  void set_pages(AttentionInputs& in, int64_t stored_rows) const {
-    in.pages = {{},
-                Divisor(page_size_),
-                static_cast<int>(stored_rows / page_size_),
-                static_cast<int>(shape_.keys / page_size_)};
+ private:
+  // A sequence that is too long for its table keeps its queries' positions, so the keys go on for
+  // as long as any query can be inside it.
+  void read_pages(AttentionInputs& in, int64_t stored_rows) {
+    const int64_t page_size = attributes().page_size;
+    const int width = shape_.keys / page_size;
+    in.pages = {in.sequences > 0
+                    ? input(Operand::block_tables, {in.sequences - 1, width}, DType::kS32)
+                    : input(Operand::block_tables, {width}, DType::kS32),
+                Divisor(page_size), static_cast<int>(stored_rows / page_size), width};
     in.shape.keys += shape_.queries;
   }
 
-  Dims batch_{nullptr, 0};
-  DType dtype_ = DType::kF16;
-  AttentionShape shape_ = {};
-  int64_t page_size_ = 0;
-
- private:
   BatchOperand checked(const Buffer& buffer, Shape own, DType dtype) {
     require(is_given(buffer) && trailing(buffer, own.size()) == Dims(own.begin(), own.size()),
             "a buffer has the wrong shape");
@@ -197,11 +205,16 @@ class AttentionCall : public NamedCall {
   AttentionSide side(SideNames names, int rows, int sequences) {
     const int tiles = ceil_div(rows, kMapTile);
     const bool has_segments = has(Operand::query_segments);
-    return {input_if(has(names.lengths), names.lengths, {}, DType::kS32),
+    return {optional(names.lengths, {}, DType::kS32),
             input_if(sequences > 0, names.starts, {sequences + 1}, DType::kS32),
             input_if(has_segments, names.segments, {tiles, kMapTile}, DType::kS32),
             input_if(has_segments, names.ranges, {tiles, 2}, DType::kS32)};
   }
+
+  Dims batch_{nullptr, 0};
+  DType dtype_ = DType::kF16;
+  DType key_dtype_ = DType::kF16;
+  AttentionShape shape_ = {};
 };
 
 }  // namespace jax_fused

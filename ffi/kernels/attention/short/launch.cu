@@ -1,12 +1,15 @@
 // Chooses an instance of a kernel for short sequences, plans its work and launches it.
-#pragma once
-
+#include "kernels/attention/backward/rows.cuh"
 #include "kernels/attention/instances.cuh"
-#include "kernels/attention/short/block.cuh"
+#include "kernels/attention/short/backward.cuh"
+#include "kernels/attention/short/forward.cuh"
 
-namespace jax_fused::short_sequences {
+namespace jax_fused {
+namespace {
 
-inline cudaError_t find_capacity(int registers, Capacity* capacity) {
+using namespace short_sequences;
+
+cudaError_t find_capacity(int registers, Capacity* capacity) {
   constexpr int kRegistersOfAQuarter = 16384;  // Each quarter of a multiprocessor has its own.
   static PerDevice shared_bytes;
   capacity->warps = 4 * (kRegistersOfAQuarter / (round_up(registers, 8) * kWarpSize));
@@ -25,7 +28,8 @@ cudaError_t launch_pass(const Params& params, Direction direction, const RowsOpe
   const AttentionShape& shape = inputs.shape;
   const auto start = [&](auto type, auto columns) {
     using T = decltype(type);
-    using Kernel = KernelOf<T, columns, BuiltinPolicy<Features::kAny>>;
+    using Kernel = KernelOf<std::conditional_t<kIsBackward, T, ElementTypes<T>>, columns,
+                            BuiltinPolicy<Features::kAny>>;
     if (!takes(shape, sizeof(T), direction) || inputs.sequences != 0 || inputs.pages.tables.data)
       return cudaErrorInvalidValue;
     Capacity capacity;
@@ -45,4 +49,23 @@ cudaError_t launch_pass(const Params& params, Direction direction, const RowsOpe
   return status;
 }
 
-}  // namespace jax_fused::short_sequences
+}  // namespace
+
+cudaError_t launch_short_forward(const AttentionParams& params, const RuleKernel* rule,
+                                 cudaStream_t stream) {
+  return launch_pass<Forward, Module::kShortForward>(params, Direction::kForward, nullptr, rule,
+                                                     stream);
+}
+
+cudaError_t launch_short_backward(const AttentionBackwardParams& params, const RuleKernel* rule,
+                                  cudaStream_t stream) {
+  if (params.chunks != nullptr) return cudaErrorInvalidValue;
+  JF_RETURN_IF_ERROR(zero_bias_gradients(params, stream));
+  const bool sums_bias = params.d_bias.rows.data && !params.inputs.options.has_score_rule;
+  const Direction direction =
+      params.output_remainder.data ? Direction::kBackwardWithRemainder : Direction::kBackward;
+  return launch_pass<Backward, Module::kShortBackward>(
+      params, direction, sums_bias ? &params.d_bias.rows : nullptr, rule, stream);
+}
+
+}  // namespace jax_fused

@@ -1,0 +1,116 @@
+"""Every operand and result of attention, with its axes."""
+
+import dataclasses
+from collections.abc import Mapping
+
+
+@dataclasses.dataclass
+class Operand:
+    """A field of `Operands`.
+
+    `axes` has a letter for each axis after the batch axes: t for queries, s for keys, n for heads,
+    h and v for the head sizes, b for sequences or pages, and w and 2 for others. Key heads share
+    the letter of the query heads, as they are sharded with them.
+    """
+
+    axes: str
+    argument: str | None = None  # what the user calls it, for messages
+    has_gradient: bool = False
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__[Array](self, operands: "Operands[Array]", owner: type) -> Array | None:
+        return operands.arrays.get(self.name)
+
+
+@dataclasses.dataclass(frozen=True)
+class Operands[Array]:
+    """A typed view of arrays by name, as the primitives carry them. One that is absent is None."""
+
+    arrays: Mapping[str, Array]
+
+    query = Operand("tnh", "query", has_gradient=True)
+    key = Operand("snh", "key", has_gradient=True)
+    value = Operand("snv", "value", has_gradient=True)
+    scale = Operand("")
+    bias = Operand("nts", "bias", has_gradient=True)
+    slopes = Operand("nts", has_gradient=True)
+    sinks = Operand("nts", has_gradient=True)
+    # Visibility.
+    offset = Operand("")
+    query_lengths = Operand("")
+    key_lengths = Operand("")
+    mask = Operand("nts", "mask")
+    mask_classes = Operand("nts", "mask")
+    mask_bits = Operand("ntsw")
+    query_segments = Operand("t", "segment_ids")
+    key_segments = Operand("s", "segment_ids")
+    # Packed sequences and pages.
+    query_starts = Operand("b", "cu_seqlens")
+    key_starts = Operand("b", "cu_seqlens_kv")
+    sequence_offsets = Operand("b")
+    block_tables = Operand("b", "block_tables")
+    # Ragged queries over pages have these two, with `query_starts` and `sequence_offsets`.
+    sequence_lengths = Operand("b", "seq_lengths")
+    sequence_tables = Operand("bw", "block_tables")
+    # What the pages' entries are multiplied by, for each query head.
+    key_scales = Operand("nts", "key_scale")
+    value_scales = Operand("nts", "value_scale")
+    # Dropout.
+    seed = Operand("2")
+    examples = Operand("")
+    head_ids = Operand("nts")
+    first_query = Operand("")
+    # What the plain back ends derive from the others.
+    first_key = Operand("")
+    positions = Operand("nts")
+    missing_keys = Operand("s")
+    query_places = Operand("t")
+    key_places = Operand("s")
+    query_positions = Operand("t")
+    key_positions = Operand("s")
+    # Results of the forward pass. `split_lse` is the log-sum-exp as `row_max` and `log_sum`, which
+    # large logits can't blur. The kernels keep it in base 2, and the plain back ends in base e.
+    output = Operand("tnv")
+    output_remainder = Operand("tnv")
+    lse = Operand("tn")
+    split_lse = Operand("tn2")
+    max_logit = Operand("tn")
+    # The optional gradients, and the one that makes a pass a backward one.
+    d_bias = Operand("nts")
+    d_slopes = Operand("nts")
+    d_sinks = Operand("nts")
+    d_lse = Operand("tn")
+    d_output = Operand("tnv")
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether sequences lie end to end: all of them, or the queries of a ragged step."""
+        return self.query_starts is not None
+
+    @property
+    def is_ragged(self) -> bool:
+        return self.sequence_tables is not None
+
+    @property
+    def has_segments(self) -> bool:
+        return self.query_segments is not None
+
+
+OPERANDS = {name: own for name, own in vars(Operands).items() if isinstance(own, Operand)}
+# The operands of rules are named `rule_<score or mask>_<kind>_<number>`.
+_RULE_AXES = {"head": "nb", "query": "nt", "key": "ns", "diagonal": "nw", "table": "nw"}
+TANGENT = "tangent_"  # before the name of what an array is the tangent of
+FOR_BACKWARD = ("output_remainder", "split_lse")  # the results that no caller sees
+WHOLE = "shvbw2"  # the axes that no back end can shard
+
+
+def operand(name: str) -> Operand:
+    """The row of an operand or result, or of a gradient or tangent of one."""
+    if name.startswith(("d_", "tangent", "cotangent")):
+        return Operand(operand(name.partition("_")[2]).axes)
+    if name.startswith("rule_"):
+        _, role, kind, _ = name.split("_")
+        return Operand(_RULE_AXES[kind], f"what {role}_mod reads", has_gradient=role == "score")
+    return OPERANDS[name]

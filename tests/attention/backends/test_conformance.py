@@ -1,0 +1,157 @@
+"""One suite for every back end of our own: each is forced, and held to the same oracle."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+from support import serving
+from support.arrays import Random
+from support.strategies import attention_problem, offsets_of, packed_problem
+
+import jax_fused
+from jax_fused._attention.backends import BACKENDS, Light
+from jax_fused._core import extension, target
+
+# Each one's type, queries, keys, and sizes of keys and values. The first serves for every option.
+DENSE = {
+    "short": [("bfloat16", 40, 50, 24, 24), ("float32", 9, 30, 72, 72)],
+    "light": [("bfloat16", 150, 200, 64, 64), *(("float16", 70, 90, n, n) for n in (24, 128, 256))],
+    "decode": [("bfloat16", 5, 3000, 128, 128), *(("float32", 21, 90, n, n) for n in (40, 256))],
+    "hopper": [
+        ("bfloat16", 150, 330, 128, 128),
+        *(("float16", 150, 200, *sizes) for sizes in ((40, 40), (192, 128), (256, 256))),
+        ("bfloat16", 70, 130, 576, 512),
+        ("bfloat16", 30, 5000, 64, 64),
+    ],
+    "portable": [("float32", 150, 330, 64, 64), *(("float16", 70, 90, n, n) for n in (128, 320))],
+    "composed": [("float32", 30, 50, 8, 8)],
+    "blockwise": [("float32", 50, 90, 8, 8)],
+}
+_SERVED = ("padded", "ragged", "float8 decode", "float8 prefill", "latent")
+PAGED = {
+    "decode": ("padded",),
+    "hopper_serving": _SERVED,
+    "portable_serving": (*_SERVED, "float32"),
+    "pagewise": ("ragged",),
+}
+STEPS = {
+    "padded": {"new": [30, 9, 1], "ragged": False},
+    "ragged": {"new": [150, 9, 1]},
+    "float8 decode": {"new": [4, 3, 1], "float8": True, "scales": "heads"},
+    "float8 prefill": {"new": [150, 9, 1], "float8": True, "head_size": 256},
+    "latent": {"new": [9, 2, 1], "latent": True, "head_size": 576, "value_size": 512},
+    "float32": {"new": [150, 9, 1], "dtype": "float32"},
+}
+OPTIONS = ("plain", "causal", "lengths", "window", "mask", "segments", "bias", "terms", "dropout")
+WAYS_TO_HIDE = ("causal", "window", "mask", "segments", "bias", "dropout", "mask_mod", "score_mod")
+# All others take every option.
+LIMITED = {
+    "light": {"plain", "causal", "lengths"},
+    "decode": {*OPTIONS, *WAYS_TO_HIDE} - {"dropout"},
+}
+
+
+def case(name, *more):
+    marks = [pytest.mark.gpu] * BACKENDS[name].is_fused
+    return pytest.param(name, *more, marks=marks, id="-".join(map(str, (name, *more))))
+
+
+def dense_cases(options, shapes=slice(1)):
+    return [
+        case(name, option, shape)
+        for name in DENSE
+        for shape in DENSE[name][shapes]
+        for option in options
+        if option in LIMITED.get(name, options)
+    ]
+
+
+@pytest.fixture
+def backend(request, monkeypatch):
+    """Has one back end take all that it can. Gives a function that checks that it took a call."""
+    name = request.param
+    if name.startswith(("hopper", "light")) and (
+        reason := extension.why_not_hopper(jax.devices()) or target.switch() == "portable"
+    ):
+        pytest.skip(str(reason))
+    if name == "blockwise":
+        request.getfixturevalue("small_blocks")
+    monkeypatch.setattr(type(BACKENDS[name]), "cost", lambda *_: -1)
+    monkeypatch.setattr(Light, "_is_faster", lambda *_: name == "light")
+
+    def took(function, arrays):
+        assert jax_fused.explain(function, arrays)[0].backend == name
+
+    jax.clear_caches()  # The composed back end is chosen while tracing, which JAX caches.
+    yield took
+    jax.clear_caches()
+
+
+def options_for(option, queries, keys, at):
+    """Those for the oracle, and which queries they hide key `at` from."""
+    random, position = Random(3), np.arange(keys - queries, keys)
+    ids = np.int32(np.arange(keys) > at)
+    causal = {"is_causal": True, "query_offset": keys - queries}
+    shown = random.mask((4, queries, keys)) & (
+        (np.arange(keys) != at) | (position % 2 == 0)[:, None]
+    )
+    shown[:, position % 2 == 0, at] = True
+    bias = np.where(shown, random.normal(shown.shape), -np.inf).astype(np.float32)
+    terms = {"alibi_slopes": np.float32([0.01, 0.1, 0, 1e-3]), "sinks": np.float32([1, 0, -1, 3])}
+    lengths = {"query_seq_lengths": np.int32([queries - 1, 2])}
+    lengths["key_value_seq_lengths"] = np.int32([keys // 2, keys])
+    return {
+        "plain": ({}, None),
+        "causal": (causal, position < at),
+        "lengths": (lengths, None),
+        "window": (causal | {"local_window_size": 1}, (position < at) | (position > at + 1)),
+        "mask": ({"mask": shown}, position % 2 == 1),
+        "segments": ({"segment_ids": (ids[position], ids)}, position > at),
+        "bias": ({"bias": bias}, position % 2 == 1),
+        "terms": (causal | terms | {"logits_soft_cap": 5.0}, None),
+        "dropout": (
+            causal | {"dropout_rate": 0.25, "dropout_rng": np.uint32([1, 2])},
+            position < at,
+        ),
+    }[option]
+
+
+def problem_for(shape, options, batch=2):
+    dtype, queries, keys, size, value_size = shape
+    shapes = (batch, queries, 4, size), (batch, keys, 2, value_size)
+    return attention_problem(Random(), *shapes, dtype, return_residual=True, **options)
+
+
+each_backend = functools.partial(pytest.mark.parametrize, indirect=["backend"])
+
+
+def test_every_back_end_is_in_the_suite():
+    assert {*DENSE, *PAGED, "cudnn"} == set(BACKENDS)
+
+
+@each_backend(("backend", "option", "shape"), dense_cases(OPTIONS))
+def test_results_and_gradients(backend, option, shape):
+    problem = problem_for(shape, options_for(option, *shape[1:3], shape[2] - 3)[0])
+    backend(problem.call, problem.arrays)
+    problem.check()
+
+
+@each_backend("backend", [case(name) for name in ("hopper", "portable", "composed", "blockwise")])
+def test_packed_sequences(backend):
+    options = {
+        "cu_seqlens": offsets_of([30, 0, 45, 20]),
+        "is_causal": True,
+        "return_residual": True,
+    }
+    problem = packed_problem(Random(), (100, 4, 16), (100, 2, 16), "float16", **options)
+    backend(problem.call, problem.arrays)
+    problem.check()
+
+
+@each_backend(("backend", "form"), [case(name, form) for name in PAGED for form in PAGED[name]])
+@pytest.mark.parametrize("length", [200, 5000])
+def test_pages(backend, form, length):
+    step = serving.case(lengths=[length, 700, 90], **{"head_size": 64} | STEPS[form])
+    backend(step.call, step.arrays)
+    step.check()
