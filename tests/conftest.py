@@ -10,7 +10,12 @@ from types import SimpleNamespace
 
 # Several workers share one GPU, and their time goes to compiling, not to running.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")
+# For a CPU, XLA's older code generator in one piece takes little more than half of the time.
+os.environ.setdefault(
+    "XLA_FLAGS",
+    "--xla_gpu_autotune_level=0 --xla_cpu_parallel_codegen_split_count=1"
+    " --xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters",
+)
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import jax
