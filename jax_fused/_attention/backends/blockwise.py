@@ -252,11 +252,13 @@ def _absorb(grid: _Grid, state: Arrays, own: Arrays, column: Any) -> Arrays:
     row_max = jnp.maximum(state["row_max"], highest)
     # The barrier has XLA make the logits again from the scores, which is cheaper than storing.
     operands["scores"], row_max = jax.lax.optimization_barrier((operands["scores"], row_max))
-    weights = grid.as_multiplied(
-        jnp.exp(logits.less_row_max(grid.logits(operands, column), row_max))
-    )
-    sums = plain.weighted_values(grid.options, own, weights)
-    return running.added(state, row_max, weights.sum(-1, keepdims=True), sums)
+    weights = jnp.exp(logits.less_row_max(grid.logits(operands, column), row_max))
+    rounded, row_sum = grid.as_multiplied(weights), weights.sum(-1, keepdims=True)
+    sums = plain.weighted_values(grid.options, own, rounded)
+    if grid.is_tf32:  # The output needs the rounded weights' sum, and the log-sum-exp the true one.
+        rounded_sum = rounded.sum(-1, keepdims=True)
+        sums *= jnp.where(rounded_sum > 0, row_sum / rounded_sum, 1).swapaxes(-2, -3)
+    return running.added(state, row_max, row_sum, sums)
 
 
 def _absorb_by_kernel(grid: _Grid, state: Arrays, own: Arrays, column: Any) -> Arrays:

@@ -67,6 +67,13 @@ class TestValues:
         monkeypatch.setattr(blockwise, "_absorb", blockwise._absorb_by_kernel)
         problem_with(name).check()
 
+    @pytest.mark.parametrize("name", ["band", "masks", "terms"])
+    def test_weights_rounded_to_tf32_leave_the_residual_exact(self, name, monkeypatch):
+        """A GPU multiplies them so, also in half precision."""
+        grid = blockwise._Grid
+        monkeypatch.setattr(blockwise, "_Grid", lambda *sides, is_tf32: grid(*sides, is_tf32=True))
+        problem_with(name, "float16").replace(return_residual=True).check()
+
     def test_vmap_with_shared_operands(self):
         Mapped(problem_with("terms"), {"key": 0}, size=2).check()
 

@@ -56,7 +56,7 @@ struct Epilogue {
   static JF_DEVICE SplitLse finish(const AttentionParams& params, const Softmax& softmax, int r,
                                    float sink, float scale, RowFactors& factors) {
     SplitLse lse;
-    factors.output[r] = softmax.finish(r, sink, lse) * scale;
+    factors.output[r] = softmax.finish(r, sink, params.inputs.options.exact_top, lse) * scale;
     factors.exact[r] =
         sums_rounded_weights(params) ? softmax.exact_factor(r, sink) * scale : factors.output[r];
     if (!kIsHalf<Output>) factors.output[r] = factors.exact[r];

@@ -140,17 +140,23 @@ class OnlineSoftmax {
   JF_DEVICE float row_sum(int r) const { return sum_of_row(row_sum_[r]); }
 
   // Gives the factor that normalises row r, 0 if it saw no key. `sink` is -inf if there is none.
-  JF_DEVICE float finish(int r, float sink, SplitLse& lse) const {
-    return normaliser(r, row_sum(r), sink, lse);
+  // A lagging maximum leaves a large sum, whose logarithm would lack the last bits. So unless it
+  // is exact or huge, the maximum takes over all but one of the sum's powers of two.
+  JF_DEVICE float finish(int r, float sink, bool is_exact, SplitLse& lse) const {
+    const auto [factor, sum] = normaliser(r, row_sum(r), sink);
+    const float row_max = fmaxf(row_max_[r], sink);
+    const bool may_move = !is_exact && fabsf(row_max) < kHugeLogit;
+    const int excess = may_move ? greater((__float_as_int(sum) >> 23) - 128, 0) : 0;
+    lse = {row_max + excess, __log2f(sum * __int_as_float((127 - excess) << 23))};
+    return factor;
   }
 
   // The same from the rounded weights. Only with this factor is the output a true mean of the
   // values, which keeps what they have in common to the last bit.
   JF_DEVICE float exact_factor(int r, float sink) const {
-    SplitLse unused;
     // A row that is spoilt stays so.
     const float own = (r == own_row() ? rounded_sum_ : 0) + 0 * row_sum_[r];
-    return normaliser(r, sum_of_row(own), sink, unused);
+    return normaliser(r, sum_of_row(own), sink).x;
   }
 
  private:
@@ -200,12 +206,12 @@ class OnlineSoftmax {
     });
   }
 
-  JF_DEVICE float normaliser(int r, float own, float sink, SplitLse& lse) const {
-    lse.row_max = fmaxf(row_max_[r], sink);
-    const float base = exponent_base(lse.row_max), share = fast_exp2(row_max_[r] - base);
+  // The factor, and the sum with the sink in it.
+  JF_DEVICE float2 normaliser(int r, float own, float sink) const {
+    const float base = exponent_base(fmaxf(row_max_[r], sink));
+    const float share = fast_exp2(row_max_[r] - base);
     const float row_sum = fmaf(own, share, fast_exp2(sink - base));
-    lse.log_sum = __log2f(row_sum);
-    return row_sum == 0 ? 0 : share * reciprocal(row_sum);
+    return {row_sum == 0 ? 0 : share * reciprocal(row_sum), row_sum};
   }
 
   float row_max_[2];

@@ -113,8 +113,8 @@ class TangentSums {
       const int row = first + Output::row(r);
       const float sink = Tiles::sink_of(tile, row);
       SplitLse lse;
-      const float d_lse = means_[r] * softmax_.row_sum(r) * softmax_.finish(r, sink, lse);
-      Epilogue::finish(job.params, softmax_, r, sink, Tiles::boost(job), factors);
+      const float d_lse = means_[r] * softmax_.row_sum(r) * softmax_.finish(r, sink, true, lse);
+      lse = Epilogue::finish(job.params, softmax_, r, sink, Tiles::boost(job), factors);
       sunk[r] =
           sink == -kInfinity<float> ? 0 : means_[r] * fast_exp2(sink - lse.row_max - lse.log_sum);
       if (column == 0 && threadIdx.x % 4 == 0) {

@@ -70,7 +70,7 @@ class FewRows {
                            ? Rows::sink_of(job_, item_, Rows::row_at(job_, item_, Scores::row(r)))
                            : -kInfinity<float>;
     SplitLse lse;
-    softmax_.finish(r, sink, lse);
+    softmax_.finish(r, sink, job_.params.inputs.options.exact_top, lse);
     const float factor = Rows::scaled(item_, softmax_.exact_factor(r, sink));
     if (lane_index() % 4 == 0) notes.lse[warp_][row] = lse;
     const int first = Output::column(0);
