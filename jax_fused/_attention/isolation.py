@@ -1,8 +1,8 @@
-"""Keeps a NaN within its packed sequence, in plain JAX and in all derivatives.
+"""Keeps a NaN from the rows that don't see it, in plain JAX.
 
-The products there run over all sequences at once, and zero times NaN is NaN. So a product takes
-only the finite entries of its rows. The others come back as a term that is 0 or NaN, which a mask
-can stop.
+The products there run over hidden keys too, and zero times NaN is NaN. So a product takes only the
+finite entries of its rows. The others come back as a term that is 0 or NaN, which a mask can stop.
+Between packed sequences that also holds in all derivatives.
 """
 
 from collections.abc import Callable
@@ -50,6 +50,13 @@ def scores(product: Product, query: jax.Array, key: jax.Array, together: jax.Arr
     finite, heads = product(_finite_entries(query), _finite_entries(key)), query.shape[-2]
     flaws = _flaws(query, heads, finite)[..., None] + _flaws(key, heads, finite)[..., None, :]
     return jnp.where(together, finite + flaws, 0)
+
+
+def seen_sums(product: Product, weights: jax.Array, value: jax.Array, seen: jax.Array) -> jax.Array:
+    """`sums`, for less work, where a NaN may reach the gradients of keys that aren't `seen`."""
+    flaws = _flaws(jax.lax.stop_gradient(value), weights.shape[-3], weights)[..., None, :]
+    finite = product(weights, _finite(value, filters=True))
+    return finite * (1 + jnp.where(seen, flaws, 0).sum(-1).mT[..., None]).astype(finite.dtype)
 
 
 def sums(product: Product, weights: jax.Array, value: jax.Array, together: jax.Array) -> jax.Array:

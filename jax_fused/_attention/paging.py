@@ -33,11 +33,6 @@ def gathered(options: Options, x: Arrays) -> Arrays:
         rows = jnp.where(is_missing[..., None, None], 0, jnp.pad(rows, [*widths, (0, 0), (0, 0)]))
         if name == "value" and options.value_size:
             rows = rows[..., : options.value_size]
-        if options.window.left is not None:
-            # Pages behind the window may hold NaN, which a zero weight would not keep out.
-            first = x["offset"] + x.get("first_query", 0)
-            ahead = first[..., None, None, None] - logits.indices(rows.shape[-3], -3, rows.ndim)
-            rows = jnp.where(ahead > options.window.left, 0, rows)
         x[name] = rows
     return x
 

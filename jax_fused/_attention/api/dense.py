@@ -46,7 +46,7 @@ def dot_product_attention(
 
     For query `i` at position `p = i + query_offset`, the logit of key `j` is
     `cap(scale * query @ key) + bias - alibi_slopes * |p - j|`. All options combine. A query that
-    sees no key gets zeros, and whatever lies beyond a length reaches nothing, even if it is NaN.
+    sees no key gets zeros, and its output never depends on a hidden key or value, even a NaN.
 
     Args:
       query: `[*B, T, N, H]`, in float16, bfloat16, float32 or float64.

@@ -254,7 +254,8 @@ def _absorb(grid: _Grid, state: Arrays, own: Arrays, column: Any) -> Arrays:
     operands["scores"], row_max = jax.lax.optimization_barrier((operands["scores"], row_max))
     weights = jnp.exp(logits.less_row_max(grid.logits(operands, column), row_max))
     rounded, row_sum = grid.as_multiplied(weights), weights.sum(-1, keepdims=True)
-    sums = plain.weighted_values(grid.options, own, rounded)
+    seen = plain.seen_keys(grid.options, own, operands)
+    sums = plain.weighted_values(grid.options, own, rounded, seen)
     if grid.is_tf32:  # The output needs the rounded weights' sum, and the log-sum-exp the true one.
         rounded_sum = rounded.sum(-1, keepdims=True)
         sums *= jnp.where(rounded_sum > 0, row_sum / rounded_sum, 1).swapaxes(-2, -3)
@@ -277,10 +278,11 @@ def _absorb_by_kernel(grid: _Grid, state: Arrays, own: Arrays, column: Any) -> A
 
 def _forward_by_kernel(grid: _Grid, x: Arrays) -> Arrays:
     """The softmax kernel passes over a block once, where XLA passes twice. It gives no greatest
-    logit, so huge ones take the pass again."""
+    logit, so huge ones take the pass again. So does a NaN, which may be a hidden value's."""
     out = _forward(grid, x, _absorb_by_kernel)
     is_huge = (abs(running.base(out["lse"])) > logits.HUGE_LOGIT).any()
-    chosen: Arrays = jax.lax.cond(is_huge, lambda: _forward(grid, x, _absorb), lambda: out)
+    again = is_huge | jnp.isnan(out["output"]).any()
+    chosen: Arrays = jax.lax.cond(again, lambda: _forward(grid, x, _absorb), lambda: out)
     return chosen
 
 

@@ -85,8 +85,8 @@ def _attend(options: Options, x: Arrays, softmax: Callable[[Arrays], Arrays]) ->
     if (sinks := Operands(x).sinks) is not None:
         share, lse = plain.with_sinks(lse, sinks)
         weights *= share
-    lengths = Operands(x).query_lengths
-    output = plain.weighted_values(options, x, weights).astype(x["value"].dtype)
+    lengths, seen = Operands(x).query_lengths, plain.seen_keys(options, x, operands)
+    output = plain.weighted_values(options, x, weights, seen).astype(x["value"].dtype)
     out = {
         "output": plain.zero_beyond(output, lengths),
         "lse": plain.by_query(x, lse),
@@ -97,7 +97,7 @@ def _attend(options: Options, x: Arrays, softmax: Callable[[Arrays], Arrays]) ->
     if remainder.is_kept(output.dtype):
         unrounded = dataclasses.replace(options, precision=jax.lax.Precision.HIGHEST)
         exact = plain.weighted_values(
-            unrounded, x | {"value": x["value"].astype(weights.dtype)}, weights
+            unrounded, x | {"value": x["value"].astype(weights.dtype)}, weights, seen
         )
         out |= remainder.beside(out["output"], plain.zero_beyond(exact, lengths))
     z = logits.logits(operands, options.window)

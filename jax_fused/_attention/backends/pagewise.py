@@ -164,7 +164,7 @@ class _Loops:
             own = jax.vmap(self._block_operands)(tiles, of_rows, start, high)
 
             def absorb(state: Arrays) -> Arrays:
-                return jax.vmap(self._absorb)(tiles, own, low, state)
+                return jax.vmap(self._absorb)(tiles, own, state)
 
             if self.problem.options.mask_rule is None:
                 return absorb(state)
@@ -246,16 +246,15 @@ class _Loops:
         assert rule is not None
         return rule_operands.on_scores(rule, self._with_tables(tile, own), in_order=False).any()
 
-    def _absorb(self, tile: _Queries, own: Arrays, low: jax.Array, state: Arrays) -> Arrays:
+    def _absorb(self, tile: _Queries, own: Arrays, state: Arrays) -> Arrays:
         # Nothing is differentiated here, so a rule's reads need no fixed order.
         options = dataclasses.replace(self.problem.options, reproducible=False)
         own = self._with_tables(tile, own) | self._keys_and_values(tile, own["key_positions"])
-        # Pages behind the window may hold NaN, which a zero weight would not keep out.
-        own["value"] = jnp.where(own["key_positions"][:, None, None] < low, 0, own["value"])
-        z = logits.logits(plain.softmax_operands(options, own), options.window)
+        operands = plain.softmax_operands(options, own)
+        z = logits.logits(operands, options.window)
         row_max = jnp.maximum(state["row_max"], z.max(-1, keepdims=True))
         weights = jnp.exp(logits.less_row_max(z, row_max))
-        sums = plain.weighted_values(options, own, weights)
+        sums = plain.weighted_values(options, own, weights, plain.seen_keys(options, own, operands))
         return running.added(state, row_max, weights.sum(-1, keepdims=True), sums)
 
     def _keys_and_values(self, tile: _Queries, positions: jax.Array) -> Arrays:

@@ -68,10 +68,12 @@ def softmax_operands(options: Options, x: Arrays) -> Arrays:
         scale = jnp.full((1,) * scores.ndim, options.soft_cap, scores.dtype)
     bias = given.bias
     if options.score_rule:
-        ruled = rule_operands.on_scores(options.score_rule, x, options.reproducible, scale * scores)
-        ruled = jnp.where(ruled <= logits.HIDING_BIAS, -jnp.inf, ruled)
-        # The rule need not depend on every axis of the scores.
-        scores, scale, bias = jnp.zeros_like(scores) + ruled, jnp.ones_like(scale), None
+        # The rule says what it hides of finite scores, and only the others' NaN comes back.
+        scores *= scale
+        finite = jnp.where(jnp.isfinite(scores), scores, 0)
+        ruled = rule_operands.on_scores(options.score_rule, x, options.reproducible, finite)
+        ruled = jnp.where(ruled <= logits.HIDING_BIAS, -jnp.inf, ruled + 0 * scores)
+        scores, scale, bias = ruled, jnp.ones_like(scale), None
     if given.missing_keys is not None:
         is_read = given.missing_keys[..., None, None, :] & (scores != -jnp.inf)
         scores = jnp.where(is_read, jnp.nan, scores)
@@ -86,8 +88,21 @@ def softmax_operands(options: Options, x: Arrays) -> Arrays:
     )
 
 
-def weighted_values(options: Options, x: Arrays, weights: jax.Array) -> jax.Array:
-    """`[*B, T, N, Hv]` in the type of the sums, after dropout."""
+def seen_keys(options: Options, x: Arrays, operands: Arrays) -> jax.Array | None:
+    """Of the scores in `softmax_operands`. None if only the lengths can hide a key."""
+    hiding = Operands(x).mask, Operands(x).bias, Operands(x).query_segments
+    if options.window.is_open and not options.rules and all(array is None for array in hiding):
+        return None
+    # Only a rule leaves what it hides in the scores, which are costly to read again.
+    scores = operands["scores"] if options.score_rule else jnp.zeros_like(operands["scores"])
+    z = logits.logits(jax.lax.stop_gradient(operands | {"scores": scores}), options.window)
+    return z != -jnp.inf
+
+
+def weighted_values(
+    options: Options, x: Arrays, weights: jax.Array, seen: jax.Array | None = None
+) -> jax.Array:
+    """`[*B, T, N, Hv]` in the type of the sums, after dropout. `seen` is of `seen_keys`."""
     if options.dropout is not None:
         weights = dropout.apply(weights, x, options.dropout)
     value = zero_beyond(x["value"], Operands(x).key_lengths)
@@ -96,12 +111,12 @@ def weighted_values(options: Options, x: Arrays, weights: jax.Array) -> jax.Arra
         grouped = _split(weights.astype(value.dtype), -3, _groups(x))
         return _merge(_product(options, "...kgts,...skh->...tkgh", grouped, value), -3)
 
-    is_packed = Operands(x).query_places is not None
-    sums = (
-        isolation.sums(product, weights, value, _together(x))
-        if is_packed
-        else product(weights, value)
-    )
+    if Operands(x).query_places is not None:
+        sums = isolation.sums(product, weights, value, _together(x) if seen is None else seen)
+    elif seen is not None:
+        sums = isolation.seen_sums(product, weights, value, seen)
+    else:
+        sums = product(weights, value)
     if options.dropout is not None:
         sums *= options.dropout.boost
     scales = Operands(x).value_scales
@@ -183,7 +198,7 @@ def _together(x: Arrays) -> jax.Array:
 
 
 def _other_masks(options: Options, x: Arrays) -> list[jax.Array]:
-    """Those of the lengths, the segments and `mask_mod`."""
+    """Those of the lengths, the segments, `mask_mod`, and a bias, which can't hide a NaN."""
     queries, keys = x["query"].shape[-3], x["key"].shape[-3]
     rules = []
     if (query_lengths := Operands(x).query_lengths) is not None:
@@ -192,6 +207,8 @@ def _other_masks(options: Options, x: Arrays) -> list[jax.Array]:
         rules.append(_below(key_lengths, keys, -1))
     if Operands(x).has_segments:
         rules.append(_together(x))
+    if (bias := Operands(x).bias) is not None:
+        rules.append(~(bias.astype(x["scale"].dtype) <= logits.HIDING_BIAS))
     if options.mask_rule:
         rules.append(rule_operands.on_scores(options.mask_rule, x, in_order=False))
     return rules

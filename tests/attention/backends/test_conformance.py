@@ -1,5 +1,6 @@
 """One suite for every back end of our own: each is forced, and held to the same oracle."""
 
+import dataclasses
 import functools
 
 import jax
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 from support import serving
 from support.arrays import Random
+from support.problem import with_tangents
 from support.strategies import attention_problem, offsets_of, packed_problem
 
 import jax_fused
@@ -123,6 +125,25 @@ def problem_for(shape, options, batch=2):
     return attention_problem(Random(), *shapes, dtype, return_residual=True, **options)
 
 
+def poisoned(arrays, *at):
+    """One key head gets a NaN key, and the other an infinite value."""
+    key, value = arrays["key"].copy(), arrays["value"].copy()
+    key[(*at, 0, 3)], value[(*at, 1, -1)] = np.nan, -np.inf
+    return arrays | {"key": key, "value": value}
+
+
+def check_blind_rows(results, expected, is_blind):
+    """`is_blind` is for the axes before the heads."""
+    output, lse = (np.array(result) for result in results)
+    assert not np.isfinite(output[~is_blind].astype(np.float32)[..., -1]).any()
+    for actual, right in zip((output, lse), expected, strict=True):
+        dataclasses.replace(
+            right,
+            value=right.value[is_blind],
+            tolerance=np.broadcast_to(right.tolerance, actual.shape)[is_blind],
+        ).check(actual[is_blind])
+
+
 each_backend = functools.partial(pytest.mark.parametrize, indirect=["backend"])
 
 
@@ -137,6 +158,49 @@ def test_results_and_gradients(backend, option, shape):
     problem.check()
 
 
+@each_backend(
+    ("backend", "way", "shape"),
+    [*dense_cases(WAYS_TO_HIDE), *dense_cases(("causal", "bias"), slice(1, None))],
+)
+def test_a_hidden_key_may_hold_anything(backend, way, shape):
+    _, queries, keys, *_ = shape
+    at, is_rule = keys - 3, way.endswith("_mod")
+    options, is_blind = options_for("causal" if is_rule else way, queries, keys, at)
+    problem = problem_for(shape, options)
+    rules = {
+        "mask_mod": lambda b, h, i, j: j <= i,
+        "score_mod": lambda s, b, h, i, j: s + jax.numpy.where(j <= i, 0, -np.inf),
+    }
+    ours = problem.replace(is_causal=False, **{way: rules[way]}) if is_rule else problem
+    if is_rule and shape == DENSE["composed"][0]:
+        ours = ours.replace(implementation="xla")  # It takes rules only when it is asked to.
+    backend(ours.call, ours.arrays)
+    results = jax.jit(ours.call)(poisoned(problem.arrays, 0, at))
+    check_blind_rows(results, problem.expected, np.stack([is_blind, np.ones_like(is_blind)]))
+
+
+@each_backend("backend", [case(name) for name in ("short", "light", "hopper", "portable")])
+def test_many_spoilt_tiles_in_training(backend, request):
+    """A block then has several to make again, and the gradients of the others read its results."""
+    dtype, *_, size, _ = DENSE[request.node.callspec.params["backend"]][0]
+    problem = problem_for((dtype, 50, 50, size, size), {"is_causal": True}, batch=1500)
+    backend(problem.call, problem.arrays)
+    run = jax.jit(lambda arrays: jax.vjp(problem.call, arrays)[0][0].astype("float32"))
+    clean, spoilt = run(problem.arrays), run(poisoned(problem.arrays, slice(0, None, 2), 47))
+    np.testing.assert_array_equal(spoilt[1::2], clean[1::2])
+    np.testing.assert_allclose(spoilt[::2, :47], clean[::2, :47], rtol=0.02, atol=0.02)
+    assert not np.isfinite(spoilt[::2, 47:, :, -1]).any()
+
+
+@each_backend("backend", [case(name) for name in ("hopper", "portable", "blockwise")])
+def test_a_tangent_pass_hides_them_from_its_results_too(backend):
+    problem = problem_for(("bfloat16", 70, 70, 16, 16), {"is_causal": True})
+    backend(problem.call, problem.arrays)
+    run = jax.jit(with_tangents(problem.call))
+    results, _ = run(poisoned(problem.arrays, 0, 66), problem.tangents())
+    check_blind_rows(results, problem.expected, np.arange(70) < np.int32([[66], [70]]))
+
+
 @each_backend("backend", [case(name) for name in ("hopper", "portable", "composed", "blockwise")])
 def test_packed_sequences(backend):
     options = {
@@ -147,6 +211,8 @@ def test_packed_sequences(backend):
     problem = packed_problem(Random(), (100, 4, 16), (100, 2, 16), "float16", **options)
     backend(problem.call, problem.arrays)
     problem.check()
+    results = jax.jit(problem.call)(poisoned(problem.arrays, 70))
+    check_blind_rows(results, problem.expected, (np.arange(100) < 70) | (np.arange(100) >= 75))
 
 
 @each_backend(("backend", "form"), [case(name, form) for name in PAGED for form in PAGED[name]])
@@ -155,3 +221,11 @@ def test_pages(backend, form, length):
     step = serving.case(lengths=[length, 700, 90], **{"head_size": 64} | STEPS[form])
     backend(step.call, step.arrays)
     step.check()
+    # The first sequence's last query alone sees its last key.
+    page, slot = step.arrays["block_tables"][0, (length - 1) // 16], (length - 1) % 16
+    pools = {name: x.copy() for name, x in step.arrays.items() if name.endswith("_pages")}
+    for pool in pools.values():
+        pool[page, slot] = np.nan
+    is_blind = np.ones(step.arrays["query"].shape[:-2], bool)
+    is_blind.flat[STEPS[form]["new"][0] - 1] = False
+    check_blind_rows(jax.jit(step.call)(step.arrays | pools), step.expected, is_blind)

@@ -137,6 +137,7 @@ class OnlineSoftmax {
   // Makes NaN of the results of row r.
   JF_DEVICE void spoil(int r) { row_sum_[r] = kNan; }
 
+  JF_DEVICE float own_sum(int r) const { return row_sum_[r]; }
   JF_DEVICE float row_sum(int r) const { return sum_of_row(row_sum_[r]); }
 
   // Gives the factor that normalises row r, 0 if it saw no key. `sink` is -inf if there is none.

@@ -104,8 +104,9 @@ class TangentSums {
 
   JF_DEVICE void add_rounded(float2 sums) { softmax_.add_rounded(sums); }
 
-  // The results of the rows from `first` on, in the columns from `column` on.
-  JF_DEVICE void write(const Job& job, const QueryTile& tile, int first, int column) {
+  // The results of the rows from `first` on, in the columns from `column` on. Returns whether
+  // the output is spoilt.
+  JF_DEVICE bool write(const Job& job, const QueryTile& tile, int first, int column) {
     RowFactors factors = {};
     float sunk[2];  // what the sink's share leaves of each row's mean
 #pragma unroll
@@ -126,6 +127,7 @@ class TangentSums {
     const RowsTarget<T> target = Tiles::output_of(job, tile, first, column);
     store_rows(d_output, factors.output, Epilogue::beside(job.params, target, job.tangents.output));
     Epilogue::store(job.params, output, factors, target);
+    return is_spoilt(checksum(softmax_, output));
   }
 
   // For a whole warp: the results of a tile that sees no key.

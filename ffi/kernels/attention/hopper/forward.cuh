@@ -35,6 +35,14 @@ struct Forward : ForwardBlock<Types, Traits, Policy> {
         : job_(job), shared_(shared), row_(group * kGroupRows), ping_pong_(group) {}
 
     JF_DEVICE void run() {
+      shared_.spoilt.clear();
+      take_tiles();
+      shared_.spoilt.redo(job_, row_, 0, Traits::kValueSize,
+                          [&](int turn) { return Block::Tiles::describe(job_, turn); });
+    }
+
+   private:
+    JF_DEVICE void take_tiles() {
       if (!open_tile()) return;
       wait_for_turn();
       start_scores();
@@ -61,7 +69,6 @@ struct Forward : ForwardBlock<Types, Traits, Policy> {
       }
     }
 
-   private:
     // Without columns for their row sums, rounded weights are summed fastest between the
     // exponentials that make them. That takes registers, and a kernel without a branch for it. The
     // others sum at the next step's start.
@@ -262,6 +269,8 @@ struct Forward : ForwardBlock<Types, Traits, Policy> {
       } else {
         Block::Tiles::write(job_, tile, row_, 0, softmax, output_);
       }
+      const bool needs_redo = is_spoilt(checksum(softmax, output_, Traits::kValueColumns));
+      shared_.spoilt.add_if(needs_redo, job_, tile, row_, 0);
       // This shows ptxas that the lanes have converged. Otherwise it keeps the main loop's
       // descriptors out of the uniform registers, and has to fetch one between every two products.
       __syncwarp();

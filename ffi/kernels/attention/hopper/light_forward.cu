@@ -230,6 +230,8 @@ class LightForward {
         Rows::template finish<sm90::Accumulator<kColumns>>(job_, tile, 0, 0, softmax);
     sm90::finish_products<0>(output);
     Rows::Epilogue::store(job_.params, output, factors, Rows::output_of(job_, tile, 0));
+    if (is_spoilt(checksum(softmax, output, kIsNarrow ? inputs().shape.value_size : kColumns)))
+      redo_rows<Rows, 4>(job_, tile, 0, 0, kColumns);
   }
 
   const Job& job_;

@@ -25,6 +25,7 @@ struct QueryPass {
     sm90::Pipeline<Rows::Traits::kQueryStages, sm90::Readers::kLanes> queries;
     sm90::Pipeline<Rows::Traits::kStages, sm90::Readers::kLanes> keys;
     sm90::Pipeline<kValueStages> values;
+    SpoiltTiles<Rows, kConsumerWarps, 4> spoilt;
 
     JF_DEVICE void init() {
       queries.init(kConsumerWarps);

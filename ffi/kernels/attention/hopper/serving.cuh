@@ -45,6 +45,7 @@ struct Serving : ServingBlock<Types, Traits, Policy> {
         : job_(job), shared_(shared), group_(group), ping_pong_(group) {}
 
     JF_DEVICE void run() {
+      shared_.spoilt.clear();
       for (uint32_t count = 0;; ++count) {
         // An item's description comes with its first slot.
         shared_.ring.wait_full(at_);
@@ -71,9 +72,13 @@ struct Serving : ServingBlock<Types, Traits, Policy> {
         }
         if (uniform(item.misses_pages))
           Rows::template spoil_missing<Output::kWarps>(job_, item, first_row(), softmax_);
+        const bool needs_redo = is_spoilt(checksum(softmax_, output_));
         Rows::write(job_, item, first_row(), first_column(), softmax_, output_);
+        shared_.spoilt.add_if(needs_redo, job_, item, first_row(), first_column());
         __syncwarp();
       }
+      shared_.spoilt.redo(job_, first_row(), first_column(), Traits::kOwnColumns,
+                          [&](int turn) { return Job::template describe<Rows>(job_, turn); });
     }
 
    private:
@@ -120,9 +125,11 @@ struct Serving : ServingBlock<Types, Traits, Policy> {
         factors.add_output(few.output, sm80::rounded<typename Block::T>(&scores)(0, 0),
                            own_rows(values), [&] { shared_.ring.release_after_loads(values); });
       }
-      few.write(uniform(item.misses_pages), shared_.few_outputs, shared_.few_notes, meet);
+      const bool is_spoilt =
+          few.write(uniform(item.misses_pages), shared_.few_outputs, shared_.few_notes, meet);
       // The parts lie where the next item's queries will.
       meet();
+      shared_.spoilt.add_if(is_spoilt, job_, item, first_row(), 0);
       __syncwarp();
     }
 

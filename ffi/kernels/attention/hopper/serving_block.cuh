@@ -76,6 +76,7 @@ struct ServingBlock {
     KeyBlock steps[Traits::kSlots];  // with each slot
     sm90::Pipeline<Traits::kSlots, sm90::Readers::kLanes> ring;
     sm90::Mbarrier narrow[Traits::kSlots];  // Each tells that a slot's float8 has landed.
+    SpoiltTiles<Rows, kConsumerWarps, 4> spoilt;
   };
   static_assert(sizeof(Shared) <= kMaxSharedBytes);
 

@@ -32,6 +32,7 @@ struct Tangent : TangentBlock<T, Traits, Policy> {
           ping_pong_(group) {}
 
     JF_DEVICE void run() {
+      shared_.spoilt.clear();
       for (;; query_at_.advance()) {
         shared_.queries.wait_full(query_at_);
         int steps_left = uniform(tile().steps.count);
@@ -40,10 +41,13 @@ struct Tangent : TangentBlock<T, Traits, Policy> {
         do {
           take_step(--steps_left == 0);
         } while (steps_left > 0);
-        accumulators_.write(job_, tile(), row_, column_);
+        const bool is_spoilt = accumulators_.write(job_, tile(), row_, column_);
+        shared_.spoilt.add_if(is_spoilt, job_, tile(), row_, column_);
         // This shows ptxas that the lanes have converged, so that descriptors stay uniform.
         __syncwarp();
       }
+      shared_.spoilt.redo(job_, row_, column_, Traits::kColumns,
+                          [&](int turn) { return Block::Tiles::describe(job_, turn); });
     }
 
    private:

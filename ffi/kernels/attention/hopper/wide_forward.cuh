@@ -86,6 +86,7 @@ struct WideForward : Base {
           row_(group * kGroupRows) {}
 
     JF_DEVICE void run() {
+      shared_.spoilt.clear();
       for (sm90::Cursor<1> query_at;; query_at.advance()) {
         shared_.queries.wait_full(query_at);
         const QueryTile& tile = shared_.tiles[query_at.count % Base::kDescriptions];
@@ -103,8 +104,12 @@ struct WideForward : Base {
           add_output(scores[0]);
         } while (steps_left > 0);
         Tiles::write(job_, tile, row_, job_.first_column, softmax_, output_);
+        shared_.spoilt.add_if(is_spoilt(checksum(softmax_, output_)), job_, tile, row_,
+                              job_.first_column);
         __syncwarp();
       }
+      shared_.spoilt.redo(job_, row_, job_.first_column, kPartColumns,
+                          [&](int turn) { return Tiles::describe(job_, turn); });
     }
 
    private:

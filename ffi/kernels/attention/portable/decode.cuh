@@ -78,7 +78,10 @@ class Decode {
       look_ahead();
     }
     const auto meet = [] { __syncthreads(); };
-    few.write(__any_sync(~0u, misses_pages), shared_.outputs, shared_.notes, meet);
+    if (!few.write(__any_sync(~0u, misses_pages), shared_.outputs, shared_.notes, meet)) return;
+    constexpr int kShare = greater(Traits::kValueSize / kWarps, kCarefulColumns);
+    meet();
+    redo_rows<Rows>(job_, item, 0, warp_ * kShare, kShare);
   }
 
  private:

@@ -27,6 +27,7 @@ class FewRows {
 
   struct Notes {
     SplitLse lse[kWarps][kRowsAtOnce];
+    bool is_spoilt[kWarps];
   };
 
   Output output = {};
@@ -45,10 +46,12 @@ class FewRows {
     softmax_.add_rounded(sm80::row_sums<T, kWarpKeys>(sm80::rounded<T>(&scores)));
   }
 
-  // For all the warps, for which meet() is a barrier.
+  // For all the warps, for which meet() is a barrier. Returns whether the results are spoilt.
   template <typename Meet>
-  JF_DEVICE void write(bool misses_pages, Outputs& outputs, Notes& notes, Meet meet) {
+  JF_DEVICE bool write(bool misses_pages, Outputs& outputs, Notes& notes, Meet meet) {
     if (misses_pages) Rows::template spoil_missing<1>(job_, item_, 0, softmax_);
+    const bool is_own_spoilt = is_spoilt(checksum(softmax_, output));
+    if (lane_index() == 0) notes.is_spoilt[warp_] = is_own_spoilt;
 #pragma unroll
     for (int first = 0; first < kWarpRows; first += kRowsAtOnce) {
       if (first > 0 && first >= item_.rows) break;
@@ -58,6 +61,7 @@ class FewRows {
       meet();
       merge(first, outputs, notes);
     }
+    return __any_sync(~0u, notes.is_spoilt[lane_index() % kWarps]);
   }
 
  private:

@@ -89,6 +89,7 @@ class MainLoop {
     StepWalker walker = Rows::walk(tile());
     if (const int step = next_step(walker); step != 0) take_steps(walker, step);
     const int column = Rows::first_column(job_) + own_column();
+    float sum = 0;
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
       const int first = own_row() + part * kWarpRows;
@@ -97,7 +98,12 @@ class MainLoop {
           Rows::template spoil_missing<1>(job_, tile(), first, softmax_[part]);
       }
       Rows::write(job_, tile(), first, column, softmax_[part], output_[part]);
+      sum += checksum(softmax_[part], output_[part]);
     }
+    if (!is_spoilt(sum)) return;
+#pragma unroll 1
+    for (int first = own_row(); first < own_row() + kWarpQueries; first += kWarpRows)
+      redo_rows<Rows>(job_, tile(), first, column, 4 * Output::kPerRow);
   }
 
   JF_DEVICE int own_key(int step) const { return (step & ~kClassBits) + warp() * kWarpKeys; }

@@ -71,7 +71,8 @@ class Tangent {
     __syncthreads();
     accumulators_.clear();
     if (uniform(tile().steps.count) > 0) take_steps();
-    accumulators_.write(job_, tile(), own_row(), own_column());
+    if (accumulators_.write(job_, tile(), own_row(), own_column()))
+      redo_rows<Tiles>(job_, tile(), own_row(), own_column(), Traits::kColumns);
   }
 
  private:

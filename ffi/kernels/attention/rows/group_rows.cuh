@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/attention/core/epilogue.cuh"
+#include "kernels/attention/core/hidden.cuh"
 #include "kernels/attention/keys/key_place.cuh"
 #include "kernels/attention/policy/policy.cuh"
 #include "kernels/attention/policy/rule_operands.h"
@@ -46,6 +47,7 @@ struct Item {
   float scale;        // with that of the keys in it
   float factor;
   float value_scale;
+  int turn;
 };
 
 // What every kernel over such tiles is given.

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/attention/core/epilogue.cuh"
+#include "kernels/attention/core/hidden.cuh"
 #include "kernels/attention/keys/key_place.cuh"
 #include "kernels/attention/policy/policy.cuh"
 #include "kernels/attention/work/tile_scheduler.h"
@@ -69,6 +70,7 @@ struct QueryTileOf {
   int edge_steps;  // the last key tiles that wait until a whole one has been taken
   Steps steps;
   float sink;  // in base 2
+  int turn;
 };
 
 // `describe` needs `Work` to be a ForwardWork. A kernel that speculates wants a first step in which
@@ -140,6 +142,7 @@ struct HeadRows {
       for (int part = 0; part < kParts; ++part)
         policy.logits.apply(scores[part], tile.constants.logits, at(part), [] {});
     }
+    if constexpr (Policy::Logits::kStreamsBias) add_bias(scores[0], policy.inputs.bias, at(0));
     const Span inner =
         policy.inner_keys(tile.constants, tile.sequence, tile.row + first, kParts * kPartRows);
     const bool is_edge = step & kMixedArrays || !inner.holds(key, 4 * Fragment::kPerRow);
@@ -255,6 +258,7 @@ struct HeadRows {
     const WorkTile work_tile = job.scheduler.at(turn);
     const AttentionInputs& inputs = job.params.inputs;
     QueryTile tile;
+    tile.turn = turn;
     int batch = work_tile.unit, index = job.query_tiles - 1 - work_tile.rank;
     if constexpr (Policy::Logits::kStreamsBias) {
       // The examples that share a head's bias run together, and find it in the L2 cache.

@@ -29,13 +29,28 @@ class Forward : public Block<typename Types::Product, Policy, AttentionParams, f
 
   JF_DEVICE void run() const {
     const auto sink = [&](const HeadStep& at) { return sink_of(inputs(), at.batch, at.head); };
+    Spoilt spoilt;
+    spoilt.clear();
     this->for_each_task(
         sink,
         [&](const Task& task) {
           this->load_rows(query(task), layout().of_keys, inputs().query, task.first_query,
                           task.sequence.band);
         },
-        [&](const Task& task) { attend(task); });
+        [&](const Task& task) { attend(task, spoilt); });
+    spoilt.redo(job_, own_row(), 0, inputs().shape.value_size, [&](int turn) -> auto& {
+      // The tasks' slots are free by now, and spare the registers.
+      uint8_t* const slots = Base::shared(2 * Base::warp() * kTaskBytes);
+      auto& tile = *reinterpret_cast<typename Tiles::Tile*>(slots);
+      Task& task = *reinterpret_cast<Task*>(slots + kTaskBytes);
+      static_assert(sizeof(tile) <= kTaskBytes);
+      if (lane_index() == 0) {
+        this->fill(task, turn, sink);
+        tile = whole(task);
+      }
+      __syncwarp();
+      return tile;
+    });
   }
 
  private:
@@ -45,13 +60,16 @@ class Forward : public Block<typename Types::Product, Policy, AttentionParams, f
   using Tiles = HeadRows<Types, Forward, Policy, Work<AttentionParams>>;
   using Epilogue = typename Tiles::Epilogue;
   using Scores = Sums<kKeys>;
+  using Spoilt = SpoiltTiles<Tiles, 1, 1>;
 
   static JF_DEVICE auto whole(const Task& task) {
-    return Tiles::whole(task.constants, task.sequence, task.step.head, task.step.key_head, 0,
+    auto tile = Tiles::whole(task.constants, task.sequence, task.step.head, task.step.key_head, 0,
                              task.extra);
+    tile.turn = task.index;
+    return tile;
   }
 
-  JF_DEVICE void attend(const Task& task) const {
+  JF_DEVICE void attend(const Task& task, Spoilt& spoilt) const {
     const auto tile = whole(task);
     KeptEntries<kKeys, false> kept = {};
     if (policy().logits.has_dropout())
@@ -70,13 +88,16 @@ class Forward : public Block<typename Types::Product, Policy, AttentionParams, f
 
     const RowFactors factors = Tiles::template finish<Scores>(job_, tile, own_row(), 0, softmax);
     const auto target = Tiles::output_of(job_, tile, own_row());
+    float sum = 0;
 #pragma unroll 1
     for (int column = 0; column < inputs().shape.value_size; column += kChunkColumns) {
       typename Base::Chunk output = {};
       sm80::add_product<T, kKeys>(&output, weights.left(),
                                   value(task).from(0, column).right_columns());
       Epilogue::store(job_.params, output, factors, target.from_column(column));
+      sum += checksum(softmax, output, inputs().shape.value_size - column);
     }
+    spoilt.add_if(is_spoilt(sum), job_, tile, own_row(), 0);
   }
 };
 

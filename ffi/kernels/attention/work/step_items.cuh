@@ -89,6 +89,7 @@ struct StepWork : Work {
     item.is_partial = plan.parts > 1;
     if (item.is_partial)
       item.first_result = plan.first_partial + part * queries * inputs.shape.heads;
+    item.turn = turn;
     item.has_sinks = part == 0;
     item.is_only_tile = row_tiles == 1;
     return item;
