@@ -1,4 +1,4 @@
-// What a logit is and which keys a query sees. jax_fused/_logits.py is its Python twin.
+// What a logit is and which keys a query sees. jax_fused/_core/logits.py is its Python twin.
 #pragma once
 
 #include <cstdint>

@@ -38,9 +38,8 @@ struct Correction {
 template <typename T>
 class OnlineSoftmax {
  public:
-  // Rescaling the output is costly, so `row_max` is updated only when a logit passes it by more
-  // than this. Weights can then reach 2^kRescaleThreshold. Float16 holds no more, and the other
-  // types leave the rest of their range to the values.
+  // Rescaling the output is costly, so `row_max` is updated only when a logit passes it by more.
+  // Float16 holds no larger weights, and the other types leave the rest of their range to values.
   static constexpr float kRescaleThreshold = std::is_same_v<T, f16> ? 15.875f : 56;
 
   // Starts with no keys, for a kernel that doesn't treat its first tile apart.

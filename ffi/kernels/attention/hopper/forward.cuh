@@ -76,6 +76,9 @@ struct Forward : ForwardBlock<Types, Traits, Policy> {
                                         Traits::kRemainder == Remainder::kAlways &&
                                         !Logits::kHasPolynomial;
     static constexpr bool kSumsLater = !Block::kHasRowSumColumns && !kSumsAtOnce;
+    static constexpr bool kIsTight =
+        __CUDACC_VER_MAJOR__ >= 13 && !Policy::kReadsPositions && !Logits::kAlwaysDrops &&
+        (Logits::kHasPolynomial || Traits::kRemainder == Remainder::kIfGiven);
 
     // What is known of a step before its scores are.
     struct KeyStep {
@@ -138,9 +141,9 @@ struct Forward : ForwardBlock<Types, Traits, Policy> {
     }
 
     JF_DEVICE void start_scores() {
-      // With one stage the queries' descriptors never change. Unless the row is hidden from it,
-      // the compiler keeps them all in registers, which a large tile of scores can't spare.
-      const int row = kQueryStages == 1 ? uniform(row_) : row_;
+      // Unless the row is hidden from it, the compiler keeps the queries' descriptors in registers.
+      // A kernel with one stage can't spare those, nor under CUDA 13 one with built-in options.
+      const int row = kQueryStages == 1 || kIsTight ? uniform(row_) : row_;
       sm90::start_product<Traits::kKeyColumns>(scores_,
                                                shared_.query[query_at().stage()].rows_from(row),
                                                shared_.key[key_at().stage()].rows_from(0));

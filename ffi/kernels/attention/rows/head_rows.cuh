@@ -1,5 +1,4 @@
-// Tiles whose rows are a run of one head's queries: their order, what each sees, and where its
-// results go.
+// Tiles whose rows are a run of one head's queries: their order, their keys and their results.
 #pragma once
 
 #include "kernels/attention/core/epilogue.cuh"

@@ -1,6 +1,5 @@
 // The decode kernel's work, which is fixed by the shapes: each block has one item. The `splits`
-// blocks of a tile of rows take its steps in turn, which shares out whatever part of a cache is
-// live.
+// blocks of a tile of rows take its steps in turn, which shares out the live part of a cache.
 #pragma once
 
 #include "kernels/attention/rows/group_rows.cuh"
