@@ -37,12 +37,21 @@ nanobind_add_module(_ffi STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
 target_link_libraries(_ffi PRIVATE options)
 
 # Making PTX takes most of a kernel's time to compile, and one serves both kinds of Blackwell.
-if("100-real" IN_LIST CMAKE_CUDA_ARCHITECTURES AND "120-real" IN_LIST CMAKE_CUDA_ARCHITECTURES)
+# The kernels named below have no code of their own for those, and don't spill with sm_90's PTX.
+if("100-real" IN_LIST CMAKE_CUDA_ARCHITECTURES AND "120-real" IN_LIST CMAKE_CUDA_ARCHITECTURES
+   AND CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)(80|90)-")
   set(others ${CMAKE_CUDA_ARCHITECTURES})
-  list(REMOVE_ITEM others 120-real)
+  list(REMOVE_ITEM others 100-real 120-real)
   set_property(TARGET _ffi PROPERTY CUDA_ARCHITECTURES ${others})
-  target_compile_options(
-    _ffi PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--generate-code=arch=compute_100$<COMMA>code=sm_120>")
+  list(FILTER sources INCLUDE REGEX "\\.cu$")
+  foreach(source IN LISTS sources)
+    set(ptx compute_100)
+    if(source MATCHES "/attention/portable/(forward|tangent|serving|decode)\\.cu$")
+      set(ptx compute_90)
+    endif()
+    set_property(SOURCE ${source} APPEND PROPERTY COMPILE_OPTIONS
+                 --generate-code=arch=${ptx},code=sm_100 --generate-code=arch=${ptx},code=sm_120)
+  endforeach()
 endif()
 
 # The module carries the kernels' headers, with which NVRTC compiles users' rules.
