@@ -8,6 +8,7 @@ import importlib.metadata
 import re
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -42,14 +43,21 @@ def _program(name: str) -> Path:
     return next(Path(file.locate()) for file in files if file.name == name)
 
 
-def _dump(module: Path, *options: str) -> str:
-    command = [str(_program("cuobjdump")), *options, str(module)]
-    environment = {"NVDISASM_PATH": str(_program("nvdisasm").parent)}
-    # It warns of every function in every file that lacks it.
-    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+def _run(name: str, *arguments: str | Path, folder: str | None = None) -> str:
+    result = subprocess.run(
+        [_program(name), *arguments], cwd=folder, capture_output=True, text=True
+    )
     if result.returncode:
         sys.exit(result.stderr)
     return result.stdout
+
+
+def hopper_listing(module: Path) -> str:
+    """Without its analysis of the data flow, this takes a quarter of `cuobjdump -sass`'s time."""
+    with tempfile.TemporaryDirectory() as folder:
+        _run("cuobjdump", "-xelf", "sm_90a", module.resolve(), folder=folder)
+        cubins = sorted(Path(folder).iterdir())
+        return "".join(_run("nvdisasm", "--print-code", "--no-dataflow", own) for own in cubins)
 
 
 def all_kernels(usage: str) -> list[Kernel]:
@@ -90,7 +98,8 @@ def is_serialised(code: str) -> bool:
 
 
 def faults(usage: str, listing: str) -> list[str]:
-    code = dict(re.findall(r"Function : (\w+)(.*?)(?=Function : |\Z)", listing, re.DOTALL))
+    parts = re.split(r"^\.text\.(\w+):$", listing, flags=re.MULTILINE)
+    code = dict(zip(parts[1::2], parts[2::2], strict=True))
     found = absences(all_kernels(usage))
     for name, architecture, size in attention_kernels(usage):
         if size:
@@ -104,10 +113,10 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("module", type=Path, help="the built extension, jax_fused/_ffi*.so")
     module = parser.parse_args().module
-    usage = _dump(module, "-res-usage")
+    usage = _run("cuobjdump", "-res-usage", module)
     kernels = attention_kernels(usage)
-    names = ",".join(kernel.name for kernel in kernels if kernel.name.startswith(_ON_HOPPER))
-    found = faults(usage, _dump(module, "-sass", "-fun", names) if names else "")
+    has_hopper = any(kernel.architecture == "sm_90a" for kernel in kernels)
+    found = faults(usage, hopper_listing(module) if has_hopper else "")
     print("\n".join(found) or f"{len(kernels)} kernels: no spill, no serialised wgmma")
     return int(bool(found))
 

@@ -42,7 +42,7 @@ def usage(built=BUILT, spilling=None, stack=0, local=0):
 def faults(usage, changed=None):
     codes = dict.fromkeys((KERNEL, LIGHT, SERVING), QUEUED + AWAITED) | {OTHER: QUEUED}
     codes |= changed or {}
-    listing = "".join(f"Function : {name}\n{code}" for name, code in codes.items())
+    listing = "".join(f".text.{name}:\n{code}" for name, code in codes.items())
     return runpy.run_path(str(SCRIPT))["faults"](usage, listing)
 
 
