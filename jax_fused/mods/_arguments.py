@@ -31,13 +31,13 @@ def sizes(name: str, value: Any, count: int) -> tuple[int, ...]:
     return tuple(size(name, own) for own in each)
 
 
-def grid(shape: Any) -> tuple[int, ...]:
+def grid(shape: Any, name: str = "shape") -> tuple[int, ...]:
     rank = len(shape) if isinstance(shape, tuple | list) else 1
     if not 1 <= rank <= 3:
-        raise ValueError(f"shape must have one to three axes, got {shape!r}")
-    checked = sizes("shape", shape, rank)
+        raise ValueError(f"{name} must have one to three axes, got {shape!r}")
+    checked = sizes(name, shape, rank)
     if math.prod(checked) > MAX_OFFSET:
-        raise ValueError(f"shape must have at most {MAX_OFFSET} positions, got {shape!r}")
+        raise ValueError(f"{name} must have at most {MAX_OFFSET} positions, got {shape!r}")
     return checked
 
 

@@ -83,7 +83,12 @@ def _ids(name: str, value: Any) -> jax.Array:
 
 
 def neighbourhood(
-    shape: Sizes, window: Sizes, *, dilation: Sizes = 1, clip_edges: bool = False
+    shape: Sizes,
+    window: Sizes,
+    *,
+    dilation: Sizes = 1,
+    stride: Sizes = 1,
+    clip_edges: bool = False,
 ) -> MaskMod:
     """Neighbourhood attention on a grid whose tokens are in row-major order.
 
@@ -94,12 +99,15 @@ def neighbourhood(
       window: how many keys a query sees along each axis: an int, or one for each. An even window
         has one more before the query than after it.
       dilation: the step between those keys, likewise.
+      stride: how many queries in a row share the window of the middle one, likewise. With a
+        dilation they are a whole number of steps apart, as in NATTEN.
       clip_edges: cuts a window off at the grid's edge. By default it moves inward instead, as in
         NATTEN, so that every query sees the same number of keys.
     """
     grid = _arguments.grid(shape)
     windows = _arguments.sizes("window", window, len(grid))
     steps = _arguments.sizes("dilation", dilation, len(grid))
+    strides = _arguments.sizes("stride", stride, len(grid))
     clip_edges = checks.flag("clip_edges", clip_edges)
     axes = list(zip(grid, windows, steps, strict=True))
     if not clip_edges and any(width * step > length for length, width, step in axes):
@@ -112,9 +120,10 @@ def neighbourhood(
 
     def mask_mod(b: jax.Array, h: jax.Array, i: jax.Array, j: jax.Array) -> ArrayLike:
         queries, keys = coordinates(i, grid), coordinates(j, grid)
+        leaders = map(_leader, queries, grid, steps, strides)
         firsts = [
-            _first_neighbour(query, *axis, clip_edges)
-            for query, axis in zip(queries, axes, strict=True)
+            _first_neighbour(leader, *axis, clip_edges)
+            for leader, axis in zip(leaders, axes, strict=True)
         ]
         # Moving what is off the grid out of reach adds no work for each score.
         firsts[0] = jnp.where((i >= 0) & (i < total), firsts[0], -spans[0] - 1)
@@ -128,6 +137,14 @@ def neighbourhood(
         return functools.reduce(operator.and_, terms)
 
     return mask_mod
+
+
+def _leader(query: jax.Array, length: int, step: int, stride: int) -> jax.Array:
+    """The query whose window this one shares."""
+    if stride == 1:
+        return query
+    ahead = stride // 2 - query // step % stride
+    return query + step * jnp.minimum(ahead, (length - 1 - query) // step)
 
 
 def _first_neighbour(

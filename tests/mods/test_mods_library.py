@@ -34,24 +34,34 @@ def on_all(rule, shape=(B, N, T, T)):
     return np.asarray(jax.jit(jax.vmap(rule))(*indices)).reshape(shape)
 
 
-def neighbours(length, window, dilation, clip_edges, query):
+def neighbours(length, window, dilation, stride, clip_edges, query):
+    group = list(range(query % dilation, length, dilation))
+    box = group[group.index(query) // stride * stride :]
+    query = box[min(stride // 2, len(box) - 1)]
     if clip_edges:
         return {query + dilation * (n - window // 2) for n in range(window)} & set(range(length))
-    group = list(range(query % dilation, length, dilation))
     runs = [group[n : n + window] for n in range(len(group) - window + 1)]
     return set(min(runs, key=lambda run: abs(run[window // 2] - query)))
 
 
-def neighbourhood(shape, window, dilation, clip_edges=False):
+def neighbourhood(shape, window, dilation, clip_edges=False, stride=None):
+    stride = stride or (1,) * len(shape)
+
     def sees(b, h, i, j):
         if max(i, j) >= math.prod(shape):
             return False
         axes = zip(
-            shape, window, dilation, *(np.unravel_index(n, shape) for n in (i, j)), strict=True
+            shape,
+            window,
+            dilation,
+            stride,
+            *(np.unravel_index(n, shape) for n in (i, j)),
+            strict=True,
         )
         return all(key in neighbours(*axis, clip_edges, query) for *axis, query, key in axes)
 
-    return mods.neighbourhood(shape, window, dilation=dilation, clip_edges=clip_edges), sees
+    options = {"dilation": dilation, "stride": stride, "clip_edges": clip_edges}
+    return mods.neighbourhood(shape, window, **options), sees
 
 
 def t5_bucket(offset, buckets, max_distance, bidirectional):
@@ -98,6 +108,8 @@ MASKS = {
     "clipped image": neighbourhood((4, 6), (3, 2), (1, 2), True),
     "video": neighbourhood((2, 3, 4), (1, 2, 3), (2, 1, 1)),
     "clipped video": neighbourhood((2, 3, 4), (3, 3, 3), (1, 1, 1), True),
+    "strided line": neighbourhood((23,), (4,), (2,), stride=(3,)),
+    "strided image": neighbourhood((5, 5), (3, 4), (1, 1), True, stride=(2, 4)),
     "blocks": (mods.blocks(CHOSEN[0, 0], 4), lambda b, h, i, j: CHOSEN[0, 0, i // 4, j // 4]),
     "blocks by head": (
         mods.blocks(CHOSEN[0], (4, 5)),
@@ -347,6 +359,7 @@ def test_a_narrow_tables_gradient_is_summed_in_float32():
         (lambda: mods.neighbourhood((2**16,) * 2, 1), ValueError, "shape must have at most"),
         (lambda: mods.neighbourhood((4, 4), (3,)), ValueError, "window must be an int or a"),
         (lambda: mods.neighbourhood(8, 3, dilation=0), ValueError, "dilation must lie in"),
+        (lambda: mods.neighbourhood(8, 3, stride=0), ValueError, "stride must lie in"),
         (lambda: mods.neighbourhood(8, 3, dilation=3), ValueError, "window times dilation"),
         (lambda: mods.neighbourhood(8, 3, clip_edges="no"), TypeError, "clip_edges must be"),
         (lambda: mods.blocks(IDS, 4), TypeError, "chosen must have dtype bool"),
@@ -372,6 +385,10 @@ def test_a_narrow_tables_gradient_is_summed_in_float32():
         (lambda: mods.chain(mods.causal()), TypeError, r"score_mods\[0\] must be"),
         (lambda: mods.plot(8), TypeError, "needs mask_mod, score_mod or both"),
         (lambda: mods.plot(mods.causal()), TypeError, "queries must be a Python int"),
+        (lambda: mods.plot((8,), 8, mask_mod=mods.causal()), ValueError, "must be left out"),
+        (lambda: mods.plot(8, query=1, mask_mod=mods.causal()), ValueError, "place on a grid"),
+        (lambda: mods.plot((8,), query=8, mask_mod=mods.causal()), ValueError, "query must be"),
+        (lambda: mods.plot((2**25,), mask_mod=mods.causal()), ValueError, "grid of at most"),
         (lambda: mods.plot(8, 0, mask_mod=mods.causal()), ValueError, "keys must lie in"),
         (lambda: mods.plot(8, mask_mod=mods.causal(), head=-1), ValueError, "head must lie in"),
         (lambda: mods.plot(8, mask_mod=mods.causal(), ax=Figure()), TypeError, "ax must be"),
@@ -433,6 +450,15 @@ def test_plot_samples_a_long_sequence_out_of_step_with_a_stride():
     assert image.shape == (512, 512)
     assert not np.triu(image, 1).any()
     assert image[-1].mean() == pytest.approx(0.25, abs=0.03)
+
+
+def test_plot_draws_one_querys_keys_on_their_grid():
+    rule = mods.neighbourhood((3, 2, 3), (1, 1, 2))
+    sheet = drawn((3, 2, 3), query=(2, 1, 2), mask_mod=rule).filled(9)
+    picture = ["0009000", "0009000", "9999999", "0009999", "0119999"]
+    assert ["".join(f"{pixel:.0f}" for pixel in row) for row in sheet] == picture
+    logits = drawn((2, 3), score_mod=lambda s, b, h, i, j: s + j - i)
+    assert logits.tolist() == [[-4, -3, -2], [-1, 0, 1]]
 
 
 def test_plot_makes_a_figure():
