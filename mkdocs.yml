@@ -24,6 +24,7 @@ nav:
       - keras.md
   - Guides:
       - rules.md
+      - sparse.md
       - inference.md
       - long-context.md
       - transformations.md

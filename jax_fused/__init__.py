@@ -7,6 +7,7 @@ from jax_fused._attention.api.packed import packed_attention
 from jax_fused._attention.api.paged import paged_attention
 from jax_fused._attention.api.ring import ring_attention
 from jax_fused._attention.api.ring.zigzag import from_zigzag, to_zigzag
+from jax_fused._attention.api.top_keys import top_keys
 from jax_fused._attention.explain import explain
 from jax_fused._core.extension import export_checks
 from jax_fused._core.logits import alibi_slopes
@@ -36,5 +37,6 @@ __all__ = [
     "reference",
     "ring_attention",
     "to_zigzag",
+    "top_keys",
     "unpad_heads",
 ]

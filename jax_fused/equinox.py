@@ -17,7 +17,7 @@ __all__ = ["MultiheadAttention"]
 
 Heads = tuple[jax.Array, jax.Array, jax.Array]
 
-_FROM_THE_LAYER = {"query", "key", "value", "mask", "dropout_rate", "dropout_rng"}
+_FROM_THE_LAYER = {"query", "key", "value", "value_size", "mask", "dropout_rate", "dropout_rng"}
 _OPTIONS = set(inspect.signature(dot_product_attention).parameters) - _FROM_THE_LAYER
 
 
@@ -60,8 +60,8 @@ class MultiheadAttention(eqx.nn.MultiheadAttention):
             `dropout_p` and `key`.
 
         Returns:
-          The output `[T, output_size]`. With `return_residual` or `return_max_logit`, a tuple of
-          that and those results, each `[T, num_heads]`.
+          The output `[T, output_size]`. With `return_residual`, `return_max_logit` or
+          `return_key_weights`, a tuple of that and those results.
         """
         if unknown := sorted(set(options) - _OPTIONS):
             raise TypeError(

@@ -26,6 +26,7 @@ _FROM_THE_MODULE |= {"dropout_rate", "dropout_rng", "broadcast_dropout"}
 _RULES = ("score_mod", "mask_mod")
 _BINDABLE = {*arguments.OPTIONS, "implementation", *_RULES} - {
     "return_max_logit",
+    "return_key_weights",
     *_FROM_THE_MODULE,
 }
 
@@ -210,8 +211,8 @@ def make_attention_fn(
         where Flax's cache has just written. The other queries come just before it.
       rope: `rope(x, input_positions)`, such as an `nnx.RoPE`, applied to each head's queries and
         keys: `x` is `[..., T, H]` and `input_positions` is `[T]` or None.
-      **options: any keywords but `return_residual`, `return_max_logit`, and `mask` and those of
-        dropout, which belong to the module.
+      **options: any keywords but those that return more results, and `value_size`, `mask` and
+        those of dropout, which belong to the module.
     """
     if unknown := sorted(set(options) - _BINDABLE):
         raise TypeError(f"make_attention_fn can't bind {unknown}; it takes {sorted(_BINDABLE)}")

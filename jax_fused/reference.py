@@ -12,6 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_fused._attention.api import dense, packed, paged
 from jax_fused._attention.api.append import append_pages
 from jax_fused._attention.api.results import AttentionFunction, Results
+from jax_fused._attention.api.top_keys import top_keys
 from jax_fused._core.logits import WindowSize, alibi_slopes
 from jax_fused._ops import dkv_chunks as chunk_sums
 from jax_fused._ops import merge, pad, softmax, split_k
@@ -27,6 +28,7 @@ __all__ = [
     "paged_attention",
     "reduce_dkv_chunks",
     "reduce_split_k",
+    "top_keys",
     "unpad_heads",
 ]
 

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 
 from jax_fused._attention import paging, plan, tile_map
-from jax_fused._attention.backends import composed, fused
+from jax_fused._attention.backends import composed, fused, listwise
 from jax_fused._attention.marker import marked
 from jax_fused._attention.operands import FOR_BACKWARD, WHOLE, operand
 from jax_fused._attention.primitives import Attention, named_for_checkpoint
@@ -26,6 +26,7 @@ from jax_fused._ops.pad import resize_rows
 
 _COMPOSED = composed.Composed.name
 _HEADS = ("query", "key", "value")
+_NEEDS_WEIGHTS = "sow_weights needs the weights in memory"
 
 
 def check_implementation(implementation: Any) -> None:
@@ -48,8 +49,11 @@ def attend(
 
 @functools.partial(jax.jit, static_argnums=(0, 2, 3), inline=True)
 def _attend(options: Options, x: Arrays, implementation: str | None, with_weights: bool) -> Arrays:
-    problem = forward_problem(options, x)
-    if problem.is_paged and implementation != "xla" and not problem.why_symbolic:
+    problem = _with_values_apart(forward_problem(options, x))
+    x = problem.x
+    if problem.has_lists and (implementation == "xla" or with_weights):
+        out = _lists_traced_as_they_are(problem, implementation, with_weights)
+    elif problem.is_paged and implementation != "xla" and not problem.why_symbolic:
         if implementation == "cuda" and fused.why_unsuited(problem):
             plan.plan(problem, _best_target()).require_fused()
         operands = with_padded_heads(x) if _pads_pages(problem) else x
@@ -66,6 +70,15 @@ def _attend(options: Options, x: Arrays, implementation: str | None, with_weight
             out = _by_primitive(problem, operands, implementation)
     unwanted = FOR_BACKWARD if with_weights else (*FOR_BACKWARD, "weights")
     return {name: array for name, array in out.items() if name not in unwanted}
+
+
+def _with_values_apart(problem: Problem) -> Problem:
+    """Only pages and lists are read in place as both keys and values."""
+    size = problem.options.value_size
+    if not size or problem.is_paged or problem.has_lists:
+        return problem
+    options = dataclasses.replace(problem.options, value_size=0)
+    return forward_problem(options, problem.x | {"value": problem.x["key"][..., :size]})
 
 
 def _by_primitive(problem: Problem, operands: Arrays, implementation: str | None) -> Arrays:
@@ -87,6 +100,29 @@ def _traced_as_it_is(problem: Problem, choice: plan.Plan, implementation: str | 
     return named_for_checkpoint(paging.as_ragged(out, x))
 
 
+def _lists_traced_as_they_are(
+    problem: Problem, implementation: str | None, with_weights: bool
+) -> Arrays:
+    reason = plan.ASKED_FOR_XLA if implementation == "xla" else _NEEDS_WEIGHTS
+    choice = plan.only(listwise.Listwise.name, reason)
+    if implementation == "cuda":
+        choice.require_fused()
+    query = marked(problem.x["query"], problem, choice, warns=implementation != "xla")
+    names = {*problem.results, *["weights"] * with_weights} - {*FOR_BACKWARD}
+
+    def attend(x: Arrays) -> Arrays:
+        out = listwise.in_plain_jax(problem.options, listwise.widened(x), names)
+        return out | {"output": out["output"].astype(query.dtype)}
+
+    def axes(name: str, shape: tuple[int, ...]) -> sharding.Axes:
+        return sharding.label_axes(shape, operand(name).axes, WHOLE)
+
+    x = problem.x | {"query": query}
+    return named_for_checkpoint(
+        sharding.untyped(attend, (x,), query, axes("query", query.shape), axes)
+    )
+
+
 def _best_target() -> Target:
     return Target(why_no_kernels=extension.why_unusable(None))
 
@@ -104,7 +140,7 @@ def _choice_on_any_platform(
     if implementation == "xla":
         return plan.only(_COMPOSED, plan.ASKED_FOR_XLA)
     if with_weights:
-        return plan.only(_COMPOSED, "sow_weights needs the weights in memory")
+        return plan.only(_COMPOSED, _NEEDS_WEIGHTS)
     best = _best_target()
     is_unsuited = fused.why_unsuited(problem)
     if not is_unsuited and (best.why_no_kernels or any(a.size == 0 for a in problem.x.values())):

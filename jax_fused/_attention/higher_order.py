@@ -8,12 +8,12 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Hashable, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 
-from jax_fused._attention.backends import blockwise, composed
+from jax_fused._attention.backends import blockwise, composed, listwise
 from jax_fused._attention.operands import WHOLE, operand
 from jax_fused._attention.problem import Problem
 from jax_fused._core import broadcast
@@ -29,6 +29,10 @@ class Smooth(Kernel):
     """A pass of attention, with a form in plain JAX that can be differentiated in either mode."""
 
     whole = WHOLE + "t"
+    # What a GPU's user is told of its derivatives.
+    warning: ClassVar[str | None] = (
+        "attention's second derivatives take the blockwise path, which is plain JAX."
+    )
 
     def axes(self, name: str) -> str:
         return operand(name).axes
@@ -38,7 +42,7 @@ class Smooth(Kernel):
         """The results, from `solve` for each forward or backward problem."""
 
     def plain(self, x: Arrays) -> Arrays:
-        return self.smoothly(x, composed.solve)
+        return self.smoothly(x, _solve_plainly)
 
     def moved(self, x: Arrays, solve: Solver, moving: Arrays) -> Arrays:
         """Just the results of `smoothly`, in their full shapes, with some operands replaced."""
@@ -60,12 +64,18 @@ class Smooth(Kernel):
         return out, blockwise_tangents(self, x, tangents, out)
 
 
+def _solve_plainly(problem: Problem) -> Arrays:
+    return listwise.solve(problem, None) if problem.has_lists else composed.solve(problem)
+
+
 def solver_for(target: Target) -> Solver:
     def solve(problem: Problem) -> Arrays:
         # Differentiating makes products with a float32 factor, which TF32 would round. The terms
         # of these derivatives cancel too much for that.
         options = dataclasses.replace(problem.options, precision=jax.lax.Precision.HIGHEST)
         problem = dataclasses.replace(problem, options=options)
+        if problem.has_lists:
+            return listwise.solve(problem, target)
         if problem.why_symbolic or any(array.size == 0 for array in problem.x.values()):
             return composed.solve(problem)
         return blockwise.solve_smoothly(problem, target)
@@ -135,8 +145,11 @@ class _Derivative(Smooth):
         return name.startswith(self.prefix) or self.inner.moves(name)
 
     def lower(self, x: Arrays, target: Target) -> Arrays:
-        if target.is_gpu:
-            warn_once("attention's second derivatives take the blockwise path, which is plain JAX.")
+        first = self.inner
+        while isinstance(first, _Derivative):
+            first = first.inner
+        if target.is_gpu and first.warning:
+            warn_once(first.warning)
         return self.smoothly(x, solver_for(target))
 
 

@@ -9,8 +9,8 @@ class Operand:
     """A field of `Operands`.
 
     `axes` has a letter for each axis after the batch axes: t for queries, s for keys, n for heads,
-    h and v for the head sizes, b for sequences or pages, and w and 2 for others. Key heads share
-    the letter of the query heads, as they are sharded with them.
+    h and v for the head sizes, g for a key head's group, b for sequences or pages, and w and 2 for
+    others. Key heads share the letter of the query heads, as they are sharded with them.
     """
 
     axes: str
@@ -46,6 +46,7 @@ class Operands[Array]:
     mask_bits = Operand("ntsw")
     query_segments = Operand("t", "segment_ids")
     key_segments = Operand("s", "segment_ids")
+    key_indices = Operand("tnw", "key_indices")  # It has a row for each block of queries.
     # Packed sequences and pages.
     query_starts = Operand("b", "cu_seqlens")
     key_starts = Operand("b", "cu_seqlens_kv")
@@ -70,6 +71,10 @@ class Operands[Array]:
     key_places = Operand("s")
     query_positions = Operand("t")
     key_positions = Operand("s")
+    query_rows = Operand("t")
+    query_sequences = Operand("t")
+    query_reach = Operand("t")
+    is_live = Operand("t")
     # Results of the forward pass. `split_lse` is the log-sum-exp as `row_max` and `log_sum`, which
     # large logits can't blur. The kernels keep it in base 2, and the plain back ends in base e.
     output = Operand("tnv")
@@ -77,12 +82,19 @@ class Operands[Array]:
     lse = Operand("tn")
     split_lse = Operand("tn2")
     max_logit = Operand("tn")
+    key_weights = Operand("tnw")
+    weights = Operand("nts")
     # The optional gradients, and the one that makes a pass a backward one.
     d_bias = Operand("nts")
     d_slopes = Operand("nts")
     d_sinks = Operand("nts")
     d_lse = Operand("tn")
     d_output = Operand("tnv")
+    # Those of `top_keys` alone.
+    grouped_query = Operand("tngh", "query", has_gradient=True)
+    head_weights = Operand("tng", "weights", has_gradient=True)
+    best_keys = Operand("tnw")
+    key_scores = Operand("tnw")
 
     @property
     def is_packed(self) -> bool:
@@ -103,7 +115,7 @@ OPERANDS = {name: own for name, own in vars(Operands).items() if isinstance(own,
 _RULE_AXES = {"head": "nb", "query": "nt", "key": "ns", "diagonal": "nw", "table": "nw"}
 TANGENT = "tangent_"  # before the name of what an array is the tangent of
 FOR_BACKWARD = ("output_remainder", "split_lse")  # the results that no caller sees
-WHOLE = "shvbw2"  # the axes that no back end can shard
+WHOLE = "shvgbw2"  # the axes that no back end can shard
 
 
 def operand(name: str) -> Operand:

@@ -67,5 +67,4 @@ def plan(problem: Problem, target: Target, *, prefer_fused: bool = False) -> Pla
 
 def only(name: str, reason: str) -> Plan:
     """The plan where the caller leaves no choice."""
-    names = ["decode", "hopper", "portable", "composed", "blockwise", "pagewise"]
-    return Plan(name, tuple((other, reason) for other in names[: names.index(name)]))
+    return Plan(name, tuple((other, reason) for other in ("decode", "hopper", "portable")))

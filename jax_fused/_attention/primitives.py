@@ -5,6 +5,7 @@ linear map whose transpose is the backward pass. Forward mode takes one tangent 
 """
 
 import dataclasses
+import math
 from collections.abc import Hashable, Mapping
 from typing import Any, ClassVar
 
@@ -86,14 +87,15 @@ class AttentionPass(Smooth):
         return {name: like for name, like in results.items() if name not in self.unused}
 
     def granules(self, x: Arrays) -> dict[str, int]:
-        """The queries may be split, between whole tiles of a mask and whole draws of dropout."""
+        """The queries may be split, between whole tiles of a mask, draws of dropout and blocks."""
         if (mask_classes := Operands(x).mask_classes) is not None:
             is_one_row = mask_classes.shape[-2] < tile_map.count_tiles(x["query"].shape[-3])
             if not is_one_row:
                 return {"t": tile_map.TILE}
+        block = self.options.block_size[0]
         if self.options.dropout:
-            return {} if Operands(x).is_packed else {"t": dropout.QUERY_GRANULE}
-        return {"t": 1}
+            return {} if Operands(x).is_packed else {"t": math.lcm(dropout.QUERY_GRANULE, block)}
+        return {"t": block}
 
     def on_shard(self, x: Arrays, parts: Mapping[Hashable, jax.Array]) -> Arrays:
         if "t" not in parts:
@@ -167,7 +169,7 @@ class Attention(AttentionPass, name="attention"):
         return self.used(forward_results(self.options, x))
 
     def solve(self, problem: Problem, backend: Backend, target: Target) -> Arrays:
-        if problem.wanted.max_logit is None:
+        if problem.wanted.max_logit is None or backend.has_max_logit:
             return backend.solve(problem, target)
         # The greatest logit is the first part of the split log-sum-exp, before any sink joins in.
         x = {name: array for name, array in problem.x.items() if name != "sinks"}
@@ -233,7 +235,8 @@ class AttentionTangent(AttentionPass, name="attention_tangent"):
 
     @classmethod
     def of(cls, options: Options, required: bool) -> "AttentionTangent":
-        return cls(dataclasses.replace(options, with_max_logit=False), required)
+        lean = dataclasses.replace(options, with_max_logit=False, with_key_weights=False)
+        return cls(lean, required)
 
     def along(self, x: Arrays, tangents: Arrays) -> Arrays:
         return self.bind(x | {TANGENT + name: own for name, own in tangents.items()})

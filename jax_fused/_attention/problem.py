@@ -31,13 +31,15 @@ class Options:
     precision: Any = None
     reproducible: bool = False
     with_max_logit: bool = False
+    with_key_weights: bool = False
+    block_size: tuple[int, int] = (1, 1)  # The queries and the keys of a list's entry.
     score_rule: Rule | None = None
     mask_rule: Rule | None = None
     # With pages, `key` and `value` are the pool `[1, pages * page_size, K, H]`.
     page_size: int = 0
     # The keys are only some of those that `output` and `lse` cover, as in a ring's backward pass.
     is_partial: bool = False
-    # In a latent cache `value` is the pool of keys, and the values are so many of its entries.
+    # In latent attention `value` is `key` again, and the values are so many of its entries.
     value_size: int = 0
     # Our kernels read the scale and the offset from operands, but cuDNN must know them beforehand.
     known_scale: float | None = None
@@ -109,6 +111,10 @@ class Problem:
     @property
     def is_paged(self) -> bool:
         return self.given.block_tables is not None or self.given.is_ragged
+
+    @property
+    def has_lists(self) -> bool:
+        return self.given.key_indices is not None
 
     @property
     def serving_features(self) -> list[str]:
@@ -187,6 +193,9 @@ def forward_results(options: Options, x: Arrays) -> dict[str, tuple[tuple[int, .
         results[remainder.NAME] = results["output"]
     if options.with_max_logit:
         results["max_logit"] = (rows, jnp.dtype(jnp.float32))
+    if options.with_key_weights:
+        shape = (rows[0], x["key"].shape[-2], x["key_indices"].shape[-1])
+        results["key_weights"] = (shape, jnp.dtype(jnp.float32))
     return results
 
 

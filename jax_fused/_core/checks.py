@@ -145,6 +145,14 @@ def within(name: str, value: Any, low: int, high: int) -> jax.Array:
     return jnp.clip(x, max(low, limits.min), min(high, limits.max)).astype(jnp.int32)
 
 
+def ids(integers: Any) -> jax.Array:
+    """As int32. They saturate, as an id that wrapped around could name a real page or key."""
+    if integers.dtype != jnp.int32:
+        limits = jnp.iinfo(integers.dtype)
+        integers = integers.clip(max(-1, limits.min), min(INT32_MAX, limits.max)).astype(jnp.int32)
+    return jnp.asarray(integers)
+
+
 def offsets(name: str, value: Any, total: int) -> jax.Array:
     """Where each of `B` sequences starts among `total` rows, and where the last one ends."""
     x = integers(name, value)

@@ -154,3 +154,9 @@ def test_a_float16_tangent_whose_logits_move_by_more_than_the_type_holds():
     problem = problem.replace(value=problem.arrays["value"] / np.float16(64))
     tangents = {"query": problem.tangents()["query"] * np.float16(12000)}
     assert tangent_errors(problem, problem.call, tangents)[""] < 2**-8
+
+
+@pytest.mark.parametrize("trait", ["offsets", "sink"])
+def test_lists_of_all_the_keys(trait):
+    problem, every_block = problem_of(trait, 128), np.tile(np.arange(8), (128, 1, 1))
+    check_training(problem.replace(key_indices=every_block, block_size=(1, 16)))

@@ -24,7 +24,7 @@ SHIPPED = ("README.md", "docs/", "examples/", "tests/")
 SOURCES = (".ci/", "benchmarks/", "cmake/", "ffi/", "jax_fused/")
 
 # Each of these pages has a test file of its name.
-TESTED_APART = ("decoder", "keras", "recipes", "tutorial")
+TESTED_APART = ("decoder", "keras", "recipes", "sparse", "tutorial")
 
 each_page = pytest.mark.parametrize("page", PAGES)
 

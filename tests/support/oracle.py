@@ -10,6 +10,7 @@ import operator
 import jax
 import numpy as np
 
+from support import lists
 from support.estimate import Estimate, Expected, exactly, unit_roundoff
 
 HIDING_BIAS = -1e30
@@ -168,6 +169,8 @@ def dot_product_attention(query, key, value, *, precision=None, **options):
     `final_logits` is an elementwise function of logits of that shape. The pullback ignores it.
     Given `tangents` of some arguments by name, the expected outputs are the results' tangents.
     """
+    scores = (query.shape[-2], query.shape[-3], key.shape[-3])
+    options = lists.as_options(scores, **options)
     uses_tf32 = query.dtype == np.float32 and precision is None and jax.default_backend() != "cpu"
     expected, pullback = _attention(query, key, value, uses_tf32, **options)
     if not uses_tf32:
@@ -340,6 +343,7 @@ def packed_attention(
     *,
     dropout_factors=None,
     tangents=None,
+    key_indices=None,
     **options,
 ):
     """Each sequence on its own. `dropout_factors` are those of a padded batch."""
@@ -348,6 +352,8 @@ def packed_attention(
     for index, (rows, columns) in enumerate(zip(query_rows, key_rows, strict=True)):
         q, k, v = query[rows], key[columns], value[columns]
         own = {"query_offset": len(k) - len(q)}
+        if key_indices is not None:
+            own["key_indices"] = key_indices[rows]
         if dropout_factors is not None:
             own["dropout_factors"] = dropout_factors[index, :, : len(q), : len(k)]
         if tangents is not None:

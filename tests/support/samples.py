@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from support.arrays import Random
+from support.lists import random_lists
 from support.problem import Problem
 
 # The axes of each argument and output: b for batch, n for heads, and a dot for any other.
@@ -26,6 +27,7 @@ AXES = {
         **dict.fromkeys(["alibi_slopes", "sinks"], "n"),
         "bias": ".n..",
         "mask": "b...",
+        "key_indices": "b.n.",
         "segment_ids": ("b.", "b."),
         "output": ("b.n.", "b.n"),
     },
@@ -129,6 +131,12 @@ def fused_options():
     return attention("bfloat16").replace(**terms)
 
 
+def chosen_keys(dtype="bfloat16"):
+    lists = random_lists(Random(6), (2, 3, 2, 3), 4)
+    terms = {"alibi_slopes": Random().uniform(4, 0, 0.5), "sinks": Random().normal(4)}
+    return dense_attention(dtype).replace(key_indices=lists, block_size=(2, 3), **terms)
+
+
 def packed(dtype="bfloat16"):
     """Three sequences, of which one has no queries, and rows to spare."""
     random = Random(2)
@@ -194,5 +202,6 @@ def merge(dtype="float32"):
 BLOCKS = [softmax, split_k, dkv_chunks, pad, unpad]
 each_block = pytest.mark.parametrize("sample", BLOCKS)
 each_sample = pytest.mark.parametrize(
-    "sample", [*BLOCKS, attention, dense_attention, fused_options, packed, paged, append, merge]
+    "sample",
+    [*BLOCKS, attention, dense_attention, fused_options, chosen_keys, packed, paged, append, merge],
 )

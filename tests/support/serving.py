@@ -174,6 +174,7 @@ def expected_results(
     return_residual=False,
     rules=(),
     tables=None,
+    key_indices=None,
     **options,
 ):
     """Copies each sequence out of its pages, and attends to it alone."""
@@ -203,6 +204,8 @@ def expected_results(
         )
         is_missing = read(np.zeros(key_pages.shape[:2], bool), missing=True) & ~is_behind
         own = _rules_as_options(rules, tables, number, heads, queries, length)
+        if key_indices is not None:
+            own["key_indices"] = key_indices[rows]
         if alibi_slopes is not None:
             own["alibi_slopes"] = alibi_slopes if alibi_slopes.ndim == 1 else alibi_slopes[at]
         parts, _ = oracle.dot_product_attention(

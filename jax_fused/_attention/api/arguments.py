@@ -1,5 +1,6 @@
 """Checks the arguments of `dot_product_attention`, and turns them into a problem's operands."""
 
+import dataclasses
 import inspect
 from typing import Any
 
@@ -8,21 +9,26 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_fused._attention import dropout
+from jax_fused._attention.api import key_lists
 from jax_fused._attention.problem import Options
 from jax_fused._core import checks, logits, sharding
 from jax_fused._core.primitive import Arrays
 
 
-def check(query: Any, key: Any, value: Any, *terms: Any, **keywords: Any) -> tuple[Options, Arrays]:
+def check(
+    query: Any, key: Any, value: Any, *terms: Any, value_size: Any = None, **keywords: Any
+) -> tuple[Options, Arrays]:
     """The operands are those of `Operands`. The other arguments go to `check_options`."""
-    x = check_inputs(query, key, value)
-    options, others = check_options(x["query"], x["key"].shape[-3], *terms, **keywords)
-    return options, x | others
+    x = check_inputs(query, key, key if value is None else value)
+    value_size = check_value_size(value_size, x["key"], value)
+    options, others = check_options(x["query"], *x["key"].shape[-3:-1], *terms, **keywords)
+    return dataclasses.replace(options, value_size=value_size), x | others
 
 
 def check_options(
     query: jax.Array,
     keys: int,
+    key_heads: int,
     bias: Any = None,
     mask: Any = None,
     *,
@@ -42,6 +48,9 @@ def check_options(
     precision: Any = None,
     reproducible: Any = False,
     return_max_logit: Any = False,
+    key_indices: Any = None,
+    block_size: Any = 1,
+    return_key_weights: Any = False,
 ) -> tuple[Options, Arrays]:
     """The options, and the operands other than the query, key and value."""
     batch, (queries, heads, size) = query.shape[:-3], query.shape[-3:]
@@ -74,14 +83,19 @@ def check_options(
         _precision(precision),
         checks.flag("reproducible", reproducible),
         checks.flag("return_max_logit", return_max_logit),
+        checks.flag("return_key_weights", return_key_weights),
+        key_lists.check_block_size(block_size),
         known_scale=checks.number("scale", scale) if checks.on_host(scale) else None,
         has_zero_offset=checks.on_host(query_offset) and not np.any(query_offset),
+    )
+    x |= key_lists.check(
+        key_indices, options.block_size, options.with_key_weights, query, key_heads
     )
     return options, x | counters
 
 
 # The one set of options. Each attention function has those that make sense for it.
-OPTIONS = tuple(inspect.signature(check_options).parameters)[2:]
+OPTIONS = tuple(inspect.signature(check_options).parameters)[3:]
 
 
 def shared(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -109,6 +123,25 @@ def check_inputs(query: Any, key: Any, value: Any) -> Arrays:
             f"got {value.shape}"
         )
     return {"query": query, "key": key, "value": value}
+
+
+def check_value_size(value_size: Any, key: jax.Array, value: Any, suffix: str = "") -> int:
+    """0 unless the values are part of the keys. Their arguments' names end in `suffix`."""
+    if value is not None:
+        if value_size is not None:
+            raise ValueError(
+                "value_size is for latent attention, whose values are part of its keys, so "
+                f"value{suffix} must be None, got value{suffix} of shape {np.shape(value)}"
+            )
+        return 0
+    if value_size is None:
+        raise TypeError(
+            f"value{suffix} must be an array, got None. Latent attention needs value_size."
+        )
+    size, most = checks.count("value_size", value_size), key.shape[-1]
+    if not 1 <= size <= most:
+        raise ValueError(f"value_size must lie in [1, {most}], the H of key{suffix}, got {size}")
+    return size
 
 
 def check_groups(name: str, query: jax.Array, key: jax.Array) -> None:

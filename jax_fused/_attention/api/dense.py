@@ -17,7 +17,7 @@ from jax_fused._core.logits import WindowSize
 def dot_product_attention(
     query: ArrayLike,
     key: ArrayLike,
-    value: ArrayLike,
+    value: ArrayLike | None,
     bias: ArrayLike | None = None,
     mask: ArrayLike | None = None,
     *,
@@ -41,6 +41,10 @@ def dot_product_attention(
     score_mod: ScoreMod | None = None,
     mask_mod: MaskMod | None = None,
     return_max_logit: bool = False,
+    key_indices: ArrayLike | None = None,
+    block_size: int | tuple[int, int] = 1,
+    return_key_weights: bool = False,
+    value_size: int | None = None,
 ) -> results.Results:
     """Scaled dot-product attention: a drop-in for `jax.nn.dot_product_attention`.
 
@@ -51,7 +55,7 @@ def dot_product_attention(
     Args:
       query: `[*B, T, N, H]`, in float16, bfloat16, float32 or float64.
       key: `[*B, S, K, H]`, of the same type. Query head `n` uses key head `n // (N // K)`.
-      value: `[*B, S, K, Hv]`, of the same type.
+      value: `[*B, S, K, Hv]`, of the same type. None with `value_size`.
       bias: floating or integer, broadcast to `[*B, N, T, S]` and added to the logits. -1e30 or
         less hides a key.
       mask: of any dtype, broadcast to `[*B, N, T, S]`. Zero hides a key.
@@ -82,15 +86,25 @@ def dot_product_attention(
       mask_mod: `mask_mod(batch, head, p, j)`, which says whether the key is visible. Tiles that it
         hides are skipped.
       return_max_logit: also returns each query's greatest visible logit, as QK-clip needs it.
+      key_indices: integers `[*B, ceil(T / queries), K or 1, C]`: for each block of queries and each
+        key head, the blocks of keys that it attends to, in any order. An entry that is negative or
+        beyond the keys is padding, and one that is listed twice counts twice. `top_keys` makes
+        such lists.
+      block_size: `(queries, keys)` in those blocks, or one int for both. The last may be short.
+      return_key_weights: also returns the weight that each entry of `key_indices` got, summed over
+        its keys and its key head's query heads, before dropout.
+      value_size: with `value=None`, the values are the keys' first `value_size` entries.
 
     Returns:
       The output `[*B, T, N, Hv]`, in the inputs' type. With `return_residual`, a pair of that and
       the differentiable log-sum-exp `[*B, T, N]`, in float32 (float64 for float64). With
-      `return_max_logit`, the tuple ends with float32 `[*B, T, N]`, which leaves out the sinks, is
-      `-inf` where no key is visible, and has no gradient.
+      `return_max_logit`, float32 `[*B, T, N]` follows, which leaves out the sinks and is `-inf`
+      where no key is visible. With `return_key_weights`, the tuple ends with float32
+      `[*B, T, K, C]`. These two have no gradient.
     """
-    options, x = arguments.check(query, key, value, **arguments.shared(locals()))
-    wanted = results.wanted(return_residual, return_max_logit)
+    shared = arguments.shared(locals())
+    options, x = arguments.check(query, key, value, value_size=value_size, **shared)
+    wanted = results.wanted(return_residual, return_max_logit, return_key_weights)
     positions = bounds.dense_positions(query_offset, x)
     options, x = rule_operands.attach(options, x, score_mod, mask_mod, positions)
     return results.returned(dispatch.attend(options, x, implementation), wanted)

@@ -6,7 +6,7 @@ import jax
 from jax.typing import ArrayLike
 
 from jax_fused._attention import dispatch, packing
-from jax_fused._attention.api import arguments, results
+from jax_fused._attention.api import arguments, key_lists, results
 from jax_fused._attention.rules import bounds
 from jax_fused._attention.rules import operands as rule_operands
 from jax_fused._attention.rules.trace import MaskMod, ScoreMod
@@ -18,7 +18,7 @@ from jax_fused._core.logits import WindowSize
 def packed_attention(
     query: ArrayLike,
     key: ArrayLike,
-    value: ArrayLike,
+    value: ArrayLike | None,
     cu_seqlens: ArrayLike,
     cu_seqlens_kv: ArrayLike | None = None,
     *,
@@ -38,6 +38,10 @@ def packed_attention(
     score_mod: ScoreMod | None = None,
     mask_mod: MaskMod | None = None,
     return_max_logit: bool = False,
+    key_indices: ArrayLike | None = None,
+    block_size: int | tuple[int, int] = 1,
+    return_key_weights: bool = False,
+    value_size: int | None = None,
 ) -> results.Results:
     """Attention within each of several sequences that are laid end to end.
 
@@ -52,21 +56,25 @@ def packed_attention(
     Args:
       query: `[total, N, H]`, of a float type.
       key: `[total_kv, K, H]`, of the same type.
-      value: `[total_kv, K, Hv]`, of the same type.
+      value: `[total_kv, K, Hv]`, of the same type. None with `value_size`.
       cu_seqlens: `[B + 1]` offsets of the queries, from 0. They may be traced, and repeat for an
         empty sequence. Those in a JAX array are clamped: the first counts as 0, and each other
         lies between the one before it and the number of rows.
       cu_seqlens_kv: those of the keys and values; by default the same.
+      key_indices: `[total, K or 1, C]`, which count positions within the sequence. `block_size` is
+        then `(1, keys)`.
 
     Returns:
       The output `[total, N, Hv]`. With `return_residual`, a pair of that and the log-sum-exp
-      `[total, N]`. With `return_max_logit`, the tuple ends with the greatest logits `[total, N]`.
+      `[total, N]`. With `return_max_logit`, the greatest logits `[total, N]` follow, and with
+      `return_key_weights` the lists' weights `[total, K, C]`.
     """
     shared = arguments.shared(locals())
-    wanted = results.wanted(return_residual, return_max_logit)
+    wanted = results.wanted(return_residual, return_max_logit, return_key_weights)
     if (shape := checks.array("query", query).shape)[3:]:
         raise ValueError(f"query must have shape [total, N, H], got {shape}")
-    options, x = arguments.check(query, key, value, **shared)
+    key_lists.require_single_queries("packed_attention", block_size)
+    options, x = arguments.check(query, key, value, value_size=value_size, **shared)
     x |= packing.check(cu_seqlens, cu_seqlens_kv, x)
     positions = bounds.packed_positions(cu_seqlens, cu_seqlens_kv)
     options, x = rule_operands.attach(options, x, score_mod, mask_mod, positions)

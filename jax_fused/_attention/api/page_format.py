@@ -7,9 +7,44 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jax_fused._core import checks
+from jax_fused._attention.api import arguments
+from jax_fused._core import checks, sharding
+from jax_fused._core.primitive import Arrays
 
 FLOAT8 = np.dtype(jnp.float8_e4m3fn)
+
+
+def check_inputs(query: Any, pools: dict[str, Any], layer: Any, suffix: str = "_pages") -> Arrays:
+    """`pools` has `key`, and `value` unless that isn't read. Their arguments end in `suffix`."""
+    query, name = checks.main_array("query", query, "[*B, T, N, H]", rank=3), f"key{suffix}"
+    pools = {own: check_pages(own + suffix, pool, layer) for own, pool in pools.items()}
+    key, value = pools["key"], pools.get("value", pools["key"])
+    check_type(name, key, "query", query)
+    if key.shape[-1] != query.shape[-1]:
+        raise ValueError(
+            f"{name} must be [pages, page_size, K, H] with the H of query {query.shape}, "
+            f"got {key.shape}"
+        )
+    arguments.check_groups(name, query, key)
+    if value.dtype != key.dtype:
+        raise TypeError(
+            f"value_pages must have the dtype of {name}, {key.dtype}, got {value.dtype}"
+        )
+    if value.shape[:-1] != key.shape[:-1]:
+        raise ValueError(
+            "value_pages must be [pages, page_size, K, Hv] with all but the last size of "
+            f"{name} {key.shape}, got {value.shape}"
+        )
+    # Any sequence may use any page.
+    return {"query": query} | {
+        own: sharding.gathered(own + suffix, pool, range(pool.ndim - 2))
+        for own, pool in pools.items()
+    }
+
+
+def as_rows(pool: jax.Array, rank: int) -> jax.Array:
+    """`[1, ..., rows, K, H]`. Outside `jit` this would copy the pool."""
+    return checks.with_rank(jax.lax.collapse(pool, 0, pool.ndim - 2), rank)
 
 
 def check_pages(name: str, pages: Any, layer: Any) -> jax.Array:

@@ -7,7 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_fused._attention import packing
+from jax_fused._attention.problem import reach_of_table
 from jax_fused._core import checks, logits, sharding
+from jax_fused._core.primitive import present
 
 
 class PageTable(NamedTuple):
@@ -24,6 +26,18 @@ class PageTable(NamedTuple):
         layers, count = pages.shape[:2]
         names_a_page = (self.ids >= 0) & (self.ids < count) & (layer < layers)
         return self._replace(ids=jnp.where(names_a_page, self.ids + layer * count, -1))
+
+    def places(self, queries: int) -> dict[str, jax.Array]:
+        """The operands that place so many queries, and their keys."""
+        lengths = jnp.minimum(self.lengths, reach_of_table(self.capacity, queries))
+        if self.starts is not None:
+            return self.ragged_operands(lengths)
+        return present(
+            offset=lengths - (queries if self.new_lengths is None else self.new_lengths),
+            key_lengths=lengths,
+            query_lengths=self.new_lengths,
+            block_tables=self.ids,
+        )
 
     def ragged_operands(self, lengths: jax.Array) -> dict[str, jax.Array]:
         """Where ragged rows stand, if they are the last of sequences of these lengths."""
@@ -45,6 +59,7 @@ def check(
     pages: jax.Array,
     rows: jax.Array,
     reach: int | None,
+    lengths_name: str = "seq_lengths",
 ) -> PageTable:
     """`rows` is the queries, or the new keys or values: `[*B, T, heads, H]`, or ragged.
 
@@ -73,16 +88,18 @@ def check(
     capacity = jax.core.min_dim(ids.shape[-1] * page_size, logits.MAX_OFFSET)
 
     limit = capacity if checks.on_host(seq_lengths) else checks.INT32_MAX
-    lengths = _lengths("seq_lengths", seq_lengths, batch, limit)
+    lengths = _lengths(lengths_name, seq_lengths, batch, limit)
     new_lengths = None
     if query_seq_lengths is not None:
         new_lengths = _lengths("query_seq_lengths", query_seq_lengths, batch, rows.shape[-3])
     if checks.on_host((seq_lengths, query_seq_lengths, cu_seqlens)):
         ends = np.asarray(seq_lengths, np.int64)
         if cu_seqlens is not None:
-            new = _counted(ends, np.diff(cu_seqlens), "the sequence's rows in cu_seqlens")
+            new = _counted(
+                lengths_name, ends, np.diff(cu_seqlens), "the sequence's rows in cu_seqlens"
+            )
         elif query_seq_lengths is not None:
-            new = _counted(ends, query_seq_lengths, "query_seq_lengths")
+            new = _counted(lengths_name, ends, query_seq_lengths, "query_seq_lengths")
         else:
             new = rows.shape[-3]
         if checks.on_host(ids):
@@ -90,9 +107,9 @@ def check(
 
     # Ragged sequences are no batch axis, so every device needs all of them.
     whole = [ids.ndim - 1] if starts is None else [0, 1]
-    ids = sharding.gathered("block_tables", _as_int32(ids), whole)
+    ids = sharding.gathered("block_tables", checks.ids(ids), whole)
     if starts is not None:
-        lengths = sharding.gathered("seq_lengths", lengths, [0])
+        lengths = sharding.gathered(lengths_name, lengths, [0])
     return PageTable(ids, lengths, new_lengths, starts, capacity)
 
 
@@ -107,12 +124,12 @@ def _lengths(name: str, lengths: Any, batch: tuple[int, ...], limit: int) -> jax
     return checks.broadcastable(name, checks.within(name, lengths, 0, limit), batch, "[*B]")
 
 
-def _counted(ends: np.ndarray, new_lengths: Any, source: str) -> Any:
+def _counted(name: str, ends: np.ndarray, new_lengths: Any, source: str) -> Any:
     """The numbers of new tokens, which the sequences' lengths must include."""
     ends, new = np.broadcast_arrays(ends, np.asarray(new_lengths, np.int64))
     if (short := ends < new).any():
         raise ValueError(
-            f"seq_lengths counts the new tokens, so it must be at least {source}, "
+            f"{name} counts the new tokens, so it must be at least {source}, "
             f"{new[short][0]}, got {ends[short][0]}"
         )
     return new
@@ -126,11 +143,3 @@ def _in_use(
     firsts = np.arange(ids.shape[-1]) * page_size
     is_used = (new > 0) & (firsts < ends) & (firsts + page_size > starts)
     return ids[np.broadcast_to(is_used, ids.shape)]
-
-
-def _as_int32(ids: Any) -> jax.Array:
-    """Saturating, as an id that wrapped around could name a real page."""
-    if ids.dtype != jnp.int32:
-        limits = jnp.iinfo(ids.dtype)
-        ids = ids.clip(max(-1, limits.min), min(checks.INT32_MAX, limits.max)).astype(jnp.int32)
-    return jnp.asarray(ids)

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_fused._attention import dispatch
-from jax_fused._attention.api import arguments, page_format, page_table, results
+from jax_fused._attention.api import arguments, key_lists, page_format, page_table, results
 from jax_fused._attention.operands import Operands
 from jax_fused._attention.problem import Options, reach_of_table
 from jax_fused._attention.rules import bounds
 from jax_fused._attention.rules import operands as rule_operands
 from jax_fused._attention.rules.trace import MaskMod, ScoreMod
-from jax_fused._core import checks, logits, sharding
+from jax_fused._core import checks, logits
 from jax_fused._core.logits import WindowSize
 from jax_fused._core.primitive import Arrays, present
 
@@ -37,63 +37,12 @@ _attend_without_derivative.defjvp(_refuse_derivative)
 
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
 def _attend_to_pages(options: Options, implementation: Any, x: Arrays) -> Arrays:
-    """`key` and `value` are still pages: flattening them outside `jit` would copy them."""
-    pools = {
-        name: checks.with_rank(jax.lax.collapse(x[name], 0, x[name].ndim - 2), x["query"].ndim)
-        for name in ("key", "value")
-        if name in x
-    }
+    """`key` and `value` are still pages."""
+    pools = {n: page_format.as_rows(x[n], x["query"].ndim) for n in ("key", "value") if n in x}
     pools.setdefault("value", pools["key"])
     attend = _attend if implementation == "xla" else _attend_without_derivative
     out: Arrays = attend(options, implementation, x | pools)
     return out
-
-
-def _check_inputs(query: Any, key_pages: Any, value_pages: Any, layer: Any) -> Arrays:
-    """A latent cache has no `value`."""
-    query = checks.main_array("query", query, "[*B, T, N, H]", rank=3)
-    key = page_format.check_pages("key_pages", key_pages, layer)
-    page_format.check_type("key_pages", key, "query", query)
-    if key.shape[-1] != query.shape[-1]:
-        raise ValueError(
-            f"key_pages must be [pages, page_size, K, H] with the H of query {query.shape}, "
-            f"got {key.shape}"
-        )
-    arguments.check_groups("key_pages", query, key)
-    pools = {"key": key}
-    if value_pages is not None:
-        value = pools["value"] = page_format.check_pages("value_pages", value_pages, layer)
-        if value.dtype != key.dtype:
-            raise TypeError(
-                f"value_pages must have the dtype of key_pages, {key.dtype}, got {value.dtype}"
-            )
-        if value.shape[:-1] != key.shape[:-1]:
-            raise ValueError(
-                "value_pages must be [pages, page_size, K, Hv] with all but the last size of "
-                f"key_pages {key.shape}, got {value.shape}"
-            )
-    # Any sequence may use any page.
-    return {"query": query} | {
-        name: sharding.gathered(f"{name}_pages", pool, range(pool.ndim - 2))
-        for name, pool in pools.items()
-    }
-
-
-def _check_value_size(value_size: Any, x: Arrays) -> int:
-    """0 unless the cache is latent."""
-    if Operands(x).value is not None:
-        if value_size is not None:
-            raise ValueError(
-                "value_size is for a latent cache, whose values are part of its keys, so "
-                f"value_pages must be None, got value_pages of shape {x['value'].shape}"
-            )
-        return 0
-    if value_size is None:
-        raise TypeError("value_pages must be an array, got None. A latent cache needs value_size.")
-    size, most = checks.count("value_size", value_size), x["key"].shape[-1]
-    if not 1 <= size <= most:
-        raise ValueError(f"value_size must lie in [1, {most}], the H of key_pages, got {size}")
-    return size
 
 
 def _check_scales(key_scale: Any, value_scale: Any, x: Arrays) -> Arrays:
@@ -112,18 +61,6 @@ def _check_scales(key_scale: Any, value_scale: Any, x: Arrays) -> Arrays:
     is_shared = value_scale is None and Operands(x).value is None
     of_values = of_keys if is_shared else of_query_heads("value_scale", value_scale)
     return present(key_scales=of_keys, value_scales=of_values)
-
-
-def _places(table: page_table.PageTable, queries: int) -> Arrays:
-    lengths = jnp.minimum(table.lengths, reach_of_table(table.capacity, queries))
-    if table.starts is not None:
-        return table.ragged_operands(lengths)
-    return present(
-        offset=lengths - (queries if table.new_lengths is None else table.new_lengths),
-        key_lengths=lengths,
-        query_lengths=table.new_lengths,
-        block_tables=table.ids,
-    )
 
 
 @results.typed_by_flags
@@ -153,6 +90,9 @@ def paged_attention(
     reproducible: bool = False,
     layer: ArrayLike | None = None,
     return_max_logit: bool = False,
+    key_indices: ArrayLike | None = None,
+    block_size: int | tuple[int, int] = 1,
+    return_key_weights: bool = False,
 ) -> results.Results:
     """Attention of each sequence's newest tokens over a paged cache, for inference.
 
@@ -187,16 +127,19 @@ def paged_attention(
         size or the table's width. `implementation="xla"` can't promise that, and ignores it.
       layer: an integer, traced or not. The pools are then `[layers, pages, page_size, K, H]`, and
         this layer is read, with no copy. A traced one that is out of range names no page.
+      key_indices: `[*B, T, K or 1, C]` or `[total, K or 1, C]`, which count positions within the
+        sequence. `block_size` is then `(1, keys)`, and `reproducible` must be false.
 
     Returns:
       The output `[*B, T, N, Hv]` or `[total, N, Hv]`, in the query's type. With `return_residual`,
       a pair of that and the log-sum-exp, which lacks the last axis. With `return_max_logit`, the
-      tuple ends with the greatest logits, in that shape too.
+      greatest logits follow in that shape too, and with `return_key_weights` the lists' weights.
     """
     shared = arguments.shared(locals()) | {"query_seq_lengths": None}  # The table takes those.
-    wanted = results.wanted(return_residual, return_max_logit)
-    x = _check_inputs(query, key_pages, value_pages, layer)
-    value_size = _check_value_size(value_size, x)
+    wanted = results.wanted(return_residual, return_max_logit, return_key_weights)
+    key_lists.require_single_queries("paged_attention", block_size)
+    x = page_format.check_inputs(query, {"key": key_pages} | present(value=value_pages), layer)
+    value_size = arguments.check_value_size(value_size, x["key"], value_pages, "_pages")
     page_table.check_rows("query", x["query"], cu_seqlens, "N")
     reach = logits.check_window(is_causal, local_window_size).left
     table = page_table.check(
@@ -204,9 +147,15 @@ def paged_attention(
     )
     if (layer := page_format.check_layer(layer, x["key"])) is not None:
         table = table.in_layer(layer, x["key"])
-    options, others = arguments.check_options(x["query"], table.capacity, **shared)
+    key_heads = x["key"].shape[-2]
+    options, others = arguments.check_options(x["query"], table.capacity, key_heads, **shared)
+    if options.reproducible and key_indices is not None and implementation != "xla":
+        raise ValueError(
+            "reproducible=True can't go with key_indices over pages: XLA multiplies the listed "
+            "keys, and its bits may depend on the batch's size"
+        )
     options = dataclasses.replace(options, page_size=x["key"].shape[-3], value_size=value_size)
-    x |= others | _places(table, x["query"].shape[-3]) | _check_scales(key_scale, value_scale, x)
+    x |= others | table.places(x["query"].shape[-3]) | _check_scales(key_scale, value_scale, x)
     keys = reach_of_table(table.capacity, x["query"].shape[-3])
     options, x = rule_operands.attach(
         options, x, score_mod, mask_mod, bounds.Positions(), paged_keys=keys

@@ -12,18 +12,22 @@ from jax_fused._core.primitive import Arrays
 
 type Pair = tuple[jax.Array, jax.Array]
 type Triple = tuple[jax.Array, jax.Array, jax.Array]
-type Results = jax.Array | Pair | Triple
+type Quadruple = tuple[jax.Array, jax.Array, jax.Array, jax.Array]
+type Results = jax.Array | Pair | Triple | Quadruple
 
 type _Yes = Literal[True]
 type _No = Literal[False]
 
 
-def wanted(return_residual: Any, return_max_logit: Any) -> tuple[str, ...]:
+def wanted(
+    return_residual: Any, return_max_logit: Any, return_key_weights: Any = False
+) -> tuple[str, ...]:
     """The names of the results, in the order in which they are returned."""
     return (
         ("output",)
         + ("lse",) * checks.flag("return_residual", return_residual)
         + ("max_logit",) * checks.flag("return_max_logit", return_max_logit)
+        + ("key_weights",) * checks.flag("return_key_weights", return_key_weights)
     )
 
 
@@ -32,35 +36,107 @@ def returned(out: Arrays, names: tuple[str, ...]) -> Results:
 
 
 class AttentionFunction[**P](Protocol):
-    """Python can't add a keyword to `P`, so only a call that names neither flag is held to it."""
+    """Python can't add a keyword to `P`, so only a call that names no flag is held to it."""
 
     __name__: str
 
     # The bare output comes first, as mypy takes the first form for `functools.partial`.
     @overload
     def __call__(
-        self, *args: Any, return_residual: _No, return_max_logit: _No = ..., **kwargs: Any
+        self,
+        *args: Any,
+        return_residual: _No,
+        return_max_logit: _No = ...,
+        return_key_weights: _No = ...,
+        **kwargs: Any,
     ) -> jax.Array: ...
     @overload
     def __call__(
-        self, *args: Any, return_max_logit: _No, return_residual: _No = ..., **kwargs: Any
+        self,
+        *args: Any,
+        return_max_logit: _No,
+        return_residual: _No = ...,
+        return_key_weights: _No = ...,
+        **kwargs: Any,
     ) -> jax.Array: ...
     @overload
     def __call__(
-        self, *args: Any, return_residual: _Yes, return_max_logit: _Yes, **kwargs: Any
+        self,
+        *args: Any,
+        return_key_weights: _No,
+        return_residual: _No = ...,
+        return_max_logit: _No = ...,
+        **kwargs: Any,
+    ) -> jax.Array: ...
+    @overload
+    def __call__(
+        self,
+        *args: Any,
+        return_residual: _Yes,
+        return_max_logit: _Yes,
+        return_key_weights: _Yes,
+        **kwargs: Any,
+    ) -> Quadruple: ...
+    @overload
+    def __call__(
+        self,
+        *args: Any,
+        return_residual: _Yes,
+        return_max_logit: _Yes,
+        return_key_weights: _No = ...,
+        **kwargs: Any,
     ) -> Triple: ...
     @overload
     def __call__(
-        self, *args: Any, return_residual: _Yes, return_max_logit: _No = ..., **kwargs: Any
+        self,
+        *args: Any,
+        return_residual: _Yes,
+        return_key_weights: _Yes,
+        return_max_logit: _No = ...,
+        **kwargs: Any,
+    ) -> Triple: ...
+    @overload
+    def __call__(
+        self,
+        *args: Any,
+        return_max_logit: _Yes,
+        return_key_weights: _Yes,
+        return_residual: _No = ...,
+        **kwargs: Any,
+    ) -> Triple: ...
+    @overload
+    def __call__(
+        self,
+        *args: Any,
+        return_residual: _Yes,
+        return_max_logit: _No = ...,
+        return_key_weights: _No = ...,
+        **kwargs: Any,
     ) -> Pair: ...
     @overload
     def __call__(
-        self, *args: Any, return_max_logit: _Yes, return_residual: _No = ..., **kwargs: Any
+        self,
+        *args: Any,
+        return_max_logit: _Yes,
+        return_residual: _No = ...,
+        return_key_weights: _No = ...,
+        **kwargs: Any,
+    ) -> Pair: ...
+    @overload
+    def __call__(
+        self,
+        *args: Any,
+        return_key_weights: _Yes,
+        return_residual: _No = ...,
+        return_max_logit: _No = ...,
+        **kwargs: Any,
     ) -> Pair: ...
     @overload
     def __call__(self, *args: Any, return_residual: bool, **kwargs: Any) -> Results: ...
     @overload
     def __call__(self, *args: Any, return_max_logit: bool, **kwargs: Any) -> Results: ...
+    @overload
+    def __call__(self, *args: Any, return_key_weights: bool, **kwargs: Any) -> Results: ...
     @overload
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> jax.Array: ...
 

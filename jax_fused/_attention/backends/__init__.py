@@ -7,6 +7,7 @@ from jax_fused._attention.backends.cudnn import Cudnn
 from jax_fused._attention.backends.decode import Decode
 from jax_fused._attention.backends.hopper import Hopper
 from jax_fused._attention.backends.light import Light
+from jax_fused._attention.backends.listwise import Listwise
 from jax_fused._attention.backends.pagewise import Pagewise
 from jax_fused._attention.backends.portable import Portable
 from jax_fused._attention.backends.serving import HopperServing, PortableServing
@@ -14,5 +15,5 @@ from jax_fused._attention.backends.short import Short
 
 # In order of preference, which settles ties.
 _FIRST = (Cudnn(), HopperServing(), PortableServing(), Short(), Decode(), Light())
-_GENERAL = (Hopper(), Portable(), Composed(), Blockwise(), Pagewise())
+_GENERAL = (Hopper(), Portable(), Composed(), Blockwise(), Pagewise(), Listwise())
 BACKENDS: dict[str, Backend] = {backend.name: backend for backend in (*_FIRST, *_GENERAL)}

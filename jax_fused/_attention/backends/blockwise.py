@@ -65,7 +65,7 @@ class Blockwise(Backend):
             out = _forward(grid, x, _absorb)
         else:
             out = _forward_by_kernel(grid, x)
-        return _as_results(out, problem)
+        return plain.as_results(out, problem)
 
 
 def solve_smoothly(problem: Problem, target: Target) -> Arrays:
@@ -77,13 +77,9 @@ def solve_smoothly(problem: Problem, target: Target) -> Arrays:
     sides = choose_sides(problem, target, _SHRINKING_TO_DIFFERENTIATE)
     grid = _Grid(problem.options, *sides, is_smooth=True)
     out = {} if problem.options.is_partial else _forward(grid, x, _absorb)
-    return _as_results(_backward(grid, x | out, problem) if problem.is_backward else out, problem)
-
-
-def _as_results(out: Arrays, problem: Problem) -> Arrays:
-    if (output := Operands(out).output) is not None:
-        out = out | remainder.beside(output.astype(problem.x["query"].dtype), output)
-    return {name: out[name].astype(like.dtype) for name, like in problem.results.items()}
+    return plain.as_results(
+        _backward(grid, x | out, problem) if problem.is_backward else out, problem
+    )
 
 
 def _widened(problem: Problem) -> Arrays:

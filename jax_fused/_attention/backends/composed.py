@@ -111,18 +111,15 @@ def _attend(options: Options, x: Arrays, softmax: Callable[[Arrays], Arrays]) ->
 
 def solve(problem: Problem, attend: Attend = in_plain_jax) -> Arrays:
     if problem.is_backward:
-        return _backward(problem, attend)
+        return gradients(problem, plain.unpacked(problem.options, problem.x), attend)
     query = problem.x["query"]
     x = problem.x | {"query": jnp.broadcast_to(query, problem.batch + query.shape[-3:])}
     return paging.as_ragged(attend(problem.options, paging.as_batch(x)), x)
 
 
-def _backward(problem: Problem, attend: Attend) -> Arrays:
-    options, x, wanted = (
-        problem.options,
-        plain.unpacked(problem.options, problem.x),
-        problem.results,
-    )
+def gradients(problem: Problem, x: Arrays, attend: Attend) -> Arrays:
+    """A backward pass, by differentiating `attend` at `x`, which stands for the operands."""
+    options, wanted = problem.options, problem.results
     factor = None
     if options.traced_scale:
         x, factor = plain.with_scale_apart(x)

@@ -37,6 +37,7 @@ _ARGUMENTS = {
     "key_lengths": "key_value_seq_lengths",
     "query_segments": "segment_ids",
     "query_starts": "packed sequences",
+    "key_indices": "key_indices",
 }
 
 

@@ -55,6 +55,8 @@ def _tile(kernel: str, entry_bytes: int, head_size: int, value_size: int) -> Til
 def why_unsuited(problem: Problem) -> str | None:
     """Why no kernel takes this problem, on any device and however it is sharded."""
     options, dtype = problem.options, problem.x["query"].dtype
+    if problem.has_lists:
+        return "no fused kernel takes key_indices"
     if dtype == jnp.float64:
         return "the fused kernel takes float16, bfloat16 and float32, not float64"
     if dtype == jnp.float32 and not allows_tf32(options.precision):

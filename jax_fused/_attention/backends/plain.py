@@ -6,9 +6,9 @@ import math
 import jax
 import jax.numpy as jnp
 
-from jax_fused._attention import dropout, isolation, packing, paging, tile_map
+from jax_fused._attention import dropout, isolation, packing, paging, remainder, tile_map
 from jax_fused._attention.operands import Operands
-from jax_fused._attention.problem import Options
+from jax_fused._attention.problem import Options, Problem
 from jax_fused._attention.rules import operands as rule_operands
 from jax_fused._core import checks, logits
 from jax_fused._core.primitive import present
@@ -28,7 +28,7 @@ def unpacked(options: Options, x: Arrays) -> Arrays:
     return x
 
 
-def _product(options: Options, equation: str, *arrays: jax.Array) -> jax.Array:
+def product(options: Options, equation: str, *arrays: jax.Array) -> jax.Array:
     compute = checks.compute_dtype(arrays[0].dtype)
     einsum = functools.partial(
         jnp.einsum, equation, precision=options.precision, preferred_element_type=compute
@@ -36,10 +36,10 @@ def _product(options: Options, equation: str, *arrays: jax.Array) -> jax.Array:
     if arrays[0].dtype == compute:
         return einsum(*arrays)
     # XLA's CPU back end lacks half-precision products with float32 sums for some layouts.
-    product: jax.Array = jax.lax.platform_dependent(
+    sums: jax.Array = jax.lax.platform_dependent(
         *arrays, cpu=lambda *halves: einsum(*(a.astype(compute) for a in halves)), default=einsum
     )
-    return product
+    return sums
 
 
 def _groups(x: Arrays) -> tuple[int, int]:
@@ -53,13 +53,13 @@ def softmax_operands(options: Options, x: Arrays) -> Arrays:
     query = zero_beyond(x["query"], given.query_lengths)
     key = zero_beyond(x["key"], given.key_lengths)
 
-    def product(query: jax.Array, key: jax.Array) -> jax.Array:
+    def multiply(query: jax.Array, key: jax.Array) -> jax.Array:
         grouped = _split(query, -2, _groups(x))
-        return _merge(_product(options, "...tkgh,...skh->...kgts", grouped, key), -4)
+        return _merge(product(options, "...tkgh,...skh->...kgts", grouped, key), -4)
 
     is_packed, scale = given.query_places is not None, x["scale"][..., None, None, None]
     scores = (
-        isolation.scores(product, query, key, _together(x)) if is_packed else product(query, key)
+        isolation.scores(multiply, query, key, together(x)) if is_packed else multiply(query, key)
     )
     if given.key_scales is not None:
         scores *= given.key_scales
@@ -107,16 +107,16 @@ def weighted_values(
         weights = dropout.apply(weights, x, options.dropout)
     value = zero_beyond(x["value"], Operands(x).key_lengths)
 
-    def product(weights: jax.Array, value: jax.Array) -> jax.Array:
+    def multiply(weights: jax.Array, value: jax.Array) -> jax.Array:
         grouped = _split(weights.astype(value.dtype), -3, _groups(x))
-        return _merge(_product(options, "...kgts,...skh->...tkgh", grouped, value), -3)
+        return _merge(product(options, "...kgts,...skh->...tkgh", grouped, value), -3)
 
     if Operands(x).query_places is not None:
-        sums = isolation.sums(product, weights, value, _together(x) if seen is None else seen)
+        sums = isolation.sums(multiply, weights, value, together(x) if seen is None else seen)
     elif seen is not None:
-        sums = isolation.seen_sums(product, weights, value, seen)
+        sums = isolation.seen_sums(multiply, weights, value, seen)
     else:
-        sums = product(weights, value)
+        sums = multiply(weights, value)
     if options.dropout is not None:
         sums *= options.dropout.boost
     scales = Operands(x).value_scales
@@ -156,6 +156,14 @@ def by_query(x: Arrays, statistic: jax.Array) -> jax.Array:
     return _fill_beyond(statistic.swapaxes(-2, -3), Operands(x).query_lengths, -math.inf)[..., 0]
 
 
+def as_results(out: Arrays, problem: Problem) -> Arrays:
+    """Those that are wanted, in their types, from results that may be wider."""
+    if (output := Operands(out).output) is not None:
+        exact = output.astype(checks.compute_dtype(output.dtype))
+        out = out | remainder.beside(output.astype(problem.x["query"].dtype), exact)
+    return {name: out[name].astype(like.dtype) for name, like in problem.results.items()}
+
+
 def with_scale_apart(x: Arrays) -> tuple[Arrays, jax.Array]:
     """Operands whose query's gradient, over the factor that comes with them, lacks the scale.
 
@@ -193,7 +201,7 @@ def zero_beyond(rows: jax.Array, lengths: jax.Array | None) -> jax.Array:
     return _fill_beyond(rows, lengths, 0)
 
 
-def _together(x: Arrays) -> jax.Array:
+def together(x: Arrays) -> jax.Array:
     return x["query_segments"][..., None, :, None] == x["key_segments"][..., None, None, :]
 
 
@@ -206,7 +214,7 @@ def _other_masks(options: Options, x: Arrays) -> list[jax.Array]:
     if (key_lengths := Operands(x).key_lengths) is not None:
         rules.append(_below(key_lengths, keys, -1))
     if Operands(x).has_segments:
-        rules.append(_together(x))
+        rules.append(together(x))
     if (bias := Operands(x).bias) is not None:
         rules.append(~(bias.astype(x["scale"].dtype) <= logits.HIDING_BIAS))
     if options.mask_rule:

@@ -15,7 +15,7 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-from jax_fused._attention import packing
+from jax_fused._attention import places
 from jax_fused._attention.operands import Operands
 from jax_fused._core import checks, logits
 from jax_fused._core.sharding import Arrays
@@ -118,7 +118,7 @@ def enforce(
 
 def _rows_beyond(bounds: Sequence[Bound], window: logits.Window, x: Arrays) -> jax.Array:
     """Those that have keys in their window, and read outside a table for some of them."""
-    position, keys, is_live = _places_of_rows(x)
+    _, position, keys, is_live = places.of_queries(x)
     reach = logits.MAX_OFFSET - 1  # A longer window could overflow.
     first = 0 if window.left is None else jnp.maximum(position - min(window.left, reach), 0)
     last = keys - 1
@@ -133,26 +133,11 @@ def _rows_beyond(bounds: Sequence[Bound], window: logits.Window, x: Arrays) -> j
     return is_live & (first <= last) & functools.reduce(jnp.logical_or, beyond)
 
 
-def _places_of_rows(x: Arrays) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Each row's position, the number of keys in its sequence, and whether it is no padding."""
-    queries = x["query"].shape[-3]
-    row = logits.indices(queries, -1, x["query"].ndim - 2)
-    given = Operands(x)
-    if given.is_packed:
-        sequence, position = packing.numbering(x, "query", queries)
-        lengths = x["sequence_lengths"] if given.is_ragged else jnp.diff(x["key_starts"])
-        return position, jnp.take_along_axis(lengths, sequence, -1), row < x["query_starts"][-2]
-    keys = (
-        jnp.int32(x["key"].shape[-3]) if given.key_lengths is None else given.key_lengths[..., None]
-    )
-    live = queries if given.query_lengths is None else given.query_lengths[..., None]
-    return x["offset"][..., None] + row, keys, row < live
-
-
 def spoilt(results: Arrays, rows: jax.Array) -> Arrays:
     """Forward results with NaN in these rows."""
     flaws = jnp.where(rows, jnp.nan, 0)
-    by_result = {"output": flaws[..., None, None], "weights": flaws[..., None, :, None]}
+    by_result = dict.fromkeys(("output", "key_weights"), flaws[..., None, None])
+    by_result["weights"] = flaws[..., None, :, None]
     return {
         name: array + by_result.get(name, flaws[..., None]).astype(array.dtype)
         for name, array in results.items()

@@ -15,12 +15,12 @@ from jax_fused._attention.problem import Options
 from jax_fused._attention.rules import bounds, hoist, trace
 from jax_fused._attention.rules import expression as e
 from jax_fused._attention.rules.bounds import Bound
-from jax_fused._attention.rules.evaluate import Evaluator, flat_index, take
+from jax_fused._attention.rules.evaluate import Evaluator, flat_index
 from jax_fused._attention.rules.expression import Node
 from jax_fused._attention.rules.hoist import Geometry, Hoisted, Rule, TableSource
 from jax_fused._attention.rules.interpret import Interpreter
 from jax_fused._attention.tile_map import TILE
-from jax_fused._core import checks, logits, sharding
+from jax_fused._core import checks, gather, logits, sharding
 from jax_fused._core.sharding import Arrays
 
 _PLACES = ("offset", "query_starts", "key_starts", "sequence_offsets", "key_origin")
@@ -199,7 +199,7 @@ class _Grid:
             index = checks.with_rank(
                 flat_index(list(map(evaluate, indices)), source.shape), self.rank
             )
-            return take(self.table(source), index, in_order=self.in_order)
+            return gather.entries(self.table(source), index, in_order=self.in_order)
 
         value = checks.with_rank(Evaluator(look_up, read)(root), self.rank)
         return jnp.broadcast_to(value, (*value.shape[:-1], length)) if kind != "head" else value
@@ -255,12 +255,12 @@ def on_scores(rule: Rule, x: Arrays, in_order: bool, scores: jax.Array | None = 
             return inputs[node.param]
         kind, array = node.param[0], x[rule.name_of(node)]
         if kind == "head" and array.shape[-1] > 1:
-            return take(array, x["query_segments"][..., None, :, None], in_order=in_order)
+            return gather.entries(array, x["query_segments"][..., None, :, None], in_order=in_order)
         if kind == "diagonal":
             assert rule.diagonal_origin is not None
             index = inputs["j"] - inputs["i"] + look_up(rule.diagonal_origin)
             # Keys of another packed sequence may lie beyond the vector.
-            return take(array, jnp.clip(index, 0, array.shape[-1] - 1), in_order=in_order)
+            return gather.entries(array, jnp.clip(index, 0, array.shape[-1] - 1), in_order=in_order)
         return (
             array if kind == "table" else array[..., None, :] if kind == "key" else array[..., None]
         )
@@ -268,6 +268,6 @@ def on_scores(rule: Rule, x: Arrays, in_order: bool, scores: jax.Array | None = 
     def read(evaluate: Evaluator, node: Node) -> jax.Array:
         table, *indices = node.args
         index = flat_index(list(map(evaluate, indices)), table.param[2])
-        return take(look_up(table), checks.with_rank(index, rank), in_order=in_order)
+        return gather.entries(look_up(table), checks.with_rank(index, rank), in_order=in_order)
 
     return checks.with_rank(Evaluator(look_up, read)(rule.root), rank)

@@ -148,7 +148,8 @@ each_backend = functools.partial(pytest.mark.parametrize, indirect=["backend"])
 
 
 def test_every_back_end_is_in_the_suite():
-    assert {*DENSE, *PAGED, "cudnn"} == set(BACKENDS)
+    """Two have files of their own: test_cudnn.py and test_key_indices.py."""
+    assert {*DENSE, *PAGED, "cudnn", "listwise"} == set(BACKENDS)
 
 
 @each_backend(("backend", "option", "shape"), dense_cases(OPTIONS))
