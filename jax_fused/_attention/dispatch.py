@@ -3,6 +3,7 @@
 Most problems become the primitives, and get their back end when the platform is known. One that the
 composed back end takes even on the best GPU is traced as it is, so that JAX differentiates it with
 the weights at hand and needn't make them again. Pages have no gradient to gain by that.
+Lists are traced as they are only for `implementation="xla"` and for sown weights.
 """
 
 import dataclasses

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_fused._attention.backends.base import ceil_div
+from jax_fused._attention.backends.plain import split_axis
 from jax_fused._attention.operands import operand
 from jax_fused._core import checks
 from jax_fused._core.sharding import Arrays
@@ -64,8 +65,3 @@ def over_queries(
 def query_axis(name: str, array: jax.Array) -> int | None:
     axes = operand(name).axes
     return array.ndim - len(axes) + axes.index("t") if "t" in axes else None
-
-
-def split_axis(array: jax.Array, axis: int, *sizes: int) -> jax.Array:
-    axis %= array.ndim
-    return array.reshape(*array.shape[:axis], *sizes, *array.shape[axis + 1 :])

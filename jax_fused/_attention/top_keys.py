@@ -106,7 +106,7 @@ class ChooseKeys(_OverSlabs, name="choose_keys"):
         blocks, size = self.step
         start = step * (blocks * size)
         position = start + logits.indices(blocks * size, -1, reach.ndim)
-        ranks = slabs.split_axis(self._ranks(x, sequence, reach, position), -1, blocks, size)
+        ranks = plain.split_axis(self._ranks(x, sequence, reach, position), -1, blocks, size)
         starts = start + size * logits.indices(blocks, -1, ranks.ndim - 1)
         new = {"ranks": ranks.max(-1), "keys": starts + ranks.argmax(-1).astype(jnp.int32)}
         shape = (*best["ranks"].shape[:-1], blocks)
@@ -151,7 +151,7 @@ class ScoreKeys(_OverSlabs, name="score_keys"):
         where = places.of_keys(x, self.options.page_size, sequence, position)
         rows = jax.lax.collapse(where.rows, position.ndim - 3, position.ndim - 1)
         key = gather.clamped(x["key"], rows[..., None], -3)
-        key = slabs.split_axis(key, -3, *position.shape[-3:-1]).astype(x["grouped_query"].dtype)
+        key = plain.split_axis(key, -3, *position.shape[-3:-1]).astype(x["grouped_query"].dtype)
         key = jnp.where(is_chosen.mT[..., None], key, 0)
         scores = self.scores("...tkgh,...tskh->...tkgs", x, key, is_chosen)
         if where.is_missing is not None:

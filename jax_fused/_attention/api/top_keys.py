@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from jax_fused._attention import packing, places
 from jax_fused._attention.api import arguments, key_lists, page_format, page_table
+from jax_fused._attention.backends import plain
 from jax_fused._attention.problem import Options, reach_of_table
 from jax_fused._attention.top_keys import ChooseKeys, ScoreKeys
 from jax_fused._core import checks, sharding
@@ -144,5 +145,4 @@ def _in_groups(name: str, array: jax.Array, axis: int, key_heads: int) -> jax.Ar
     layout, axis = jax.typeof(array).sharding, axis % array.ndim
     if key_heads % math.prod(layout.mesh.shape[n] for n in sharding.mesh_axes(layout.spec[axis])):
         array = sharding.gathered(name, array, [axis])
-    sizes = key_heads, array.shape[axis] // max(key_heads, 1)
-    return array.reshape(*array.shape[:axis], *sizes, *array.shape[axis + 1 :])
+    return plain.split_axis(array, axis, key_heads, array.shape[axis] // max(key_heads, 1))

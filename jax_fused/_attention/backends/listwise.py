@@ -15,9 +15,9 @@ import jax.numpy as jnp
 from jax_fused._attention import places, slabs
 from jax_fused._attention.backends import composed, plain
 from jax_fused._attention.backends.base import QUERY_TILE, Backend, ceil_div
+from jax_fused._attention.backends.plain import split_axis
 from jax_fused._attention.operands import Operands, operand
 from jax_fused._attention.problem import Options, Problem
-from jax_fused._attention.slabs import split_axis
 from jax_fused._core import checks, gather, logits
 from jax_fused._core.primitive import Arrays, present
 from jax_fused._core.target import Target

@@ -54,7 +54,7 @@ def softmax_operands(options: Options, x: Arrays) -> Arrays:
     key = zero_beyond(x["key"], given.key_lengths)
 
     def multiply(query: jax.Array, key: jax.Array) -> jax.Array:
-        grouped = _split(query, -2, _groups(x))
+        grouped = split_axis(query, -2, *_groups(x))
         return _merge(product(options, "...tkgh,...skh->...kgts", grouped, key), -4)
 
     is_packed, scale = given.query_places is not None, x["scale"][..., None, None, None]
@@ -108,7 +108,7 @@ def weighted_values(
     value = zero_beyond(x["value"], Operands(x).key_lengths)
 
     def multiply(weights: jax.Array, value: jax.Array) -> jax.Array:
-        grouped = _split(weights.astype(value.dtype), -3, _groups(x))
+        grouped = split_axis(weights.astype(value.dtype), -3, *_groups(x))
         return _merge(product(options, "...kgts,...skh->...tkgh", grouped, value), -3)
 
     if Operands(x).query_places is not None:
@@ -180,7 +180,8 @@ def with_scale_apart(x: Arrays) -> tuple[Arrays, jax.Array]:
     }, factor
 
 
-def _split(x: jax.Array, axis: int, sizes: tuple[int, int]) -> jax.Array:
+def split_axis(x: jax.Array, axis: int, *sizes: int) -> jax.Array:
+    axis %= x.ndim
     return x.reshape(*x.shape[:axis], *sizes, *x.shape[axis + 1 :])
 
 
