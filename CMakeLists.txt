@@ -75,8 +75,9 @@ if(CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)90a?-")
   set_property(TARGET hopper PROPERTY CUDA_ARCHITECTURES 90a-real)
   target_link_libraries(hopper PRIVATE options)
   target_link_libraries(_ffi PRIVATE hopper)
-  set_property(SOURCE ffi/handlers/attention.cc ffi/migrations/attention.cc APPEND
-               PROPERTY COMPILE_DEFINITIONS JAX_FUSED_HOPPER)
+  set_property(SOURCE ffi/handlers/attention.cc ffi/handlers/grids.cc ffi/handlers/lists.cc
+                      ffi/migrations/attention.cc
+               APPEND PROPERTY COMPILE_DEFINITIONS JAX_FUSED_HOPPER)
 endif()
 
 # Keeps our copy of the CUDA runtime apart from the one that JAX loads.

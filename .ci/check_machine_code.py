@@ -16,13 +16,13 @@ from typing import NamedTuple
 HOPPER = {
     "persistent": "_ZN9jax_fused6hopper10persistentI",
     "light forward": "_ZN9jax_fused6hopper13light_forwardI",
-    "Hopper serving": "_ZN9jax_fused9run_blockINS_6hopper7ServingI",
+    "Hopper serving": "_ZN9jax_fused9run_blockINS_6hopper11ServingLoopI",
 }
 PORTABLE = {
     "forward": "_ZN9jax_fused9run_blockINS_8portable8MainLoopINS_8HeadRowsI",
     "backward": "_ZN9jax_fused9run_blockINS_8portable8BackwardI",
     "tangent": "_ZN9jax_fused9run_blockINS_8portable7TangentI",
-    "decode": "_ZN9jax_fused9run_blockINS_8portable6DecodeI",
+    "decode": "_ZN9jax_fused9run_blockINS_8portable10DecodeLoopI",
     "serving": "_ZN9jax_fused9run_blockINS_8portable8MainLoopINS_9GroupRowsI",
     "short forward": "_ZN9jax_fused15short_sequences11main_kernelINS0_7ForwardI",
     "short backward": "_ZN9jax_fused15short_sequences11main_kernelINS0_8BackwardI",

@@ -6,11 +6,14 @@
 #include "bindings.h"
 #include "handlers/attention_names.h"
 #include "kernels/attention/backward/layout.h"
+#include "kernels/attention/backward/list_traits.h"
+#include "kernels/attention/core/list_params.h"
 #include "kernels/attention/core/split_keys.h"
 #include "kernels/attention/hopper/traits.h"
 #include "kernels/attention/portable/traits.h"
 #include "kernels/attention/short/plan.h"
 #include "kernels/attention/work/step.h"
+#include "kernels/top_keys/top_keys.h"
 
 namespace nb = nanobind;
 
@@ -39,6 +42,11 @@ Tile tile_of(std::string_view kernel) {
   JF_KERNEL(portable_backward, portable::BackwardTraits<Sizes, kEntryBytes>)
   JF_KERNEL(portable_tangent, portable::TangentTraits<Sizes, kEntryBytes>)
   JF_KERNEL(portable_serving, portable::ServingTraits<Sizes, kEntryBytes>)
+  JF_KERNEL(hopper_lists, hopper::ServingTraits<Sizes>)
+  JF_KERNEL(decode_lists, portable::DecodeTraits<Sizes, kEntryBytes>)
+  JF_KERNEL(portable_lists, portable::ServingTraits<Sizes, kEntryBytes>)
+  JF_KERNEL(hopper_lists_backward, ListBackwardTraits<Sizes, kEntryBytes, true, false>)
+  JF_KERNEL(portable_lists_backward, ListBackwardTraits<Sizes, kEntryBytes, false, false>)
 #undef JF_KERNEL
   throw nb::value_error("there is no such kernel");
 }
@@ -65,6 +73,8 @@ int64_t workspace_bytes(std::string_view kernel, const std::array<int, 9>& sizes
   const int sequences = sizes[7], entry_bytes = sizes[8];
   if (kernel == "hopper_serving" || kernel == "portable_serving")
     return serving::partial_rows(shape, shape.batch * greater(sequences, 1), reproducible).end();
+  if (kernel == "hopper_lists_backward" || kernel == "portable_lists_backward")
+    return int64_t{shape.batch} * shape.queries * shape.heads * ListBackwardParams::kStatsBytes;
   if (splits > 1) return partial_rows(shape, splits).end();
   if (kernel == "hopper_forward" || kernel == "hopper_tangent") return sizeof(int);  // a counter
   const auto visit = [&](auto own) {
@@ -102,6 +112,7 @@ void bind_attention_facts(nb::module_& module) {
   JF_ATTENTION_OPERANDS(JF_OPERAND)
   JF_ATTENTION_RESULTS(JF_RESULT)
   JF_ATTENTION_OPTIONS(JF_OPTION)
+  JF_SPARSE_OPTIONS(JF_OPTION)
   JF_ATTENTION_TEXTS(JF_TEXT)
   module.attr("attention_operands") = operands;
   module.attr("attention_results") = results;
@@ -116,7 +127,11 @@ void bind_attention_facts(nb::module_& module) {
   module.attr("max_rows") = AttentionShape::kMaxRows;
   module.attr("max_wide_sizes") = nb::make_tuple(WideSizes::kHeadSize, WideSizes::kValueSize);
   module.attr("max_short_length") = short_sequences::kMaxLength;
+  module.attr("max_listed_keys") = KeyLists::kMaxListed;
+  module.attr("max_indexer_row_bytes") = top_keys::Params::kMaxRowBytes;
+  module.def("rank_width", top_keys::row_width);
   module.def("short_columns", short_columns);
+  module.def("kept_logits_bytes", kept_logits_bytes);
   module.def("tile", tile);
   module.def("workspace_bytes", workspace_bytes);
 }

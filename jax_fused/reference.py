@@ -10,9 +10,9 @@ import jax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_fused._attention.api import dense, packed, paged
+from jax_fused._attention.api import top_keys as choosing
 from jax_fused._attention.api.append import append_pages
 from jax_fused._attention.api.results import AttentionFunction, Results
-from jax_fused._attention.api.top_keys import top_keys
 from jax_fused._core.logits import WindowSize, alibi_slopes
 from jax_fused._ops import dkv_chunks as chunk_sums
 from jax_fused._ops import merge, pad, softmax, split_k
@@ -98,6 +98,13 @@ def merge_attention(outputs: ArrayLike, residuals: ArrayLike) -> tuple[jax.Array
     op, x = merge.prepare(outputs, residuals)
     out = op.plain(x)
     return out["output"], out["residual"]
+
+
+def top_keys(
+    query: ArrayLike, key: ArrayLike, count: int, **options: Any
+) -> tuple[jax.Array, jax.Array]:
+    """See `jax_fused.top_keys`."""
+    return choosing.choose("xla", query, key, count, **options)
 
 
 def _in_plain_jax[**P](function: AttentionFunction[P]) -> AttentionFunction[P]:

@@ -22,6 +22,7 @@ import jax
 import pytest
 
 from jax_fused._attention.backends import blockwise, chunks, composed, decode, light, short, tiled
+from jax_fused._attention.rules import program
 from jax_fused._core import extension, target
 from jax_fused._core.warn import warn_once
 
@@ -242,6 +243,14 @@ def lower_for(monkeypatch):
 @pytest.fixture
 def hopper(lower_for):
     lower_for("9.0")
+
+
+@pytest.fixture
+def uncompiled(monkeypatch):
+    """Spares NVRTC's seconds, for a test that only reads which handlers a program calls."""
+    monkeypatch.setattr(program, "attributes", lambda *_: {})
+    yield
+    jax.clear_caches()  # JAX caches lowerings.
 
 
 @pytest.fixture

@@ -1,57 +1,15 @@
 #include "handlers/attention.h"
 
-#include "handlers/rule_call.h"
-#include "kernels/common/per_device.h"
-
 namespace jax_fused {
 namespace {
-
-template <typename Params>
-ffi::Error finish(AttentionCall& call, Launcher<Params> launcher, const Params& params,
-                  cudaStream_t stream) {
-  const std::optional<RuleKernel> rule = read_rule(call, params.inputs.shape);
-  call.require_all_read();
-  return call.launch(
-      [&](const Params&, cudaStream_t) {
-        JF_RETURN_IF_ERROR(zero_rule_gradients(call, stream));
-        return launcher(params, rule ? &*rule : nullptr, stream);
-      },
-      params, stream);
-}
-
-AttentionParams forward_params(AttentionCall& call, bool is_step = false) {
-  AttentionParams params = {};
-  params.inputs = call.inputs(is_step);
-  const AttentionShape& shape = params.inputs.shape;
-  params.output =
-      call.result(Output::output, {shape.queries, shape.heads, shape.value_size}, call.dtype());
-  if (call.dtype() != DType::kF32 && call.has(Output::output_remainder)) {
-    params.output_remainder = call.result(
-        Output::output_remainder, {shape.queries, shape.heads, shape.value_size}, call.dtype());
-  }
-  params.lse = call.result_if_given<float>(Output::lse, {shape.queries, shape.heads});
-  params.split_lse =
-      call.result_if_given<SplitLse>(Output::split_lse, {shape.queries, shape.heads, 2});
-  const int64_t splits = call.attributes().splits;
-  call.require(splits > 0 && splits <= kMaxSplits, "bad splits");
-  call.require(!params.inputs.options.bias_in_fragments, "a forward pass takes its bias in rows");
-  params.splits = splits;
-  params.workspace = call[Output::workspace].untyped_data();
-  params.workspace_bytes = call[Output::workspace].size_bytes();
-  return params;
-}
 
 ffi::Error run_pass(AttentionCall& call, Launcher<serving::Params> launcher, cudaStream_t stream) {
   call.read_shape(Output::output);
   if (call.has_fault()) return call.fault();
-  const serving::Params params = {forward_params(call, true),
-                                  {call.per_head(call[Operand::key_scales], DType::kF32),
-                                   call.per_head(call[Operand::value_scales], DType::kF32)}};
-  const AttentionInputs& in = params.inputs;
-  call.require(in.pages.tables.data && in.keys.lengths.data, "a step needs tables and lengths");
-  call.require(!in.has_map() && !in.bias.rows.data && !in.has_dropout() &&
-                   !params.output_remainder && params.splits == 1,
-               "a step takes no mask, segments, bias, dropout, remainder or splits");
+  serving::Params params = {forward_params(call, true), {}};
+  params.scales = read_step(call, params.inputs);
+  call.require(!params.output_remainder && params.splits == 1,
+               "a step takes no remainder or splits");
   return finish(call, launcher, params, stream);
 }
 
@@ -75,6 +33,61 @@ ffi::Error run_pass(AttentionCall& call, Launcher<AttentionTangentParams> launch
 
 }  // namespace
 
+AttentionParams forward_params(AttentionCall& call, bool is_step) {
+  AttentionParams params = {};
+  params.inputs = call.inputs(is_step);
+  const AttentionShape& shape = params.inputs.shape;
+  params.output =
+      call.result(Output::output, {shape.queries, shape.heads, shape.value_size}, call.dtype());
+  if (call.dtype() != DType::kF32 && call.has(Output::output_remainder)) {
+    params.output_remainder = call.result(
+        Output::output_remainder, {shape.queries, shape.heads, shape.value_size}, call.dtype());
+  }
+  params.lse = call.result_if_given<float>(Output::lse, {shape.queries, shape.heads});
+  params.split_lse =
+      call.result_if_given<SplitLse>(Output::split_lse, {shape.queries, shape.heads, 2});
+  const int64_t splits = call.attributes().splits;
+  call.require(splits > 0 && splits <= kMaxSplits, "bad splits");
+  call.require(splits == 1 || params.inputs.sequences == 0 || call.has(Operand::key_indices),
+               "packed sequences take no splits");
+  call.require(!params.inputs.options.bias_in_fragments, "a forward pass takes its bias in rows");
+  params.splits = splits;
+  params.workspace = call[Output::workspace].untyped_data();
+  params.workspace_bytes = call[Output::workspace].size_bytes();
+  return params;
+}
+
+serving::Scales read_step(AttentionCall& call, const AttentionInputs& in) {
+  call.require(in.pages.tables.data && in.keys.lengths.data, "a step needs tables and lengths");
+  call.require(!in.has_map() && !in.bias.rows.data && !in.has_dropout(),
+               "a step takes no mask, segments, bias or dropout");
+  return {call.per_head(call[Operand::key_scales], DType::kF32),
+          call.per_head(call[Operand::value_scales], DType::kF32)};
+}
+
+AttentionBackwardParams backward_params(AttentionCall& call) {
+  call.require(!call.has(Operand::block_tables), "pages have no gradients");
+  AttentionBackwardParams params = {};
+  params.inputs = call.inputs();
+  const auto [batch, queries, keys, heads, key_heads, head_size, value_size] = params.inputs.shape;
+  params.output = call.input(Operand::output, {queries, heads, value_size}, call.dtype());
+  params.output_remainder =
+      call.optional(Operand::output_remainder, {queries, heads, value_size}, call.dtype());
+  params.lse = call.input(Operand::lse, {queries, heads}, DType::kF32);
+  params.split_lse = call.optional(Operand::split_lse, {queries, heads, 2}, DType::kF32);
+  params.d_output = call.input(Operand::d_output, {queries, heads, value_size}, call.dtype());
+  params.d_lse = call.optional(Operand::d_lse, {queries, heads}, DType::kF32);
+  params.unscaled_d_query = call.attributes().unscaled_d_query != 0;
+  params.d_bias = call.bias_table(call[Output::d_bias], {DType::kF32});
+  params.d_slopes = call.slopes_gradient();
+  call.require(!params.wants_bias_gradients() || params.inputs.has_biases(),
+               "a gradient has no operand");
+  params.delta = call.result_if_given<float>(Output::delta, {queries, heads});
+  params.workspace = call[Output::workspace].untyped_data();
+  params.workspace_bytes = call[Output::workspace].size_bytes();
+  return params;
+}
+
 ffi::Error run_pass(AttentionCall& call, Launcher<AttentionParams> launcher, cudaStream_t stream) {
   call.read_shape(Output::output);
   if (call.has_fault()) return call.fault();
@@ -84,24 +97,14 @@ ffi::Error run_pass(AttentionCall& call, Launcher<AttentionParams> launcher, cud
 ffi::Error run_pass(AttentionCall& call, Launcher<AttentionBackwardParams> launcher,
                     cudaStream_t stream) {
   call.read_shape(Output::d_query);
-  call.require(!call.has(Operand::block_tables), "pages have no gradients");
   const int64_t head_chunks = call.attributes().head_chunks,
                 query_chunks = call.attributes().query_chunks;
   if (call.has_fault()) return call.fault();
-  AttentionBackwardParams params = {};
-  params.inputs = call.inputs();
+  AttentionBackwardParams params = backward_params(call);
   const auto [batch, queries, keys, heads, key_heads, head_size, value_size] = params.inputs.shape;
   call.require(head_chunks > 0 && heads / key_heads % head_chunks == 0 && query_chunks > 0 &&
                    query_chunks <= queries,
                "bad chunks");
-  params.output = call.input(Operand::output, {queries, heads, value_size}, call.dtype());
-  params.output_remainder =
-      call.optional(Operand::output_remainder, {queries, heads, value_size}, call.dtype());
-  params.lse = call.input(Operand::lse, {queries, heads}, DType::kF32);
-  params.split_lse = call.optional(Operand::split_lse, {queries, heads, 2}, DType::kF32);
-  params.d_output = call.input(Operand::d_output, {queries, heads, value_size}, call.dtype());
-  params.d_lse = call.optional(Operand::d_lse, {queries, heads}, DType::kF32);
-  params.unscaled_d_query = call.attributes().unscaled_d_query != 0;
   params.reproducible = call.attributes().reproducible != 0;
   params.head_chunks = head_chunks;
   params.query_chunks = query_chunks;
@@ -113,16 +116,9 @@ ffi::Error run_pass(AttentionCall& call, Launcher<AttentionBackwardParams> launc
       call.result(Output::d_key, {keys, key_heads, parts > 1 ? larger : head_size}, call.dtype());
   params.d_value = call.result(Output::d_value, {keys, key_heads, parts > 1 ? larger : value_size},
                                call.dtype());
-  params.d_bias = call.bias_table(call[Output::d_bias], {DType::kF32});
-  params.d_slopes = call.slopes_gradient();
-  call.require(!params.wants_bias_gradients() || params.inputs.has_biases(),
-               "a gradient has no operand");
-  params.delta = call.result_if_given<float>(Output::delta, {queries, heads});
   if (parts > 1)
     params.chunks =
         call.result<float>(Output::chunks, {keys, parts, 2, key_heads, larger}, DType::kF32);
-  params.workspace = call[Output::workspace].untyped_data();
-  params.workspace_bytes = call[Output::workspace].size_bytes();
   return finish(call, launcher, params, stream);
 }
 

@@ -15,16 +15,17 @@ class AttentionCall : public NamedCall {
   using NamedCall::NamedCall;
 
   // Call this first. The call's batch is that of `like_query`, a result [*B, T, N, any size].
-  // A call with no `value` has a latent cache, and that result gives the values' size.
-  void read_shape(Output like_query) {
+  // A call with no `value` has a latent cache, and that result gives the values' size,
+  // unless the call has `like_output`.
+  void read_shape(Output like_query, Operand like_output = Operand::value) {
     const Buffer result = (*this)[like_query], key = (*this)[Operand::key];
     batch_ = leading(result, 3);
     dtype_ = Call::dtype((*this)[Operand::query], {DType::kF16, DType::kBF16, DType::kF32});
     key_dtype_ = dtype_ == DType::kF32 ? dtype_ : Call::dtype(key, {dtype_, DType::kF8E4M3});
     const Dims q = trailing((*this)[Operand::query], 3), k = trailing(key, 3);
     const int64_t batch = product(batch_), page_size = attributes().page_size;
-    const int64_t value_size =
-        trailing(has(Operand::value) ? (*this)[Operand::value] : result, 1)[0];
+    const Operand of_values = has(Operand::value) ? Operand::value : like_output;
+    const int64_t value_size = trailing(has(of_values) ? (*this)[of_values] : result, 1)[0];
     if (!require(has(like_query) && product(q) > 0 && product(k) > 0, "a buffer is empty") ||
         !require(has(Operand::block_tables) == (page_size > 0), "tables and pages go together"))
       return;
@@ -48,10 +49,19 @@ class AttentionCall : public NamedCall {
               narrow(k[1]),  narrow(q[2]), narrow(value_size)};
   }
 
+  // After `read_shape`, for a grid: all but the queries, keys and values has so many rows.
+  void count_in_slots(int tokens, int64_t queries, int64_t keys) {
+    require(shape_.queries == tokens && shape_.keys == tokens && !has(Operand::block_tables),
+            "the arrays don't match their grid");
+    require(greater(queries, keys) * shape_.batch * shape_.heads <= AttentionShape::kMaxRows,
+            "the problem is too large");
+    shape_.queries = queries, shape_.keys = keys;
+  }
+
   DType dtype() const { return dtype_; }
   const AttentionShape& shape() const { return shape_; }
 
-  // Only a step over pages may have float8, a latent cache or ragged queries.
+  // Only a step over pages may have float8 or ragged queries, and only it or lists a latent cache.
   AttentionInputs inputs(bool is_step = false) {
     const int64_t dropout_threshold = attributes().dropout_threshold;
     const auto [batch, queries, keys, heads, key_heads, head_size, value_size] = shape_;
@@ -60,10 +70,11 @@ class AttentionCall : public NamedCall {
     in.window = {attributes().window_left, attributes().window_right};
     in.options = attributes();
     require(in.window.is_valid() && in.options.soft_cap >= 0, "bad window or cap");
-    in.query = input(Operand::query, {queries, heads, head_size}, dtype_);
+    const int64_t rows = trailing((*this)[Operand::query], 3)[0];
+    in.query = input(Operand::query, {rows, heads, head_size}, dtype_);
     const int64_t stored = trailing((*this)[Operand::key], 3)[0];
     const DType of_keys = is_step ? key_dtype_ : dtype_;
-    const bool is_latent = is_step && !has(Operand::value);
+    const bool is_latent = (is_step || has(Operand::key_indices)) && !has(Operand::value);
     in.key = input(Operand::key, {stored, key_heads, head_size}, of_keys);
     in.value = is_latent ? in.key : input(Operand::value, {stored, key_heads, value_size}, of_keys);
     in.value_stride = is_latent ? head_size : value_size;
@@ -90,7 +101,11 @@ class AttentionCall : public NamedCall {
           keys, in.sequences);
     }
     if (has(Operand::mask_classes)) {
-      const RowsShape tiles = {batch, heads, ceil_div(queries, kMapTile), ceil_div(keys, kMapTile)};
+      const int planes =
+          trailing((*this)[Operand::mask_classes], 3)[0] == heads ? heads : key_heads;
+      in.mask_heads = Divisor(heads / planes);
+      const RowsShape tiles = {batch, planes, ceil_div(queries, kMapTile),
+                               ceil_div(keys, kMapTile)};
       in.mask_classes = table((*this)[Operand::mask_classes], batch_, tiles, {DType::kU8});
       in.mask_bits = static_cast<const TileBits*>((*this)[Operand::mask_bits].untyped_data());
       require((*this)[Operand::mask_bits].size_bytes() ==

@@ -17,6 +17,9 @@ enum class Output { JF_ATTENTION_RESULTS(JF_ENUMERATOR) kCount };
 #undef JF_ENUMERATOR
 
 struct Attributes : AttentionOptions {
+#define JF_FIELD(name, type, otherwise) type name = otherwise;
+  JF_SPARSE_OPTIONS(JF_FIELD)
+#undef JF_FIELD
 #define JF_FIELD(name) std::string_view name;
   JF_ATTENTION_TEXTS(JF_FIELD)
 #undef JF_FIELD

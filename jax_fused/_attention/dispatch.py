@@ -74,9 +74,9 @@ def _attend(options: Options, x: Arrays, implementation: str | None, with_weight
 
 
 def _with_values_apart(problem: Problem) -> Problem:
-    """Only pages and lists are read in place as both keys and values."""
+    """Only pages, and lists with values that need no padding, are read in place as both."""
     size = problem.options.value_size
-    if not size or problem.is_paged or problem.has_lists:
+    if not size or problem.is_paged or (problem.has_lists and size % 8 == 0):
         return problem
     options = dataclasses.replace(problem.options, value_size=0)
     return forward_problem(options, problem.x | {"value": problem.x["key"][..., :size]})

@@ -85,8 +85,9 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
     Returns:
       A tuple that prints as a table, with an entry for each call. Its `on("A100")` gives the same
       for a named card. An entry's `backend` is "cudnn", "short", "light", "decode", "hopper",
-      "portable", "composed", "blockwise", "pagewise", "listwise", "hopper_serving" or
-      "portable_serving", and `refusals` has each preferred back end's reason by name. For our
+      "portable", "composed", "blockwise", "pagewise", "listwise", "hopper_serving",
+      "portable_serving", "decode_lists", "hopper_lists", "portable_lists" or "lists_as_mask", and
+      `refusals` has each preferred back end's reason by name. For our
       kernels, `launch` has the `tile`, `splits`, `chunks` and `workspace_bytes`. `query_shape`,
       `key_shape` and `is_backward` say which call it is. `caveat` is None, or says that this
       project has never run that back end on such a card, or that cuDNN keeps its own accuracy.

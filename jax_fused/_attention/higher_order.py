@@ -18,7 +18,7 @@ from jax_fused._attention.operands import WHOLE, operand
 from jax_fused._attention.problem import Problem
 from jax_fused._core import broadcast
 from jax_fused._core.linear import linear_map
-from jax_fused._core.primitive import Arrays, Kernel, Shapes
+from jax_fused._core.primitive import Arrays, Kernel, Shapes, fitted
 from jax_fused._core.target import Target
 from jax_fused._core.warn import warn_once
 
@@ -58,6 +58,10 @@ class Smooth(Kernel):
     def moves(self, name: str) -> bool:
         """Whether the results depend smoothly on a floating operand, as `smoothly` reads it."""
         return True
+
+    def pulled_by_kernels(self, x: Arrays, cotangents: Arrays, target: Target) -> Arrays | None:
+        """For each example, the gradients of all that moves. None if no kernel gives them."""
+        return None
 
     def jvp(self, x: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
         out = self.bind(x)
@@ -205,6 +209,12 @@ class _Pull(_Derivative, name="attention_pull"):
         return dataclasses.replace(
             self, shared=tuple(own for own in self.shared if own[0] not in dead)
         )
+
+    def lower(self, x: Arrays, target: Target) -> Arrays:
+        grads = self.inner.pulled_by_kernels(self.of_inner(x), self.without_prefix(x), target)
+        if grads is None:
+            return super().lower(x, target)
+        return self.with_prefix(fitted(grads, self.without_prefix(self.shapes(x))))
 
     def smoothly(self, x: Arrays, solve: Solver) -> Arrays:
         shapes, given = self.without_prefix(self.shapes(x)), self.without_prefix(x)

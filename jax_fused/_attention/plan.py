@@ -28,7 +28,11 @@ class Plan:
         if self.backend.is_fused:
             return None
         refusals = dict(self.refusals)
-        return refusals.get("portable_serving") or refusals["portable"]
+        return (
+            refusals.get("portable_lists")
+            or refusals.get("portable_serving")
+            or refusals["portable"]
+        )
 
     def require_fused(self) -> None:
         if self.why_not_fused:
@@ -51,7 +55,9 @@ def plan(problem: Problem, target: Target, *, prefer_fused: bool = False) -> Pla
     reasons = {
         name: backend.refusal(problem, target)
         for name, backend in BACKENDS.items()
-        if backend.is_offered(problem, target) and (backend.has_tangents or not problem.tangents)
+        if backend.is_for_lists == problem.has_lists
+        and backend.is_offered(problem, target)
+        and (backend.has_tangents or not problem.tangents)
     }
     able = [BACKENDS[name] for name, reason in reasons.items() if reason is None]
     if prefer_fused:

@@ -182,6 +182,9 @@ class Attention(AttentionPass, name="attention"):
         )
         if problem.given.sinks is not None:
             out = _with_sinks(out, problem.x, backend.log_of_base)
+            if problem.wanted.key_weights is not None:  # Each head's share of those is lost.
+                whole = backend.solve(Problem(self.options, problem.x, wanted), target)
+                out["key_weights"] = whole["key_weights"]
         return out | {"max_logit": row_max.astype(jnp.float32)}
 
     def jvp(self, x: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:

@@ -33,6 +33,7 @@ class Options:
     with_max_logit: bool = False
     with_key_weights: bool = False
     block_size: tuple[int, int] = (1, 1)  # The queries and the keys of a list's entry.
+    grid: tuple[int, ...] = ()  # that the tokens lie on, if that is known
     score_rule: Rule | None = None
     mask_rule: Rule | None = None
     # With pages, `key` and `value` are the pool `[1, pages * page_size, K, H]`.
@@ -165,6 +166,10 @@ class Problem:
                     f"shape {shape}; export one program for each shape"
                 )
         return None
+
+    def wanted_of(self, out: Arrays) -> Arrays:
+        """Just the wanted results, each in its type."""
+        return {name: out[name].astype(like.dtype) for name, like in self.results.items()}
 
     def forward_pass(self) -> "Problem":
         x = {name: a for name, a in self.x.items() if not name.startswith(("d_", TANGENT))}

@@ -22,6 +22,17 @@ def count_tiles(size: int) -> int:
     return -(-size // TILE)
 
 
+def types(
+    batch: tuple[int, ...], heads: int, queries: int, keys: int
+) -> dict[str, jax.ShapeDtypeStruct]:
+    """Of the map of such a mask."""
+    tiles = (*batch, heads, count_tiles(queries), count_tiles(keys))
+    return {
+        "mask_classes": jax.ShapeDtypeStruct(tiles, jnp.uint8),
+        "mask_bits": jax.ShapeDtypeStruct((*tiles, 2 * _WORDS), jnp.uint32),
+    }
+
+
 def in_whole_tiles(x: jax.Array, axes: int, mode: str) -> jax.Array:
     """`x` with its last `axes` axes padded, as `jnp.pad` does in `mode`."""
     widths = [(0, 0)] * (x.ndim - axes) + [(0, -size % TILE) for size in x.shape[-axes:]]
@@ -42,9 +53,7 @@ class TileMap(Kernel, name="tile_map"):
         return {"t": TILE}
 
     def results(self, x: Arrays) -> Shapes:
-        heads, queries, keys = x["mask"].shape[-3:]
-        tiles = (heads, count_tiles(queries), count_tiles(keys))
-        return {"mask_classes": (tiles, jnp.uint8), "mask_bits": ((*tiles, 2 * _WORDS), jnp.uint32)}
+        return {name: (a.shape, a.dtype) for name, a in types((), *x["mask"].shape[-3:]).items()}
 
     def plain(self, x: Arrays) -> Arrays:
         *leading, down, across = self.shapes(x)["mask_classes"].shape

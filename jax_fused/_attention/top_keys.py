@@ -1,4 +1,4 @@
-"""The primitives of `top_keys`: one chooses keys, and one scores those with a derivative.
+"""The primitives of `top_keys`: one chooses keys, and the other gives their scores a derivative.
 
 A query's `query_reach` is how many of its sequence's first keys it may see, which covers lengths,
 causality and padding. `best_keys` has the position of the best key of each chosen block.
@@ -13,17 +13,21 @@ import jax
 import jax.numpy as jnp
 
 from jax_fused._attention import places, slabs
-from jax_fused._attention.backends import listwise, plain
+from jax_fused._attention.backends import fused, indexer, listwise, plain
 from jax_fused._attention.backends.base import ceil_div
-from jax_fused._attention.higher_order import Smooth, Solver
+from jax_fused._attention.higher_order import Smooth, Solver, blockwise_tangents
 from jax_fused._attention.operands import Operands, operand
 from jax_fused._attention.problem import Options
-from jax_fused._core import checks, gather, logits
+from jax_fused._core import broadcast, checks, custom_call, extension, gather, logits
 from jax_fused._core.primitive import Arrays, Shapes
 from jax_fused._core.target import Target
+from jax_fused._core.warn import warn_once
+from jax_fused._ops.pad import resize_rows
 
 _LEAST_KEYS_OF_A_STEP = 1024
 _STEP_OVER_COUNT = 16  # Each step sorts the best so far again, so it should bring many more.
+_MOST_RANKS = 2**27  # in the kernel's workspace, unless one query of each example has more
+_OF_VISIBILITY = ("query_reach", "query_segments", "key_segments")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,13 +63,19 @@ class _OverSlabs(Smooth):
 
 @dataclasses.dataclass(frozen=True)
 class ChooseKeys(_OverSlabs, name="choose_keys"):
-    """Its operands must have no tangents."""
-
     count: int
     keys: int | None  # The most that a sequence has, unless that is symbolic.
 
     def results(self, x: Arrays) -> Shapes:
-        return {"best_keys": ((*x["grouped_query"].shape[-4:-2], self.count), jnp.int32)}
+        query = x["grouped_query"]
+        shape = (*query.shape[-4:-2], self.count)
+        real = checks.compute_dtype(query.dtype)
+        return {"best_keys": (shape, jnp.int32), "key_scores": (shape, real)}
+
+    def jvp(self, x: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
+        out = self.bind(x)
+        like = {"key_scores": out["key_scores"]}
+        return out, blockwise_tangents(ScoreKeys(self.options), _scored(x, out), tangents, like)
 
     @property
     def step(self) -> tuple[int, int]:
@@ -76,6 +86,60 @@ class ChooseKeys(_OverSlabs, name="choose_keys"):
         return min(blocks, ceil_div(most, size)), size
 
     def lower(self, x: Arrays, target: Target) -> Arrays:
+        is_asked = target.is_gpu and self.options.implementation != "xla"
+        if is_asked and self.count and all(array.size for array in x.values()):
+            if target.why_no_kernels:
+                extension.warn_of_plain_jax(target.why_no_kernels)
+            elif reason := self._why_not_fused(x):
+                warn_once(f"top_keys takes a path in plain JAX: {reason}.")
+            else:
+                return self.cuda(x, self.shapes(x))
+        best = self._best_keys(x, target)
+        return best | ScoreKeys(self.options).lower(_scored(x, best), target)
+
+    def _why_not_fused(self, x: Arrays) -> str | None:
+        query, key, limits = x["grouped_query"], x["key"], extension.module()
+        if self.keys is None or any(checks.is_symbolic(array.shape) for array in x.values()):
+            return "its kernel needs fixed sizes"
+        if reason := fused.why_wrong_type(query.dtype, self.options.precision):
+            return reason
+        if query.shape[-1] > (most := limits.max_indexer_row_bytes // query.dtype.itemsize):
+            return f"its kernel takes {query.dtype} heads of up to {most}, not {query.shape[-1]}"
+        if query.dtype.itemsize == 4 and key.dtype.itemsize == 1:
+            return "its kernel reads float8 pages for half-precision queries, not float32"
+        rows = math.prod((*self.batch(x), *query.shape[-4:-1])), math.prod(key.shape[:-1])
+        if max(self.keys, query.shape[-4]) > limits.max_length or max(rows) > limits.max_rows:
+            return "the arrays are too large for its kernel"
+        return None
+
+    def cuda(self, x: Arrays, out: dict[str, jax.ShapeDtypeStruct]) -> Arrays:
+        assert self.keys is not None
+        batch, (queries, key_heads, _, size) = self.batch(x), x["grouped_query"].shape[-4:]
+        if extra := -size % (16 if x["key"].dtype.itemsize == 1 else 8):
+            x = x | {name: resize_rows(x[name], size + extra) for name in ("grouped_query", "key")}
+        by_query = {
+            name: jnp.broadcast_to(x[name], (*x[name].shape[:-1], queries))
+            for name in ("query_sequences", "query_reach")
+        }
+        given = Operands(broadcast.batch_indexable(x | by_query, batch))
+        block = min(self.options.block_size[1], self.keys)
+        each = math.prod(batch) * key_heads * extension.module().rank_width(self.keys, block)
+        ranks = each * slabs.even_size(queries, each, _MOST_RANKS)
+        return custom_call.call(
+            "choose_keys",
+            [
+                *(given.grouped_query, given.key, given.head_weights, given.query_sequences),
+                *(given.query_reach, given.query_segments, given.key_segments, given.key_starts),
+                given.sequence_tables if given.is_ragged else given.block_tables,
+            ],
+            out | {"workspace": jax.ShapeDtypeStruct((ranks,), jnp.uint32)},
+            keys=self.keys,
+            block_keys=block,
+            page_size=self.options.page_size,
+            is_ragged=given.is_ragged,
+        )
+
+    def _best_keys(self, x: Arrays, target: Target) -> Arrays:
         batch, (queries, key_heads, group, _) = self.batch(x), x["grouped_query"].shape[-4:]
         entries = math.prod(batch) * key_heads * (group * math.prod(self.step) + self.count)
         size = slabs.even_size(queries, entries, slabs.entries_for(target))
@@ -133,11 +197,20 @@ class ChooseKeys(_OverSlabs, name="choose_keys"):
         return jnp.where(is_seen, jnp.where(ranks == 0, 0, ranks), -jnp.inf)
 
 
+def _scored(x: Arrays, chosen: Arrays) -> Arrays:
+    """The operands of `ScoreKeys`."""
+    others = {name: array for name, array in x.items() if name not in _OF_VISIBILITY}
+    return others | {"best_keys": chosen["best_keys"]}
+
+
 @dataclasses.dataclass(frozen=True)
-class ScoreKeys(_OverSlabs, name="score_keys"):
+class ScoreKeys(_OverSlabs):
     def results(self, x: Arrays) -> Shapes:
         real = checks.compute_dtype(x["grouped_query"].dtype)
         return {"key_scores": (x["best_keys"].shape[-3:], real)}
+
+    def pulled_by_kernels(self, x: Arrays, cotangents: Arrays, target: Target) -> Arrays | None:
+        return indexer.gradients(self.options, x, cotangents["key_scores"], target)
 
     def lower(self, x: Arrays, target: Target) -> Arrays:
         queries, key_heads, group, size = x["grouped_query"].shape[-4:]

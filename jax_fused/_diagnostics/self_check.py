@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 
 import jax_fused
 from jax_fused import reference
+from jax_fused._attention.rules import nvrtc
 from jax_fused._core import extension, target
 from jax_fused._diagnostics import installation
 
@@ -44,6 +45,11 @@ _PAGES = {
     "block_tables": np.arange(40, dtype=np.int32).reshape(20, 2).T,
     "seq_lengths": np.array([259, 140], np.int32),
 }
+
+
+def _lists(rows: int) -> np.ndarray:
+    return np.random.default_rng(0).integers(10, size=(2, rows, 2, 5), dtype=np.int32)
+
 
 # The sizes are odd, so that the kernels' ragged edges run too.
 CHECKS = (
@@ -155,7 +161,26 @@ CHECKS = (
         dtypes=("bfloat16",),
         gradients=False,
     ),
+    # Lists that few rows share take the decode loop, and others the serving one.
+    *(
+        Check(
+            "dot_product_attention",
+            ((2, 37, 4, 64), (2, 153, 2, 64), (2, 153, 2, 64)),
+            {"key_indices": _lists(-(-37 // queries)), "block_size": (queries, 16)},
+            dtypes=dtypes,
+        )
+        for queries, dtypes in ((1, ("bfloat16",)), (20, ("float32", "bfloat16")))
+    ),
+    Check(
+        "top_keys",
+        ((2, 37, 6, 40), (2, 301, 2, 40)),
+        {"count": 3},
+        dtypes=("bfloat16",),
+        gradients=False,
+    ),
 )
+# Only problems that are too large for a quick check reach these.
+UNCHECKED = {"jax_fused_list_map", "jax_fused_rule_map", "jax_fused_hopper_grid_forward"}
 
 
 def _with_derivatives(
@@ -239,7 +264,9 @@ def report_on_attention(device: jax.Device, kernels: set[str]) -> bool:
         print(f"cuDNN would take the plainest calls, but {card.why_no_cudnn}.")
     elif card.prefers_cudnn:
         print("cuDNN takes the plainest calls in half precision.")
-    built = extension.module().handlers.keys() - extension.module().migrations
+    built = extension.module().handlers.keys() - extension.module().migrations - UNCHECKED
+    if nvrtc.why_missing():
+        built = {name for name in built if "lists" not in name}
     missing = {name for name in built - kernels if not (reason and re.search("hopper|light", name))}
     if missing:
         print(f"These did NOT run, although this GPU can run them: {', '.join(sorted(missing))}.")

@@ -1,44 +1,12 @@
-"""What the ready-made rules share: checks of their sizes and arrays, and ways to index them."""
+"""What the ready-made rules share: checks of their arrays, and ways to index them."""
 
-import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 from jax.typing import ArrayLike
 
 from jax_fused._attention.rules import bounds
 from jax_fused._core import checks
-from jax_fused._core.logits import MAX_OFFSET
-
-Sizes = int | Sequence[int]
-
-
-def size(name: str, value: Any, *, least: int = 1) -> int:
-    """The upper limit keeps its sum with a position within int32."""
-    if not checks.is_integer(value):
-        raise TypeError(f"{name} must be a Python int, got {value!r}")
-    if not least <= value <= MAX_OFFSET:
-        raise ValueError(f"{name} must lie in [{least}, {MAX_OFFSET}], got {value}")
-    return int(value)
-
-
-def sizes(name: str, value: Any, count: int) -> tuple[int, ...]:
-    """One size for each of `count` axes. An int serves them all."""
-    each = value if isinstance(value, tuple | list) else [value] * count
-    if len(each) != count:
-        raise ValueError(f"{name} must be an int or a sequence of {count}, got {value!r}")
-    return tuple(size(name, own) for own in each)
-
-
-def grid(shape: Any, name: str = "shape") -> tuple[int, ...]:
-    rank = len(shape) if isinstance(shape, tuple | list) else 1
-    if not 1 <= rank <= 3:
-        raise ValueError(f"{name} must have one to three axes, got {shape!r}")
-    checked = sizes(name, shape, rank)
-    if math.prod(checked) > MAX_OFFSET:
-        raise ValueError(f"{name} must have at most {MAX_OFFSET} positions, got {shape!r}")
-    return checked
 
 
 def coordinates(position: jax.Array, shape: tuple[int, ...]) -> list[jax.Array]:

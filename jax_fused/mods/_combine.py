@@ -3,13 +3,14 @@
 import functools
 import inspect
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jax_fused._attention.rules import trace
 from jax_fused._attention.rules.trace import MaskMod, ScoreMod
 
 _OF_A_MASK = ("batch", "head", "q_idx", "kv_idx")
@@ -19,17 +20,20 @@ _OF_A_SCORE = ("score", *_OF_A_MASK)
 def all_of(*mask_mods: MaskMod) -> MaskMod:
     """A key is visible if every rule says so."""
     _check_each("mask_mods", mask_mods, _OF_A_MASK)
-    return lambda b, h, i, j: functools.reduce(
-        operator.and_, [rule(b, h, i, j) for rule in mask_mods] or [True]
-    )
+    return _joined(operator.and_, True, mask_mods)
 
 
 def any_of(*mask_mods: MaskMod) -> MaskMod:
     """A key is visible if any rule says so."""
     _check_each("mask_mods", mask_mods, _OF_A_MASK)
-    return lambda b, h, i, j: functools.reduce(
-        operator.or_, [rule(b, h, i, j) for rule in mask_mods] or [False]
-    )
+    return _joined(operator.or_, False, mask_mods)
+
+
+def _joined(join: Callable[[Any, Any], Any], of_none: bool, rules: Sequence[MaskMod]) -> MaskMod:
+    def mask_mod(b: jax.Array, h: jax.Array, i: jax.Array, j: jax.Array) -> ArrayLike:
+        return functools.reduce(join, [rule(b, h, i, j) for rule in rules] or [of_none])
+
+    return trace.on_grid(mask_mod, next(filter(None, map(trace.grid_of, rules)), ()))
 
 
 def negated(mask_mod: MaskMod) -> MaskMod:

@@ -13,10 +13,12 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jax_fused._attention.rules import trace
 from jax_fused._attention.rules.trace import MaskMod
-from jax_fused._core import checks
+from jax_fused._core import checks, static_sizes
+from jax_fused._core.static_sizes import Sizes
 from jax_fused.mods import _arguments
-from jax_fused.mods._arguments import Sizes, coordinates, entry, within
+from jax_fused.mods._arguments import coordinates, entry, within
 
 
 def causal() -> MaskMod:
@@ -26,8 +28,8 @@ def causal() -> MaskMod:
 
 def sliding_window(left: int | None, right: int | None) -> MaskMod:
     """A query sees its own position, `left` keys before it and `right` after it. None is open."""
-    before = None if left is None else _arguments.size("left", left, least=0)
-    after = None if right is None else _arguments.size("right", right, least=0)
+    before = None if left is None else static_sizes.one("left", left, least=0)
+    after = None if right is None else static_sizes.one("right", right, least=0)
 
     def mask_mod(b: jax.Array, h: jax.Array, i: jax.Array, j: jax.Array) -> ArrayLike:
         return (before is None or i - j <= before) & (after is None or j - i <= after)
@@ -45,7 +47,7 @@ def prefix_lm(length: ArrayLike) -> MaskMod:
 
 def chunks(size: int) -> MaskMod:
     """A query sees the keys of its own run of `size` positions, later ones included."""
-    size = _arguments.size("size", size)
+    size = static_sizes.one("size", size)
     return lambda b, h, i, j: _is_in_span(j, i - i % size, size - 1)
 
 
@@ -104,10 +106,10 @@ def neighbourhood(
       clip_edges: cuts a window off at the grid's edge. By default it moves inward instead, as in
         NATTEN, so that every query sees the same number of keys.
     """
-    grid = _arguments.grid(shape)
-    windows = _arguments.sizes("window", window, len(grid))
-    steps = _arguments.sizes("dilation", dilation, len(grid))
-    strides = _arguments.sizes("stride", stride, len(grid))
+    grid = static_sizes.grid(shape)
+    windows = static_sizes.each("window", window, len(grid))
+    steps = static_sizes.each("dilation", dilation, len(grid))
+    strides = static_sizes.each("stride", stride, len(grid))
     clip_edges = checks.flag("clip_edges", clip_edges)
     axes = list(zip(grid, windows, steps, strict=True))
     if not clip_edges and any(width * step > length for length, width, step in axes):
@@ -115,7 +117,7 @@ def neighbourhood(
             f"window times dilation must fit in shape {grid} unless clip_edges is set, "
             f"got {windows} and {steps}"
         )
-    spans = [_arguments.size("window times dilation", w * step) - step for _, w, step in axes]
+    spans = [static_sizes.one("window times dilation", w * step) - step for _, w, step in axes]
     total = math.prod(grid)
 
     def mask_mod(b: jax.Array, h: jax.Array, i: jax.Array, j: jax.Array) -> ArrayLike:
@@ -136,7 +138,7 @@ def neighbourhood(
         ]
         return functools.reduce(operator.and_, terms)
 
-    return mask_mod
+    return trace.on_grid(mask_mod, grid)
 
 
 def _leader(query: jax.Array, length: int, step: int, stride: int) -> jax.Array:
@@ -176,7 +178,7 @@ def blocks(chosen: ArrayLike, block_size: Sizes) -> MaskMod:
     if table.dtype != jnp.bool_:
         raise TypeError(f"chosen must have dtype bool, got {table.dtype}")
     _arguments.shaped("chosen", table, "rows, columns", "N, rows, columns", "B, N, rows, columns")
-    queries, keys = _arguments.sizes("block_size", block_size, 2)
+    queries, keys = static_sizes.each("block_size", block_size, 2)
 
     def mask_mod(b: jax.Array, h: jax.Array, i: jax.Array, j: jax.Array) -> ArrayLike:
         row = within("chosen", table, i, table.shape[-2] * queries) // queries

@@ -13,9 +13,8 @@ from jax_fused._attention.rules.evaluate import Evaluator
 from jax_fused._attention.rules.expression import Node
 from jax_fused._attention.rules.interpret import Interpreter
 from jax_fused._attention.rules.trace import MaskMod, ScoreMod
-from jax_fused._core import checks, logits
-from jax_fused.mods import _arguments
-from jax_fused.mods._arguments import Sizes
+from jax_fused._core import checks, logits, static_sizes
+from jax_fused._core.static_sizes import Sizes
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -67,21 +66,21 @@ def plot(
         raise ImportError(
             "jax_fused.mods.plot needs matplotlib: pip install 'jax-fused[plot]'"
         ) from error
-    first = _arguments.size("query_offset", query_offset, least=-logits.MAX_OFFSET)
-    shape = _arguments.grid(queries, "queries") if isinstance(queries, tuple | list) else None
+    first = static_sizes.one("query_offset", query_offset, least=-logits.MAX_OFFSET)
+    shape = static_sizes.grid(queries, "queries") if isinstance(queries, tuple | list) else None
     if shape is None:
         if query is not None:
             raise ValueError(f"query is a place on a grid, so queries must be one, got {queries!r}")
-        rows = _Side(_arguments.size("queries", queries))
-        columns = rows if keys is None else _Side(_arguments.size("keys", keys))
+        rows = _Side(static_sizes.one("queries", queries))
+        columns = rows if keys is None else _Side(static_sizes.one("keys", keys))
     else:
         if keys is not None or first:
             raise ValueError(f"keys and query_offset must be left out for the grid {shape}")
         first = _position(query, shape)
         rows, columns = _Side(1), _Side(math.prod(shape), _MOST_ON_A_GRID)
     inputs = {
-        "b": jnp.int32(_arguments.size("batch", batch, least=0)),
-        "h": jnp.int32(_arguments.size("head", head, least=0)),
+        "b": jnp.int32(static_sizes.one("batch", batch, least=0)),
+        "h": jnp.int32(static_sizes.one("head", head, least=0)),
         "score": jnp.float32(checks.number("score", score)),
     }
     if mask_mod is None and score_mod is None:

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_fused._attention.rules.trace import ScoreMod
-from jax_fused._core import checks
+from jax_fused._core import checks, static_sizes
+from jax_fused._core.static_sizes import Sizes
 from jax_fused.mods import _arguments
-from jax_fused.mods._arguments import Sizes, coordinates, entry
+from jax_fused.mods._arguments import coordinates, entry
 
 
 def relative_table(table: ArrayLike, *, left: int | None = None) -> ScoreMod:
@@ -28,7 +29,7 @@ def relative_table(table: ArrayLike, *, left: int | None = None) -> ScoreMod:
     width = biases.shape[-1]
     if left is None and width % 2 == 0:
         raise ValueError(f"table must have an odd width unless left is given, got {biases.shape}")
-    own = width // 2 if left is None else _arguments.size("left", left, least=0)
+    own = width // 2 if left is None else static_sizes.one("left", left, least=0)
     if own >= width:
         raise ValueError(f"left must be less than the table's width, {width}, got {left}")
     return lambda s, b, h, i, j: (
@@ -54,7 +55,7 @@ def t5_table(table: ArrayLike, *, max_distance: int = 128, bidirectional: bool =
     if count < 2:
         raise ValueError(f"table must have at least {2 * directions} buckets, got {biases.shape}")
     starts = _bucket_starts(
-        count, _arguments.size("max_distance", max_distance, least=count // 2 + 1)
+        count, static_sizes.one("max_distance", max_distance, least=count // 2 + 1)
     )
 
     def score_mod(
@@ -96,7 +97,7 @@ def grid_table(table: ArrayLike, shape: Sizes) -> ScoreMod:
         further along. Offsets beyond an edge share that edge's entry.
       shape: the grid's one to three sizes. Its tokens are in row-major order.
     """
-    grid = _arguments.grid(shape)
+    grid = static_sizes.grid(shape)
     form = ", ".join(f"W{axis}" for axis in range(len(grid)))
     biases = _arguments.shaped("table", checks.floating("table", table), form, f"N, {form}")
     widths = biases.shape[-len(grid) :]

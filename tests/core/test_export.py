@@ -8,9 +8,11 @@ from support import samples
 from support.lowering import RETIRED
 from support.problem import with_gradients
 from support.samples import each_sample
+from support.sparse_programs import SHAPE, WAYS
 from support.tour import Tour
 
 import jax_fused
+from jax_fused._core import target
 
 
 @each_sample
@@ -44,9 +46,21 @@ def test_an_export_of_every_handler_runs_on_new_data(carry):
     other.check(exported.call(other.inputs))
 
 
-@pytest.mark.usefixtures("hopper")
-def test_every_handler_survives_serialisation():
-    text = through_bytes(export_tour(Tour(), ("cuda",))).mlir_module()
+def export_sparse_programs():
+    def loss(x):
+        return sum(way(x).sum() for way in WAYS.values())
+
+    checks = jax_fused.export_checks()
+    export = jax.export.export(jax.jit(jax.grad(loss)), platforms=("cuda",), disabled_checks=checks)
+    return export(jax.ShapeDtypeStruct(SHAPE, "bfloat16"))
+
+
+@pytest.mark.usefixtures("hopper", "uncompiled")
+def test_every_handler_survives_serialisation(monkeypatch):
+    programs = [export_tour(Tour(), ("cuda",)), export_sparse_programs()]
+    monkeypatch.setenv(target.SWITCH, "portable")
+    programs.append(export_sparse_programs())
+    text = "".join(through_bytes(program).mlir_module() for program in programs)
     built = {check.is_custom_call() for check in jax_fused.export_checks()}
     retired = {f"jax_fused_{name}" for name in RETIRED}
     assert set(re.findall(r"custom_call @(jax_fused_\w+)", text)) == built - retired

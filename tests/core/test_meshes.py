@@ -77,8 +77,8 @@ def test_value_and_gradient(kind, card, sample):
     with jax.set_mesh(mesh):
         text = compiled_text(with_gradients(function), *on_mesh(problem, specs, mesh))
     assert not re.findall("all-gather|all-to-all|collective-permute", text)
-    if sample in (samples.append, samples.chosen_keys):
-        return  # These have no kernel.
+    if sample is samples.append:
+        return  # It has no kernel.
     output, spec = jax.tree.leaves(problem.expected)[0].value, jax.tree.leaves(specs[1])[0]
     shard = math.prod(jax.NamedSharding(mesh, spec).shard_shape(output.shape))
     launches = kernels_in(text)

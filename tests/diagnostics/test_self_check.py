@@ -93,6 +93,8 @@ def test_names_a_checkout_that_hides_the_installed_extension(tmp_path, monkeypat
 
 
 HOPPER = {
+    "hopper_lists",
+    "hopper_lists_backward",
     "light_forward",
     "hopper_forward_v3",
     "hopper_backward",
@@ -108,6 +110,7 @@ PORTABLE = {
     "decode_forward_v3",
     "merge_attention",
     "portable_serving",
+    *("decode_lists", "portable_lists", "portable_lists_backward", "choose_keys"),
     *("reduce_dkv_chunks", "reduce_split_k", "resize_rows", "softmax", "softmax_backward"),
     "tile_map",
 }
@@ -165,6 +168,7 @@ def test_a_bad_switch_is_named(pretend, capsys):
 
 
 @pytest.mark.parametrize("capability", ["8.0", "9.0"])
+@pytest.mark.usefixtures("uncompiled")
 def test_the_checks_reach_every_handler(capability, lower_for):
     lower_for(capability)
     launched = set()
@@ -178,6 +182,7 @@ def test_the_checks_reach_every_handler(capability, lower_for):
         for dtype in check.dtypes:
             shapes = (jax.ShapeDtypeStruct(x, dtype) for x in check.shapes)
             launched.update(launch.target for launch in launches(run, *shapes))
-    built = {name.removeprefix("jax_fused_") for name in extension.module().handlers} - RETIRED
+    checked = extension.module().handlers.keys() - self_check.UNCHECKED
+    built = {name.removeprefix("jax_fused_") for name in checked} - RETIRED
     unusable = set() if capability == "9.0" else HOPPER
     assert launched == built - unusable

@@ -45,6 +45,19 @@ BY_NAME = {
     "short_backward",
 }
 SERVING = {"hopper_serving", "portable_serving"}
+# The same for the calls of sparse attention, which the tour has none of.
+SPARSE_SIGNATURES = {
+    "choose_keys": (9, 3, dict.fromkeys(["keys", "block_keys", "page_size", "is_ragged"], "i64")),
+    "list_map": (1, 4, dict.fromkeys(["queries", "keys", "block_queries", "block_keys"], "i64")),
+}
+SPARSE = {
+    *("decode_lists", "hopper_lists", "portable_lists", "hopper_grid_forward"),
+    *("hopper_lists_backward", "portable_lists_backward", "rule_map"),
+}
+SPARSE_ATTRIBUTES = {
+    *("block_queries", "block_keys", "list_chunk", "list_run"),
+    *(f"{a}_{b}" for a in ("grid", "box", "shift") for b in ("frames", "rows", "columns")),
+}
 OPERANDS = {
     *("query", "key", "value", "scale", "offset"),
     *("query_lengths", "query_starts", "query_segments", "query_ranges"),
@@ -77,7 +90,7 @@ pytestmark = pytest.mark.usefixtures("hopper")
 
 def test_the_extension_has_these_handlers():
     names = [check.is_custom_call() for check in jax_fused.export_checks()]
-    expected = (*SIGNATURES, *BY_NAME, *SERVING, *RETIRED)
+    expected = (*SIGNATURES, *BY_NAME, *SERVING, *SPARSE_SIGNATURES, *SPARSE, *RETIRED)
     assert sorted(names) == sorted(f"jax_fused_{x}" for x in expected)
 
 
@@ -97,9 +110,23 @@ def test_each_handler_is_called_with_its_signature():
 
 def test_the_extension_knows_every_name():
     known = extension.module()
-    assert set(known.attention_operands) >= OPERANDS
-    assert set(known.attention_results) >= RESULTS
-    assert set(known.attention_attributes) >= set(ATTRIBUTES)
+    assert set(known.attention_operands) >= OPERANDS | {"key_indices", "d_key_scores"}
+    assert set(known.attention_results) >= RESULTS | {"key_weights", "mask_classes", "mask_bits"}
+    assert set(known.attention_attributes) >= {*ATTRIBUTES, *SPARSE_ATTRIBUTES}
+
+
+@pytest.mark.usefixtures("uncompiled")
+def test_the_sparse_handlers_are_called_with_their_signatures():
+    def attend(x):
+        return jax_fused.dot_product_attention(
+            x, x, x, key_indices=jax_fused.top_keys(x, x, 999)[0]
+        )
+
+    calls = launches(attend, jax.ShapeDtypeStruct((1, 2**14, 1, 128), "bfloat16"))
+    found = {
+        c.target: (len(c.operand_shapes), len(c.result_shapes), c.attribute_types) for c in calls
+    }
+    assert SPARSE_SIGNATURES.items() <= found.items()
 
 
 def test_python_sends_those_names_and_no_empty_buffer(force_chunks, monkeypatch):

@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from support.arrays import Random
+
 WILD = (-1, -7, -(2**31), 2**31 - 1, 2**30 + 1)
 
 
@@ -10,6 +12,14 @@ def random_lists(random, shape, blocks):
     entries = random.integers(shape, 0, blocks)
     wild = np.int32(WILD)[random.integers(shape, 0, len(WILD) - 1)]
     return np.where(random.mask(shape, density=0.85), entries, wild)
+
+
+def with_lists(problem, block_size, count, *, is_shared=False, seed=0):
+    *batch, queries, _, _ = problem.arrays["query"].shape
+    keys, key_heads = problem.arrays["key"].shape[-3:-1]
+    shape = (*batch, -(-queries // block_size[0]), 1 if is_shared else key_heads, count)
+    chosen = random_lists(Random(seed), shape, -(-keys // block_size[1]))
+    return problem.replace(key_indices=chosen, block_size=block_size, cotangent=problem.cotangent)
 
 
 def listed_keys(key_indices, block_size, scores):

@@ -1,4 +1,4 @@
-"""A few problems that between them launch every handler on Hopper, but for the retired ones."""
+"""A few problems that between them launch every dense handler on Hopper, but for retired ones."""
 
 import jax
 import numpy as np

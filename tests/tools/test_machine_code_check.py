@@ -10,13 +10,13 @@ pytestmark = pytest.mark.skipif(not SCRIPT.exists(), reason=".ci/ is not beside 
 
 KERNEL = "_ZN9jax_fused6hopper10persistentINS0_7ForwardI6__halfLi64EEEEEvNT_3JobE"
 LIGHT = "_ZN9jax_fused6hopper13light_forwardINS0_12LightForwardI6__halfLi64EEEEEvNS0_8LightJobE"
-SERVING = "_ZN9jax_fused9run_blockINS_6hopper7ServingI6__halfLi64EEEEEvNT_3JobE"
+SERVING = "_ZN9jax_fused9run_blockINS_6hopper11ServingLoopI6__halfLi64EEEEEvNT_3JobE"
 OTHER = "_ZN9jax_fused14finish_d_queryIfEEv"
 PORTABLE = {
     "forward": "_ZN9jax_fused9run_blockINS_8portable8MainLoopINS_8HeadRowsIfEEEEEEvNT_3JobE",
     "backward": "_ZN9jax_fused9run_blockINS_8portable8BackwardIfLi128EEEEEvNT_4WorkE",
     "tangent": "_ZN9jax_fused9run_blockINS_8portable7TangentIfLi64EEEEEvNT_3JobE",
-    "decode": "_ZN9jax_fused9run_blockINS_8portable6DecodeIfLi128EEEEEvNT_4WorkE",
+    "decode": "_ZN9jax_fused9run_blockINS_8portable10DecodeLoopIfLi128EEEEEvNT_4WorkE",
     "serving": "_ZN9jax_fused9run_blockINS_8portable8MainLoopINS_9GroupRowsIfEEEEEEvNT_3JobE",
     "short forward": "_ZN9jax_fused15short_sequences11main_kernelINS0_7ForwardIfLi16EEEEEvNT_3JobE",
     "short backward": "_ZN9jax_fused15short_sequences11main_kernelINS0_8BackwardIfEEEEvNT_3JobE",

@@ -3,7 +3,9 @@
 
 #include <cuda_runtime_api.h>
 
-#include "kernels/attention/core/params.h"
+#include "kernels/attention/core/boxes.h"
+#include "kernels/attention/core/list_params.h"
+#include "kernels/attention/policy/rule_map.h"
 #include "kernels/attention/policy/rule_operands.h"
 #include "kernels/attention/work/step.h"
 #include "kernels/common/compiled.h"
@@ -11,6 +13,7 @@
 namespace jax_fused {
 
 cudaError_t launch_tile_map(const TileMapParams& params, cudaStream_t stream);
+cudaError_t launch_list_map(const ListMapParams& params, cudaStream_t stream);
 
 // A main kernel that was compiled with a generated policy, and what that policy reads.
 struct RuleKernel {
@@ -29,5 +32,10 @@ Launcher<AttentionBackwardParams> launch_hopper_backward, launch_portable_backwa
     launch_short_backward;
 Launcher<AttentionTangentParams> launch_hopper_tangent, launch_portable_tangent;
 Launcher<serving::Params> launch_hopper_serving, launch_portable_serving;
+// These have no built kernel, so they need `rule`.
+Launcher<ListParams> launch_hopper_lists, launch_portable_lists, launch_decode_lists;
+Launcher<ListBackwardParams> launch_hopper_lists_backward, launch_portable_lists_backward;
+Launcher<GridParams> launch_hopper_grid_forward;
+Launcher<RuleMapParams> launch_rule_map;
 
 }  // namespace jax_fused

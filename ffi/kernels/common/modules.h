@@ -30,6 +30,8 @@ enum class Module {
   kPortableServing,
   kHopperTangent,
   kPortableTangent,
+  kLists,
+  kTopKeys,
   kCount,
 };
 

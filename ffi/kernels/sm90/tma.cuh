@@ -19,6 +19,17 @@ JF_DEVICE void load_box(void* target, const CUtensorMap& map, int4 at, Mbarrier&
       : "memory");
 }
 
+// For a map of five axes.
+JF_DEVICE void load_box(void* target, const CUtensorMap& map, int first, int4 others,
+                        Mbarrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::"r"(shared_address(target)),
+      "l"(&map), "r"(first), "r"(others.x), "r"(others.y), "r"(others.z), "r"(others.w),
+      "r"(barrier.address())
+      : "memory");
+}
+
 JF_DEVICE void prefetch_box(const CUtensorMap& map, int4 at) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
                "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w));

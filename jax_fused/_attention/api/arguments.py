@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import math
 from typing import Any
 
 import jax
@@ -11,7 +12,8 @@ import numpy as np
 from jax_fused._attention import dropout
 from jax_fused._attention.api import key_lists
 from jax_fused._attention.problem import Options
-from jax_fused._core import checks, logits, sharding
+from jax_fused._attention.rules import trace
+from jax_fused._core import checks, logits, sharding, static_sizes
 from jax_fused._core.primitive import Arrays
 
 
@@ -142,6 +144,15 @@ def check_value_size(value_size: Any, key: jax.Array, value: Any, suffix: str = 
     if not 1 <= size <= most:
         raise ValueError(f"value_size must lie in [1, {most}], the H of key{suffix}, got {size}")
     return size
+
+
+def check_grid(grid: Any, mask_mod: Any, keys: int) -> tuple[int, ...]:
+    if grid is None:
+        return trace.grid_of(mask_mod)
+    sizes = static_sizes.grid(grid, "grid")
+    if not checks.is_symbolic((keys,)) and math.prod(sizes) > keys:
+        raise ValueError(f"grid must have no more points than the {keys} keys, got {grid!r}")
+    return sizes
 
 
 def check_groups(name: str, query: jax.Array, key: jax.Array) -> None:

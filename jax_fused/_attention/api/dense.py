@@ -1,5 +1,7 @@
 """`dot_product_attention`."""
 
+import dataclasses
+from collections.abc import Sequence
 from typing import Literal
 
 import jax
@@ -45,6 +47,7 @@ def dot_product_attention(
     block_size: int | tuple[int, int] = 1,
     return_key_weights: bool = False,
     value_size: int | None = None,
+    grid: int | Sequence[int] | None = None,
 ) -> results.Results:
     """Scaled dot-product attention: a drop-in for `jax.nn.dot_product_attention`.
 
@@ -94,6 +97,9 @@ def dot_product_attention(
       return_key_weights: also returns the weight that each entry of `key_indices` got, summed over
         its keys and its key head's query heads, before dropout.
       value_size: with `value=None`, the values are the keys' first `value_size` entries.
+      grid: one to three sizes, such as `(frames, rows, columns)`. It says that the keys start with
+        such a grid in row-major order, so that the tiles which `mask_mod` hides can be boxes. It
+        changes only the speed. `mods.neighbourhood` brings its own.
 
     Returns:
       The output `[*B, T, N, Hv]`, in the inputs' type. With `return_residual`, a pair of that and
@@ -105,6 +111,9 @@ def dot_product_attention(
     shared = arguments.shared(locals())
     options, x = arguments.check(query, key, value, value_size=value_size, **shared)
     wanted = results.wanted(return_residual, return_max_logit, return_key_weights)
+    options = dataclasses.replace(
+        options, grid=arguments.check_grid(grid, mask_mod, x["key"].shape[-3])
+    )
     positions = bounds.dense_positions(query_offset, x)
     options, x = rule_operands.attach(options, x, score_mod, mask_mod, positions)
     return results.returned(dispatch.attend(options, x, implementation), wanted)

@@ -128,7 +128,7 @@ def paged_attention(
       layer: an integer, traced or not. The pools are then `[layers, pages, page_size, K, H]`, and
         this layer is read, with no copy. A traced one that is out of range names no page.
       key_indices: `[*B, T, K or 1, C]` or `[total, K or 1, C]`, which count positions within the
-        sequence. `block_size` is then `(1, keys)`, and `reproducible` must be false.
+        sequence. `block_size` is then `(1, keys)`, and `reproducible` needs the fused kernels.
 
     Returns:
       The output `[*B, T, N, Hv]` or `[total, N, Hv]`, in the query's type. With `return_residual`,
@@ -149,11 +149,6 @@ def paged_attention(
         table = table.in_layer(layer, x["key"])
     key_heads = x["key"].shape[-2]
     options, others = arguments.check_options(x["query"], table.capacity, key_heads, **shared)
-    if options.reproducible and key_indices is not None and implementation != "xla":
-        raise ValueError(
-            "reproducible=True can't go with key_indices over pages: XLA multiplies the listed "
-            "keys, and its bits may depend on the batch's size"
-        )
     options = dataclasses.replace(options, page_size=x["key"].shape[-3], value_size=value_size)
     x |= others | table.places(x["query"].shape[-3]) | _check_scales(key_scale, value_scale, x)
     keys = reach_of_table(table.capacity, x["query"].shape[-3])

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from jax_fused._attention import packing, places
 from jax_fused._attention.api import arguments, key_lists, page_format, page_table
 from jax_fused._attention.backends import plain
 from jax_fused._attention.problem import Options, reach_of_table
-from jax_fused._attention.top_keys import ChooseKeys, ScoreKeys
+from jax_fused._attention.top_keys import ChooseKeys
 from jax_fused._core import checks, sharding
 from jax_fused._core.primitive import Arrays
 
@@ -62,6 +62,25 @@ def top_keys(
       earlier wins a tie. Where fewer are visible, -1 and `-inf` fill the end. The scores are
       float32 (float64 for float64), and have gradients.
     """
+    return choose(None, **locals())
+
+
+def choose(
+    implementation: Literal["xla"] | None,
+    query: Any,
+    key: Any,
+    count: Any,
+    *,
+    weights: Any = None,
+    block_size: Any = 1,
+    is_causal: Any = False,
+    query_offset: Any = 0,
+    key_value_seq_lengths: Any = None,
+    segment_ids: Any = None,
+    cu_seqlens: Any = None,
+    block_tables: Any = None,
+) -> tuple[jax.Array, jax.Array]:
+    """`top_keys`, which "xla" keeps in plain JAX."""
     count = checks.count("count", count)
     if not checks.is_integer(block_size):
         raise TypeError(f"block_size must be an int, the keys in a block, got {block_size!r}")
@@ -105,7 +124,12 @@ def top_keys(
         if own.shape != query.shape[:-1]:
             raise ValueError(f"weights must be [*B, T, N] = {query.shape[:-1]}, got {own.shape}")
         x["head_weights"] = own
-    options = dataclasses.replace(options, block_size=blocks, page_size=is_paged * key.shape[-3])
+    options = dataclasses.replace(
+        options,
+        block_size=blocks,
+        page_size=is_paged * key.shape[-3],
+        implementation=implementation,
+    )
     chosen: tuple[jax.Array, jax.Array] = _top_keys(
         options, count, None if checks.is_symbolic((keys,)) else keys, x
     )
@@ -134,10 +158,9 @@ def _top_keys(
     seen: Arrays = {name: x[name] for name in ("query_segments", "key_segments") if name in x}
     seen["query_reach"] = jnp.where(rows.is_live, reach, 0)
 
-    choose, score = ChooseKeys(options, count, keys), ScoreKeys(options)
-    best = choose.bind(choose.aligned(jax.lax.stop_gradient(scored) | seen))
-    scores = score.bind(score.aligned(scored | best))["key_scores"]
-    return best["best_keys"] // options.block_size[1], scores
+    choose = ChooseKeys(options, count, keys)
+    out = choose.bind(choose.aligned(scored | seen))
+    return out["best_keys"] // options.block_size[1], out["key_scores"]
 
 
 def _in_groups(name: str, array: jax.Array, axis: int, key_heads: int) -> jax.Array:

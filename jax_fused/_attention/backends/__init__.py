@@ -1,5 +1,6 @@
 """The table of back ends."""
 
+from jax_fused._attention.backends import lists
 from jax_fused._attention.backends.base import Backend
 from jax_fused._attention.backends.blockwise import Blockwise
 from jax_fused._attention.backends.composed import Composed
@@ -7,6 +8,7 @@ from jax_fused._attention.backends.cudnn import Cudnn
 from jax_fused._attention.backends.decode import Decode
 from jax_fused._attention.backends.hopper import Hopper
 from jax_fused._attention.backends.light import Light
+from jax_fused._attention.backends.lists_as_mask import ListsAsMask
 from jax_fused._attention.backends.listwise import Listwise
 from jax_fused._attention.backends.pagewise import Pagewise
 from jax_fused._attention.backends.portable import Portable
@@ -15,5 +17,6 @@ from jax_fused._attention.backends.short import Short
 
 # In order of preference, which settles ties.
 _FIRST = (Cudnn(), HopperServing(), PortableServing(), Short(), Decode(), Light())
-_GENERAL = (Hopper(), Portable(), Composed(), Blockwise(), Pagewise(), Listwise())
-BACKENDS: dict[str, Backend] = {backend.name: backend for backend in (*_FIRST, *_GENERAL)}
+_GENERAL = (Hopper(), Portable(), Composed(), Blockwise(), Pagewise())
+_OVER_LISTS = (ListsAsMask(), *lists.IN_ORDER, Listwise())
+BACKENDS: dict[str, Backend] = {own.name: own for own in (*_FIRST, *_GENERAL, *_OVER_LISTS)}

@@ -44,13 +44,14 @@ class Launch(NamedTuple):
 class Backend(abc.ABC):
     name: ClassVar[str]
     is_fused: ClassVar[bool] = False
+    is_for_lists: ClassVar[bool] = False  # It is offered those with key_indices, or the others.
     has_tangents: ClassVar[bool] = False  # If not, it isn't offered a tangent pass.
     has_max_logit: ClassVar[bool] = False  # If not, that is taken from its `split_lse`.
     log_of_base: ClassVar[float] = 1  # what turns its `split_lse` into natural logarithms
 
     def is_offered(self, problem: Problem, target: Target) -> bool:
         """Whether it is in the table at all. One that isn't goes unmentioned in `explain`."""
-        return self.is_fused or not problem.has_lists
+        return True
 
     @abc.abstractmethod
     def refusal(self, problem: Problem, target: Target) -> str | None:

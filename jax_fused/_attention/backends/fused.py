@@ -20,7 +20,7 @@ from jax_fused._attention.backends.base import (
 from jax_fused._attention.operands import operand
 from jax_fused._attention.problem import Problem, Types
 from jax_fused._attention.rules import launch as rule_launch
-from jax_fused._attention.rules import program
+from jax_fused._attention.rules import program, tuning
 from jax_fused._attention.rules.instance import Instance
 from jax_fused._core import broadcast, custom_call, extension
 from jax_fused._core.sharding import Arrays
@@ -54,19 +54,22 @@ def _tile(kernel: str, entry_bytes: int, head_size: int, value_size: int) -> Til
 
 def why_unsuited(problem: Problem) -> str | None:
     """Why no kernel takes this problem, on any device and however it is sharded."""
-    options, dtype = problem.options, problem.x["query"].dtype
-    if problem.has_lists:
-        return "no fused kernel takes key_indices"
-    if dtype == jnp.float64:
-        return "the fused kernel takes float16, bfloat16 and float32, not float64"
-    if dtype == jnp.float32 and not allows_tf32(options.precision):
-        return f"the fused kernel's float32 products are TF32, and precision is {options.precision}"
+    if reason := why_wrong_type(problem.x["query"].dtype, problem.options.precision):
+        return reason
     if reason := rule_launch.why_uncompilable(problem):
         return reason
     if extension.why_unusable(None):
         return None
     # Which heads can be served over pages is settled for each back end, once the card is known.
     return problem.why_symbolic or (None if problem.is_paged else why_too_wide(problem))
+
+
+def why_wrong_type(dtype: jnp.dtype, precision: Any) -> str | None:
+    if dtype == jnp.float64:
+        return "the fused kernel takes float16, bfloat16 and float32, not float64"
+    if dtype == jnp.float32 and not allows_tf32(precision):
+        return f"the fused kernel's float32 products are TF32, and precision is {precision}"
+    return None
 
 
 def why_too_wide(problem: Problem) -> str | None:
@@ -121,6 +124,12 @@ def why_too_large(problem: Problem) -> str | None:
             f"batch x heads x length up to 2^{limits.max_rows.bit_length() - 1}"
         )
     return None
+
+
+def why_not_hopper(problem: Problem, target: Target) -> str | None:
+    if target.why_not_hopper or problem.sizes.entry_bytes == 2:
+        return target.why_not_hopper
+    return "the Hopper kernel takes float16 and bfloat16, not float32"
 
 
 def _why_no_tangents(problem: Problem) -> str | None:
@@ -220,6 +229,7 @@ class FusedBackend(Backend):
         return rule_launch.instance(self.name, problem, tile.head_size, tile.value_size)
 
     def solve(self, problem: Problem, target: Target) -> Arrays:
+        problem = tuning.tuned(problem)
         if not problem.is_backward:
             plan = self.launch(problem, target)
             return self.call(problem, target, plan, problem.results, splits=plan.splits)
@@ -237,24 +247,14 @@ class FusedBackend(Backend):
         split: Chunks | None = None,
         **attributes: Any,
     ) -> Arrays:
-        x, wanted, sizes, batch = problem.x, problem.results, problem.sizes, problem.batch
+        wanted, sizes, batch = problem.results, problem.sizes, problem.batch
         plan = self.launch(problem, target)
         split = split or plan.chunks
-        results = {
-            name: like
-            for name, like in wanted.items()
-            if not name.startswith(("d_sinks", "d_rule_"))
-        } | rule_launch.gradient_buffers(problem)
-        if problem.wanted.d_bias is not None:
-            results["d_bias"] = jax.eval_shape(
-                lambda like: broadcast.indexable(_in_groups(like), batch), wanted["d_bias"]
-            )
-        if problem.wanted.d_sinks is not None:
-            results["delta"] = _floats(*batch, sizes.queries, sizes.heads)
+        results = gradient_buffers(problem)
         if split.parts > 1:
             # The chunk reduction wants dK and dV of one width.
             row = (sizes.key_heads, max(sizes.head_size, sizes.value_size))
-            wide = jax.ShapeDtypeStruct((*batch, sizes.keys, *row), x["key"].dtype)
+            wide = jax.ShapeDtypeStruct((*batch, sizes.keys, *row), wanted["d_key"].dtype)
             partial = _floats(*batch, sizes.keys, split.parts, 2, *row)
             results |= {"d_key": wide, "d_value": wide, "chunks": partial}
         grads = self.call(
@@ -272,25 +272,54 @@ class FusedBackend(Backend):
             if grads[name].shape != wanted[name].shape:
                 narrow = ResizeRows(wanted[name].shape[-1])
                 grads[name] = narrow.cuda({"rows": grads[name]}, {"rows": wanted[name]})["rows"]
-        if problem.wanted.d_bias is not None:
-            grads["d_bias"] = _ungrouped(grads["d_bias"], wanted["d_bias"].shape)
-        if problem.wanted.d_sinks is not None:
-            grads["d_sinks"] = plain.sinks_gradient(x["sinks"], x["lse"], grads["delta"])
-        return grads | rule_launch.gradients(problem, grads)
+        return with_option_gradients(problem, grads)
 
     def call(
-        self, problem: Problem, target: Target, plan: Launch, results: Types, **attributes: Any
+        self,
+        problem: Problem,
+        target: Target,
+        plan: Launch,
+        results: Types,
+        instance: Instance | None = None,
+        **attributes: Any,
     ) -> Arrays:
         if plan.workspace_bytes:
             results = results | {"workspace": _floats(ceil_div(plan.workspace_bytes, 4))}
-        if problem.options.rules:
-            attributes |= program.attributes(self.instance(problem), target)
+        if problem.options.rules or problem.has_lists:
+            attributes |= program.attributes(instance or self.instance(problem), target)
         return call_by_name(
             _HANDLERS.get(plan.kernel, plan.kernel),
             _laid_out(problem) | rule_launch.operands(problem),
             results,
             problem.options.attributes() | attributes,
         )
+
+
+def gradient_buffers(problem: Problem) -> Types:
+    """What a backward handler is to write, for the results that are wanted."""
+    wanted, sizes, batch = problem.results, problem.sizes, problem.batch
+    results = {
+        name: like for name, like in wanted.items() if not name.startswith(("d_sinks", "d_rule_"))
+    } | rule_launch.gradient_buffers(problem)
+    if problem.wanted.d_bias is not None:
+        results["d_bias"] = jax.eval_shape(
+            lambda like: broadcast.indexable(_in_groups(like), batch), wanted["d_bias"]
+        )
+    if problem.wanted.d_sinks is not None:
+        results["delta"] = _floats(*batch, sizes.queries, sizes.heads)
+    return results
+
+
+def with_option_gradients(problem: Problem, grads: Arrays) -> Arrays:
+    """Those of a bias, the sinks and the rules' operands, from what the handler wrote."""
+    grads = grads | rule_launch.gradients(problem, grads)
+    if (like := problem.wanted.d_bias) is not None:
+        grads["d_bias"] = _ungrouped(grads["d_bias"], like.shape)
+    if problem.wanted.d_sinks is not None:
+        grads["d_sinks"] = plain.sinks_gradient(
+            problem.x["sinks"], problem.x["lse"], grads["delta"]
+        )
+    return grads
 
 
 def call_by_name(

@@ -12,7 +12,7 @@ from collections.abc import Collection
 import jax
 import jax.numpy as jnp
 
-from jax_fused._attention import places, slabs
+from jax_fused._attention import places, slabs, tile_map
 from jax_fused._attention.backends import composed, plain
 from jax_fused._attention.backends.base import QUERY_TILE, Backend, ceil_div
 from jax_fused._attention.backends.plain import split_axis
@@ -31,9 +31,7 @@ class Listwise(Backend):
     name = "listwise"
     has_tangents = True
     has_max_logit = True
-
-    def is_offered(self, problem: Problem, target: Target) -> bool:
-        return problem.has_lists
+    is_for_lists = True
 
     def refusal(self, problem: Problem, target: Target) -> str | None:
         return None
@@ -42,12 +40,18 @@ class Listwise(Backend):
         return math.inf  # Any kernel is faster.
 
     def solve(self, problem: Problem, target: Target) -> Arrays:
+        options = problem.options
+        if problem.is_paged and options.reproducible and options.implementation != "xla":
+            raise ValueError(
+                "reproducible=True with key_indices over pages needs the fused kernels: XLA's bits "
+                "may depend on the batch's size"
+            )
         return solve(problem, target, is_differentiated=problem.is_backward)
 
 
 def solve(problem: Problem, target: Target | None, *, is_differentiated: bool = True) -> Arrays:
     """A forward or backward pass, which JAX can differentiate in linear memory in either mode."""
-    x = widened(problem.x) if is_differentiated else problem.x
+    x = tile_map.with_mask(widened(problem.x) if is_differentiated else problem.x)
     if problem.is_backward:
         attend = functools.partial(in_plain_jax, names=("output", "lse"), target=target)
         return composed.gradients(problem, x, attend)

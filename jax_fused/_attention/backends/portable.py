@@ -1,5 +1,6 @@
 """The kernels of ffi/kernels/attention/portable, for every GPU from sm_80 on."""
 
+from jax_fused._attention.backends.lists import PortableLists
 from jax_fused._attention.backends.tiled import TiledBackend
 from jax_fused._attention.problem import Problem
 
@@ -10,6 +11,7 @@ _PACE_OF_WIDE_FLOAT32 = 6_000  # Its tiles are small, so it waits for shared mem
 class Portable(TiledBackend):
     name = "portable"
     has_tangents = True
+    over_lists = PortableLists()
 
     def pace(self, problem: Problem) -> float:
         is_wide = problem.sizes.entry_bytes == 4 and self.tile(problem).head_size > 128

@@ -5,11 +5,12 @@ from typing import ClassVar
 
 from jax_fused._attention.backends.base import BLOCK_OVERHEAD, ceil_div, keys_in_reach
 from jax_fused._attention.backends.decode import Decode
-from jax_fused._attention.backends.fused import FusedBackend, is_wide
-from jax_fused._attention.backends.hopper import Hopper, why_not_hopper
+from jax_fused._attention.backends.fused import FusedBackend, is_wide, why_not_hopper
+from jax_fused._attention.backends.hopper import Hopper
 from jax_fused._attention.backends.portable import Portable
 from jax_fused._attention.backends.tiled import TiledBackend
 from jax_fused._attention.problem import Problem
+from jax_fused._attention.rules import tuning
 from jax_fused._attention.rules.instance import Instance
 from jax_fused._core import extension
 from jax_fused._core.sharding import Arrays
@@ -57,6 +58,7 @@ class Serving(FusedBackend):
         return dataclasses.replace(instance, family=self.family.name, is_paged=True)
 
     def solve(self, problem: Problem, target: Target) -> Arrays:
+        problem = tuning.tuned(problem)
         plan, reproducible = self.launch(problem, target), problem.options.reproducible
         return self.call(problem, target, plan, problem.results, reproducible=reproducible)
 

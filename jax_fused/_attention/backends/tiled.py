@@ -2,8 +2,9 @@
 
 import abc
 import functools
+from typing import ClassVar
 
-from jax_fused._attention.backends import ordered_sums
+from jax_fused._attention.backends import block_masks, on_grid, ordered_sums, rule_as_mask
 from jax_fused._attention.backends.base import (
     BLOCK_OVERHEAD,
     QUERY_TILE,
@@ -24,6 +25,7 @@ _PARTIAL_TILE = 0.05
 
 class TiledBackend(FusedBackend):
     takes_wide_heads = True
+    over_lists: ClassVar[FusedBackend]
 
     @abc.abstractmethod
     def pace(self, problem: Problem) -> float:
@@ -43,6 +45,23 @@ class TiledBackend(FusedBackend):
         return not (problem.options.score_rule and is_shared)
 
     def solve(self, problem: Problem, target: Target) -> Arrays:
+        in_tiles = functools.partial(self._solve_in_tiles, target=target)
+        as_mask = rule_as_mask.pays(problem)
+        if layouts := on_grid.choose(problem, are_runs_cheap=as_mask):
+            in_slots = functools.partial(self.solve_in_slots, problem, layouts, target)
+            if (out := on_grid.solve(problem, layouts, in_slots)) is not None:
+                return out
+        if as_mask:
+            return in_tiles(rule_as_mask.masked(problem, target))
+        return block_masks.solve(problem, target, self.over_lists, in_tiles)
+
+    def solve_in_slots(
+        self, problem: Problem, layouts: on_grid.Layouts, target: Target, boxed: Problem
+    ) -> Arrays:
+        """The results of `boxed`, which is `problem` in the order of `layouts`."""
+        return self._solve_in_tiles(boxed, target)
+
+    def _solve_in_tiles(self, problem: Problem, target: Target) -> Arrays:
         summed = ordered_sums.names(problem)
         others = {name: like for name, like in problem.results.items() if name not in summed}
         launch = functools.partial(self.backward, target=target, split=Chunks())

@@ -47,7 +47,8 @@ class Evaluator:
         return value
 
 
-def _plainly(root: Node, values: dict[Node, jax.Array]) -> jax.Array:
+def plainly(root: Node, values: dict[Node, jax.Array]) -> jax.Array:
+    """From the values of all its leaves, with JAX's own derivatives."""
     for node in e.walk(root, stop=values.__contains__):
         if node not in values:
             values[node] = _operation(node, [values[arg] for arg in node.args])
@@ -56,7 +57,7 @@ def _plainly(root: Node, values: dict[Node, jax.Array]) -> jax.Array:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _of_leaves(root: Node, leaves: tuple[Node, ...], *values: jax.Array) -> jax.Array:
-    return _plainly(root, dict(zip(leaves, values, strict=True)))
+    return plainly(root, dict(zip(leaves, values, strict=True)))
 
 
 def _tangent_of_leaves(

@@ -43,13 +43,15 @@ class Node:
                      the origins of hoist.py
       array          a closed-over array, which only `read` and `call` take; `param` is its number
                      and its shape
-      operand        a hoisted value; `param` is its kind, its number and, for a table, its shape
+      operand        a hoisted value; `param` is its kind, its number and, for a table, its shape.
+                     A vector that repeats within a tile then has the bits of the index that matter
       read           an entry of the first argument, at clamped indices
       select         the third argument where the first holds, and else the second
       convert        to the node's type
       bitcast        the same bits, as the node's type
       custom         the first argument, with a derivative of its own: the others are pairs of a
                      value and the partial derivative by it
+      bounded        the first argument, which lies between the other two
       call           anything else, as a jaxpr; `param` is a values.Call and an entry of its result
     """
 

@@ -1,4 +1,4 @@
-"""Writes the source of a kernel for a call's rules.
+"""Writes the source of a call's rules.
 
 Each rule becomes a struct for ffi/kernels/attention/policy/rule.cuh. Both kinds have:
 
@@ -7,33 +7,25 @@ Each rule becomes a struct for ffi/kernels/attention/policy/rule.cuh. Both kinds
   diagonal_origin   where a diagonal's vector has distance 0
   for_each_vector   the vectors, so that they can be fetched early
 
-A mask has `is_visible` for an entry and `visibility` for a tile. A score has `logit`, in base 2,
-`slope`, its derivative by the score, and `pull`, which takes the logit's gradient to those of the
-score, the bias and the operands.
+A mask has `is_visible` for an entry and `visibility` for a tile. For a fragment, `is_visible` comes
+in parts: `for_each_repeating_term` has those that are the same for several of a thread's columns,
+and `other_terms_hold` the rest.
+
+A score has `logit`, in base 2, `slope`, its derivative by the score, and `pull`, which takes the
+logit's gradient to those of the score, the bias and the operands.
 """
 
 import math
 from collections.abc import Iterable
 
-from jax_fused._attention.rules import derivative, relax
+from jax_fused._attention.rules import derivative, on_host, relax
 from jax_fused._attention.rules import expression as e
 from jax_fused._attention.rules.expression import Node
 from jax_fused._attention.rules.hoist import Rule
 from jax_fused._attention.rules.instance import Instance
 from jax_fused._attention.rules.statements import TYPES, Intervals, Values, type_of
 
-SIZES = (
-    "&jax_fused::kSizes<sizeof(jax_fused::Generated::Shared), sizeof(jax_fused::Generated::Job)>"
-)
-
-_ELEMENTS = {"float16": "f16", "bfloat16": "bf16", "float32": "float"}
-# For each family: its namespace, and its kernels' entry point unless they read pages.
-_FAMILIES = {
-    "hopper": ("hopper", "hopper::persistent"),
-    "portable": ("portable", "run_block"),
-    "decode": ("portable", "run_block"),
-    "short": ("short_sequences", "short_sequences::main_kernel"),
-}
+ELEMENTS = {"float16": "f16", "bfloat16": "bf16", "float32": "float"}
 _BIAS = e.input_node("bias", e.FLOAT32)
 _VECTORS = ("query", "key", "diagonal")
 _LOGIT_PARAMETERS = "const Entry& at, float product, float scale, float bias"
@@ -41,6 +33,8 @@ _LOGIT_PARAMETERS = "const Entry& at, float product, float scale, float bias"
 # only for a rule with more loads in a group than this.
 _MOST_LOADS_UNDIVIDED = 6
 _LOADS_IN_A_RUN = 48
+_OPERATIONS_OF = {"and": 0, "read": 6}  # A comparison does its `and` too.
+_COLUMN_BITS = 0b1111001  # in which the columns of one thread differ
 # A kernel repeats its rule for each entry of a fragment, and compiling takes minutes by this size.
 _MOST_OPERATIONS = 5000
 
@@ -58,43 +52,6 @@ def why_uncompilable(rule: Rule) -> str | None:
     return rule.why_uncompilable
 
 
-def kernel_name(instance: Instance) -> str:
-    entry_point = "run_block" if instance.is_paged else _FAMILIES[instance.family][1]
-    return f"&jax_fused::{entry_point}<jax_fused::Generated>"
-
-
-def source(instance: Instance) -> str:
-    family, namespace = instance.family, _FAMILIES[instance.family][0]
-    step = "Serving" if instance.is_paged else "Backward" if instance.is_backward else "Forward"
-    step = "Tangent" if instance.is_tangent else "Decode" if family == "decode" else step
-    element = _ELEMENTS[instance.dtype]
-    types = element if instance.is_backward or instance.is_tangent else f"ElementTypes<{element}>"
-    sizes = f"HeadSizes<{instance.head_size:d}, {instance.value_size:d}>"
-    traits = sizes if family == "hopper" else f"{sizes}, sizeof({element})"
-    traits = (
-        f"{instance.columns:d}" if family == "short" else f"{namespace}::{step}Traits<{traits}>"
-    )
-    is_wide = family == "hopper" and not instance.is_paged and instance.head_size > 256
-    name, file = (f"Wide{step}", f"wide_{step.lower()}") if is_wide else (step, step.lower())
-    file = "forward" if family == "portable" and instance.is_paged else file
-    kernel = f"{namespace}::{name}<{types}, {traits}"
-    logits = "RuleLogits<Score>" if instance.score else f"BuiltinLogits<{_features(instance)}>"
-    mask = "RuleMask<Mask>" if instance.mask else "ArrayMask"
-    folder = "portable" if family == "decode" else family
-    headers = [f"{folder}/{file}.cuh", "policy/rule.cuh"]
-    return "\n".join(
-        [
-            *(f'#include "kernels/attention/{header}"' for header in headers),
-            "namespace jax_fused {",
-            structs(instance),
-            f"using Generated = {kernel},",
-            f"    Policy<{logits}, {mask}, RuleOperands>>;",
-            "}",
-            "",
-        ]
-    )
-
-
 def structs(instance: Instance) -> str:
     lines = ["namespace interval = rule::interval;", "using interval::Interval;"]
     if mask := instance.mask:
@@ -102,18 +59,6 @@ def structs(instance: Instance) -> str:
     if score := instance.score:
         lines += _block("struct Score", [*_shared(instance, score), *_score(instance, score)], "};")
     return "\n".join(lines)
-
-
-def _features(instance: Instance) -> str:
-    """As the built kernels choose, for the options that a mask rule leaves to them."""
-    if instance.is_paged:
-        return f"Features::{'kInference' if instance.has_cap or instance.has_slopes else 'kNone'}"
-    has = {"kCap": instance.has_cap, "kDropout": instance.has_dropout}
-    has["kAny"] = instance.has_slopes or instance.has_large_cap or instance.bias_dtype is not None
-    names = [name for name in has if has[name]] or ["kNone"]
-    special = ["kCap", *["kDropout"] * (not instance.is_backward)]
-    special *= instance.family == "hopper" and not instance.is_tangent
-    return f"Features::{names[0] if not names[1:] and names[0] in ('kNone', *special) else 'kAny'}"
 
 
 def _block(head: str, body: Iterable[str], end: str = "}") -> list[str]:
@@ -130,14 +75,30 @@ def _flag(name: str, value: bool) -> str:
     return f"static constexpr bool {name} = {'true' if value else 'false'};"
 
 
-def _gathers(rule: Rule) -> int:
-    """How many loads each entry has to itself."""
-    return sum(node.op == "read" or node == _BIAS for node in e.walk(rule.root))
+def _gathers(rule: Rule) -> list[Node]:
+    """The loads that each entry may have to itself."""
+    exact = e.rewritten(rule.root, Values({}).simplified)[rule.root]
+    return [node for node in e.walk(exact) if node.op == "read" or node == _BIAS]
+
+
+def _column_bits(node: Node, instance: Instance) -> int:
+    """Those of a thread's columns that a value depends on. Vectors that repeat leave fewer."""
+    bits, position = 0, "i" if instance.is_backward else "j"
+    for leaf in e.walk(node):
+        if leaf == _BIAS or (position in leaf.inputs and not leaf.args):
+            bits |= leaf.param[3] if leaf.op == "operand" and leaf.param[3:] else _COLUMN_BITS
+    return bits & _COLUMN_BITS
+
+
+def _distinct_share(node: Node, instance: Instance) -> float:
+    return 2.0 ** (_column_bits(node, instance).bit_count() - _COLUMN_BITS.bit_count())
 
 
 def _groups_in_a_run(instance: Instance, rule: Rule) -> int:
-    along_columns = ("query" if instance.is_backward else "key", "diagonal")
-    loads = 2 * sum(node.param[0] in along_columns for node in rule.operands) + 4 * _gathers(rule)
+    columns = "query" if instance.is_backward else "key"
+    vectors = [node for node in rule.operands if node.param[0] in (columns, "diagonal")]
+    loads = sum(2 * _distinct_share(node, instance) for node in vectors)
+    loads += sum(4 * _distinct_share(node, instance) for node in _gathers(rule))
     if instance.is_paged and _gathers(rule):
         return 4  # The serving kernels have the fewest registers to spare.
     if loads <= _MOST_LOADS_UNDIVIDED:
@@ -172,11 +133,41 @@ def _returning(statements: Values | Intervals, root: Node) -> list[str]:
     return [*statements.lines, f"return {result};"]
 
 
+def _terms_by_bits(instance: Instance, rule: Rule) -> dict[int, Node]:
+    """Those that must all hold, joined where they depend on the same bits of a column."""
+    by_bits: dict[int, Node] = {}
+    for term in on_host.conjuncts(rule.root):
+        bits = _column_bits(term, instance)
+        by_bits[bits] = e.apply("and", by_bits[bits], term) if bits in by_bits else term
+    return by_bits
+
+
+def operations_for_each_score(instance: Instance) -> int:
+    """Of the mask's terms that don't repeat, in a mixed tile."""
+    assert instance.mask is not None
+    others = _terms_by_bits(instance, instance.mask).get(_COLUMN_BITS)
+    own = (node for node in (e.walk(others) if others else ()) if node.inputs >= {"i", "j"})
+    return sum(_OPERATIONS_OF.get(node.op, 1) for node in own)
+
+
 def _mask(instance: Instance, rule: Rule) -> list[str]:
     places = instance.places(rule)
     at_entry, in_tile = (_returning(kind(places), rule.root) for kind in (Values, Intervals))
+    by_bits = _terms_by_bits(instance, rule)
+    others = _returning(Values(places), by_bits.pop(_COLUMN_BITS, e.const(True, e.BOOL)))
+    visits = [
+        line
+        for bits, term in by_bits.items()
+        for line in _block(
+            f"visit(rule::Constant<{bits:d}>(), [](const auto& at)",
+            _returning(Values(places), term),
+            "});",
+        )
+    ]
     return [
         _flag("kHasMap", instance.has_map),
+        *_function("Visit", "void for_each_repeating_term(Visit visit)", visits),
+        *_function("Entry", "bool other_terms_hold(const Entry& at)", others),
         *_function("Entry", "bool is_visible(const Entry& at)", at_entry),
         *_function("Tile", "Interval visibility(const Tile& at)", in_tile),
     ]
@@ -186,9 +177,9 @@ def _score(instance: Instance, rule: Rule) -> list[str]:
     logit = relax.relaxed(rule.root, math.log2(math.e), is_rough=instance.dtype == "bfloat16")
     body = _returning(Values(instance.places(rule)), logit)
     return [
-        f"using Bias = {_ELEMENTS[instance.bias_dtype] if instance.bias_dtype else 'void'};",
+        f"using Bias = {ELEMENTS[instance.bias_dtype] if instance.bias_dtype else 'void'};",
         _flag("kHasDropout", instance.has_dropout),
-        _flag("kGathers", _gathers(rule) > 0),
+        _flag("kGathers", bool(_gathers(rule))),
         *_function("Entry", f"float logit({_LOGIT_PARAMETERS})", body),
         *(_pull(instance, rule) if instance.is_backward else []),
         *(_slope(instance, rule) if instance.is_tangent else []),
@@ -224,6 +215,10 @@ def _pull(instance: Instance, rule: Rule) -> list[str]:
         elif leaf.op == "read":
             index = values.index(relax.exact(leaf))
             values.lines.append(f"target.add({places[operand]}, {index}, {term});")
+        elif instance.has_lists:  # Its entries have no neighbours to be summed with.
+            kind, place = leaf.param[0], places[leaf]
+            index = f"target.site.{kind}_index({place if kind == 'head' else ''})"
+            values.lines.append(f"target.add({place}, {index}, {term});")
         else:
             members.append((leaf.param[0].title(), places[leaf]))
             values.lines.append(f"sums.of_{places[leaf]}.add(r, c, {term});")

@@ -8,7 +8,7 @@ gradient to JAX.
 
 import dataclasses
 import math
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from jax_fused._attention.rules import expression as e
 from jax_fused._attention.rules.expression import Node
@@ -40,9 +40,21 @@ class Rule:
     root: Node
     operands: tuple[Node, ...]
     diagonal_origin: Node | None  # the operand, if there are diagonals
+    # What vectors are made from, where entry n is surely that of query or key n of its sequence.
+    sources: tuple[tuple[Node, Node], ...] = ()
 
     def name_of(self, operand: Node) -> str:
         return f"rule_{self.role}_{operand.param[0]}_{operand.param[1]}"
+
+    @staticmethod
+    def new_operand(kind: str, dtype: Any, others: list[Node], shape: tuple[int, ...] = ()) -> Node:
+        number = max((other.param[1] for other in others), default=-1) + 1
+        return Node("operand", dtype, param=(kind, number, shape))
+
+    def with_nodes(self, changes: dict[Node, Node], operands: tuple[Node, ...]) -> "Rule":
+        """With some nodes replaced, none of which lies within another."""
+        root = e.rewritten(self.root, lambda node: changes.get(node, node))[self.root]
+        return dataclasses.replace(self, root=root, operands=operands)
 
     @property
     def why_uncompilable(self) -> str | None:
@@ -135,7 +147,10 @@ def hoist(role: Role, root: Node, geometry: Geometry) -> Hoisted:
     if any(node.op == "operand" and node.param[0] == "diagonal" for node in used):
         used.add(origin := operand(DIAGONAL_ORIGIN, "head"))
     kept = {source: node for source, node in operands.items() if node in used}
-    return Hoisted(Rule(role, placed[root], tuple(kept.values()), origin), tuple(kept), geometry)
+    is_dense = geometry.examples is not None and not (geometry.is_on_ring or geometry.is_paged)
+    sources = tuple((node, own) for own, node in kept.items() if is_dense and isinstance(own, Node))
+    rule = Rule(role, placed[root], tuple(kept.values()), origin, sources)
+    return Hoisted(rule, tuple(kept), geometry)
 
 
 def _kind(node: Node, geometry: Geometry) -> str | None:

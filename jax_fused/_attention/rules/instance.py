@@ -14,7 +14,7 @@ from jax_fused._attention.rules.hoist import Role, Rule
 class Instance:
     """Exported programs hold these fields by name, so a new one needs a default."""
 
-    family: str  # "hopper", "portable", "decode" or "short"
+    family: str  # "hopper", "portable", "decode", "short", or "map" for a mask's map
     is_backward: bool
     dtype: str
     head_size: int  # as the kernel pads it, like the next
@@ -29,10 +29,16 @@ class Instance:
     bias_dtype: str | None = None
     wants_bias_gradient: bool = False
     wanted_gradients: tuple[int, ...] = ()  # by their operands' places
-    is_paged: bool = False  # It is then the family's serving kernel.
+    is_paged: bool = False  # Without lists, it is then the family's serving kernel.
     is_tangent: bool = False
     has_large_cap: bool = False  # Only the kernels for any options take one.
     columns: int = 0  # of a short kernel's scores; its head sizes are then 0, as it takes any
+    # A kernel over lists is compiled even without rules.
+    has_lists: bool = False
+    keeps_logits: bool = False
+    is_by_key: bool = False
+    indexer: int = 0  # a KeyScores of ffi/kernels/attention/backward/list_traits.h
+    in_boxes: bool = False  # It then reads a grid's queries, keys and values in place.
 
     @property
     def rules(self) -> list[Rule]:

@@ -3,6 +3,7 @@
 The layout is that of ffi/kernels/attention/policy/rule_operands.h.
 """
 
+import dataclasses
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -46,20 +47,24 @@ def refusal(problem: Problem) -> str | None:
             "the fused kernel sums the gradients of what score_mod reads in no fixed order, and "
             "reproducible=True asks for one"
         )
-    return nvrtc.why_missing() if problem.options.rules else None
+    return nvrtc.why_missing() if problem.options.rules or problem.has_lists else None
 
 
 def instance(family: str, problem: Problem, head_size: int, value_size: int) -> Instance:
     options, given = problem.options, problem.given
     places = enumerate(name for _, _, name in _operands(problem))
+    score, mask = (
+        rule and dataclasses.replace(rule, sources=())
+        for rule in (options.score_rule, options.mask_rule)
+    )
     return Instance(
         family,
         problem.is_backward,
         problem.x["query"].dtype.name,
         head_size,
         value_size,
-        options.score_rule,
-        options.mask_rule,
+        score,
+        mask,
         is_packed=given.is_packed,
         has_map=given.mask_classes is not None or given.has_segments,
         has_cap=options.soft_cap is not None,
@@ -70,6 +75,7 @@ def instance(family: str, problem: Problem, head_size: int, value_size: int) -> 
         wants_bias_gradient=problem.wanted.d_bias is not None,
         wanted_gradients=tuple(place for place, name in places if f"d_{name}" in problem.results),
         is_tangent=bool(problem.tangents),
+        has_lists=problem.has_lists,
     )
 
 

@@ -14,7 +14,7 @@ import re
 import zlib
 from typing import Any, NamedTuple
 
-from jax_fused._attention.rules import cache, generate, nvrtc
+from jax_fused._attention.rules import cache, nvrtc, source
 from jax_fused._attention.rules.instance import Instance
 from jax_fused._core import extension
 from jax_fused._core.target import Target
@@ -54,9 +54,9 @@ def fingerprint() -> str:
 
 
 def compile_instance(instance: Instance, build: Build, *flags: str) -> nvrtc.Compiled:
-    names = generate.kernel_name(instance), generate.SIZES
+    names = source.kernel_name(instance), source.SIZES
     return nvrtc.compile_source(
-        generate.source(instance), _headers(), names, [*flags, *_flags(build)]
+        source.source(instance), _headers(), names, [*flags, *_flags(build)]
     )
 
 
@@ -71,13 +71,13 @@ def _stored_image(instance: Instance, build: Build) -> dict[str, Any]:
         image = Image(code, name, shared, parameter)._asdict()
         return json.dumps(image | {"code": base64.b64encode(code).decode()}).encode()
 
-    key = json.dumps([generate.source(instance), fingerprint(), nvrtc.version(), _flags(build)])
+    key = json.dumps([source.source(instance), fingerprint(), nvrtc.version(), _flags(build)])
     stored: dict[str, Any] = json.loads(cache.cached(key, make))
     return stored
 
 
 def _adds_vectors(instance: Instance, capability: tuple[int, ...]) -> bool:
-    if instance.family == "short":
+    if instance.family in ("short", "map"):
         return False
     if instance.family == "hopper" or not instance.is_backward:
         return instance.is_backward

@@ -55,13 +55,16 @@ class _Statements(abc.ABC):
         self._names: dict[Node, str] = {}
 
     def __call__(self, root: Node) -> str:
-        plain = e.rewritten(root, lambda node: node.args[0] if node.op == "custom" else node)[root]
+        plain = e.rewritten(root, self.simplified)[root]
         for node in e.walk(plain, stop=self._names.__contains__):
             if node not in self._names and not (node.op == "operand" and node.param[0] == "table"):
                 name, args = f"v{len(self._names)}", [self._names.get(a, "") for a in node.args]
                 self.lines.append(f"const {self.type(node)} {name} = {self.value(node, args)};")
                 self._names[node] = name
         return self._names[plain]
+
+    def simplified(self, node: Node) -> Node:
+        return node.args[0] if node.op in ("custom", "bounded") else node
 
     @abc.abstractmethod
     def type(self, node: Node) -> str: ...
@@ -73,7 +76,8 @@ class _Statements(abc.ABC):
         if node.op == "input":
             return _INPUTS[node.param]
         kind = {kind: kind for kind in e.KINDS}[node.param[0]]
-        return f"at.template of_{kind}<{type_of(node)}>({self.places[node]})"
+        parameters = ", ".join([type_of(node), *(f"{bits:d}" for bits in node.param[3:])])
+        return f"at.template of_{kind}<{parameters}>({self.places[node]})"
 
 
 class Values(_Statements):
@@ -107,6 +111,9 @@ def _flat_index(read: Node, indices: list[str]) -> str:
 
 def _operation(node: Node, args: list[str]) -> str:
     op, listed, suffix = node.op, ", ".join(args), "f" * (type_of(node) == "float")
+    # As `&` and `|`, these would be made in integers, with several instructions for each term.
+    if op in ("and", "or") and node.dtype == e.BOOL:
+        return f"{args[0]} {2 * _OPERATORS[op]} {args[1]}"
     if op in _OPERATORS:
         return f"{args[0]} {_OPERATORS[op]} {args[1]}"
     if op == "not":
@@ -132,6 +139,11 @@ class Intervals(_Statements):
     def type(self, node: Node) -> str:
         return "Interval"
 
+    def simplified(self, node: Node) -> Node:
+        if node.op == "bounded":
+            return Node("hull", node.dtype, node.args[1:])
+        return super().simplified(node)
+
     def value(self, node: Node, args: list[str]) -> str:
         if node.op == "const":
             return f"interval::point({_literal(node.param, node.dtype)})"
@@ -141,8 +153,8 @@ class Intervals(_Statements):
             indices, sizes = ", ".join(args[1:]), ", ".join(f"{size:d}" for size in shape)
             table = f"of_table<{type_of(node)}, {len(shape)}>"
             return f"at.template {table}({self.places[node.args[0]]}, {{{indices}}}, {{{sizes}}})"
-        if node.op == "select":
-            return _call("select", *args)
+        if node.op in ("select", "hull"):
+            return _call(node.op, *args)
         if node.dtype == e.BOOL:
             return _truth(node, args)
         bounds = None if node.dtype.name in HALVES else _bounds(node, args)

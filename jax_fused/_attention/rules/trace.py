@@ -18,10 +18,21 @@ ScoreMod = Callable[[jax.Array, jax.Array, jax.Array, jax.Array, jax.Array], Arr
 MaskMod = Callable[[jax.Array, jax.Array, jax.Array, jax.Array], ArrayLike]
 
 INDICES = tuple(e.input_node(name) for name in "bhij")
+_GRID = "_jax_fused_grid"
 _FORMS = {
     "score_mod": "score_mod(score, batch, head, q_idx, kv_idx) -> a real scalar",
     "mask_mod": "mask_mod(batch, head, q_idx, kv_idx) -> a bool scalar",
 }
+
+
+def on_grid(rule: MaskMod, shape: tuple[int, ...]) -> MaskMod:
+    """The same function, which now tells a call the grid that its tokens lie on."""
+    setattr(rule, _GRID, shape)
+    return rule
+
+
+def grid_of(rule: Any) -> tuple[int, ...]:
+    return getattr(rule, _GRID, ())
 
 
 def score_rule(interpreter: Interpreter, function: Any, score: Node) -> Node:

@@ -10,8 +10,8 @@ from flax import linen
 from jax.sharding import PartitionSpec as P
 from support import lists, rules, serving
 from support.arrays import Random, with_nans
-from support.lists import random_lists
-from support.lowering import handlers, largest_array, lowered_text
+from support.lists import random_lists, with_lists
+from support.lowering import handlers
 from support.meshes import AUTO, EXPLICIT, make_mesh, place
 from support.problem import Problem, with_gradients
 from support.strategies import (
@@ -36,14 +36,6 @@ def small_slabs(monkeypatch):
     jax.clear_caches()  # JAX caches lowerings.
     yield
     jax.clear_caches()
-
-
-def with_lists(problem, block_size, count, *, is_shared=False, seed=0):
-    *batch, queries, _, _ = problem.arrays["query"].shape
-    keys, key_heads = problem.arrays["key"].shape[-3:-1]
-    shape = (*batch, -(-queries // block_size[0]), 1 if is_shared else key_heads, count)
-    chosen = random_lists(Random(seed), shape, -(-keys // block_size[1]))
-    return problem.replace(key_indices=chosen, block_size=block_size, cotangent=problem.cotangent)
 
 
 def small(dtype="float32", queries=21, keys=30, **options):
@@ -272,31 +264,10 @@ def test_four_devices_share_two_key_heads_or_split_the_queries(mode, split, impl
 
 
 @pytest.mark.usefixtures("hopper")
-class TestOnAGpu:
-    QUERY, KEY = spec((1, 2**15, 16, 128), "bfloat16"), spec((1, 2**15, 1, 128), "bfloat16")
-    LISTS = spec((1, 2**15, 1, 16), "int32")
-
-    @staticmethod
-    def attend(query, key, chosen, **options):
-        return jax_fused.dot_product_attention(
-            query, key, key, key_indices=chosen, block_size=(1, 64), **options
-        )
-
-    def test_training_takes_linear_memory_and_says_that_it_is_plain_jax(self):
-        step = jax.grad(lambda *x: self.attend(*x).sum(), (0, 1))
-        with pytest.warns(UserWarning, match="listwise path.*key_indices"):
-            text = lowered_text(step, self.QUERY, self.KEY, self.LISTS)
-        assert largest_array(text) < 1.1 * self.QUERY.size
-
-    def test_cuda_is_refused(self):
-        attend = functools.partial(self.attend, implementation="cuda")
-        with pytest.raises(ValueError, match="key_indices"):
-            lowered_text(attend, self.QUERY, self.KEY, self.LISTS)
-
-    def test_latent_attention_is_fused(self):
-        attend = functools.partial(jax_fused.dot_product_attention, value=None, value_size=512)
-        query, key = (spec((1, 4096, heads, 576), "bfloat16") for heads in (16, 1))
-        assert set(handlers(attend, query, key)) == {"hopper_forward"}
+def test_latent_attention_is_fused():
+    attend = functools.partial(jax_fused.dot_product_attention, value=None, value_size=512)
+    query, key = (spec((1, 4096, heads, 576), "bfloat16") for heads in (16, 1))
+    assert set(handlers(attend, query, key)) == {"hopper_forward"}
 
 
 def test_decoding_copies_no_cache():
@@ -356,10 +327,9 @@ def test_packed_and_paged_queries_have_a_list_each():
 
 def test_paged_lists_make_no_promise_of_bits_that_they_cannot_keep():
     rows, chosen = np.zeros((4, 1, 8)), np.zeros((4, 1, 1), int)
-    with pytest.raises(ValueError, match="reproducible=True can't go with key_indices"):
-        jax_fused.paged_attention(
-            rows, rows[None], rows[None], [0], 4, key_indices=chosen, reproducible=True
-        )
+    options = {"key_indices": chosen, "reproducible": True, "precision": "highest"}
+    with pytest.raises(ValueError, match=r"reproducible=True with key_indices .* fused kernels"):
+        jax_fused.paged_attention(rows, rows[None], rows[None], [0], 4, **options)
 
 
 def test_flax_sows_the_weights_at_their_keys():

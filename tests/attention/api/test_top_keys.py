@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import PartitionSpec as P
-from support import oracle
+from support import oracle, rules
 from support.arrays import Random, with_nans
-from support.lowering import largest_array, lowered_text
+from support.lowering import handlers, largest_array, lowered_text
 from support.meshes import AUTO, EXPLICIT, absent_gpus, make_mesh, place, shapes_on
 from support.strategies import offsets_of
 
@@ -87,6 +87,27 @@ def test_dense(count, block_size, is_weighted, dtype):
     options = {"block_size": block_size, "is_causal": count != 3}
     examples = (jax.tree.map(lambda x, b=b: x[b], arrays) for b in range(2))
     check(arrays, count, [by_loops(**x, count=count, **options) for x in examples], **options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("group", "size", "dtype", "count", "block_size"),
+    [
+        (64, 128, "bfloat16", 300, 1),
+        (5, 256, "float16", 2000, 1),
+        (1, 72, "float32", 7, 100),
+        (12, 64, "float32", 40, 3),
+    ],
+)
+def test_several_tiles_and_slabs(group, size, dtype, count, block_size, monkeypatch):
+    monkeypatch.setattr(top_keys, "_MOST_RANKS", 2**18)
+    arrays = {
+        "query": whole_numbers(90, 2 * group, size, dtype=dtype),
+        "key": whole_numbers(2500, 2, size, dtype=dtype),
+        "weights": whole_numbers(90, 2 * group) if group > 1 else None,
+    }
+    options = {"block_size": block_size, "is_causal": True, "query_offset": 2270}
+    check(arrays, count, [by_loops(**arrays, count=count, **options)], np.concatenate, **options)
 
 
 def test_packed():
@@ -191,6 +212,36 @@ def test_derivatives(transform):
     assert_close(*(jax.jit(transform(loss_of(scores)))(POINT) for scores in (ours, by_sorting)))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["fastest", "portable"])
+@pytest.mark.parametrize(
+    ("group", "size", "dtype", "is_weighted", "is_packed"),
+    [
+        (70, 128, "bfloat16", True, False),
+        (4, 20, "float32", False, True),
+        (9, 256, "bfloat16", True, True),
+    ],
+)
+def test_fused_gradients(group, size, dtype, is_weighted, is_packed, family, monkeypatch):
+    """The first queries have padding, whose cotangents are NaN."""
+    monkeypatch.setenv("JAX_FUSED_KERNEL", family)
+    batch = () if is_packed else (2,)
+    x = {"query": whole_numbers(*batch, 200, 2 * group, size, dtype=dtype)}
+    x["key"] = whole_numbers(*batch, 200, 2, size, dtype=dtype)
+    x |= {"weights": whole_numbers(*batch, 200, 2 * group)} if is_weighted else {}
+    options = {"is_causal": True, "block_size": 2} | (
+        {"cu_seqlens": [0, 40, 190]} if is_packed else {}
+    )
+
+    def gradients(library, x):
+        scores, pull = jax.vjp(lambda x: library.top_keys(**x, count=70, **options)[1], x)
+        return pull(jnp.where(scores > -jnp.inf, Random().normal(scores.shape), jnp.nan))
+
+    ours, theirs = (functools.partial(gradients, own) for own in (jax_fused, jax_fused.reference))
+    assert handlers(ours, x)[-1].endswith("lists_backward")
+    rules.assert_agree(jax.jit(ours)(x), jax.jit(theirs)(x), dtype)
+
+
 SPECS = {"query": P("b", None, "n"), "key": P("b", None, "n"), "weights": P("b", None, "n")}
 MESHES = {
     "auto": (AUTO, SPECS, 2),
@@ -229,6 +280,15 @@ def test_absent_gpus(kind):
         lowered = gradient.lower(shapes_on(point, specs, mesh))
     text = lowered.compile({"xla_gpu_autotune_level": 0}).as_text()
     assert not re.findall("all-gather|all-to-all", text)
+
+
+@pytest.mark.usefixtures("hopper")
+def test_it_is_fused_or_says_why_not():
+    rows, wide = spec((99, 2, 64), "bfloat16"), spec((99, 2, 512), "bfloat16")
+    assert handlers(lambda x: jax_fused.top_keys(x, x, 5), rows) == ["choose_keys"]
+    assert not handlers(lambda x: jax_fused.reference.top_keys(x, x, 5), rows)
+    with pytest.warns(UserWarning, match="top_keys .* heads of up to 256, not 512"):
+        assert not handlers(lambda x: jax_fused.top_keys(x, x, 5), wide)
 
 
 def test_memory_is_linear(monkeypatch):

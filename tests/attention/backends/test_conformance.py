@@ -148,8 +148,9 @@ each_backend = functools.partial(pytest.mark.parametrize, indirect=["backend"])
 
 
 def test_every_back_end_is_in_the_suite():
-    """Two have files of their own: test_cudnn.py and test_key_indices.py."""
-    assert {*DENSE, *PAGED, "cudnn", "listwise"} == set(BACKENDS)
+    """Some have files of their own: test_cudnn.py, test_key_indices.py, test_list_kernels.py."""
+    for_lists = "listwise", "decode_lists", "hopper_lists", "portable_lists", "lists_as_mask"
+    assert {*DENSE, *PAGED, "cudnn", *for_lists} == set(BACKENDS)
 
 
 @each_backend(("backend", "option", "shape"), dense_cases(OPTIONS))

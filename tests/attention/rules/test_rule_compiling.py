@@ -19,7 +19,8 @@ from jax.ad_checkpoint import checkpoint_name
 from support.lowering import largest_array, launches_in, lowered_text
 
 import jax_fused
-from jax_fused._attention.rules import cache, generate, nvrtc, program
+from jax_fused._attention.rules import cache, nvrtc, program
+from jax_fused._attention.rules import source as rule_source
 from jax_fused._attention.rules.instance import Instance
 from jax_fused._core import extension, target
 
@@ -216,7 +217,7 @@ def test_a_stored_instance_gives_the_same_source(compiles):
     texts += programs_in(lowered_text(train, QUERY, TABLE))
     restored = [Instance.from_json(unpacked(text)["instance"]) for text in texts]
     assert len(restored) == 4
-    assert list(map(generate.source, restored)) == [request.source for request in compiles]
+    assert list(map(rule_source.source, restored)) == [request.source for request in compiles]
 
 
 # A backward pass with the rules of `attend`, as version 1 stores it. Never change it.
@@ -246,7 +247,7 @@ def test_a_program_of_version_1_compiles_even_for_an_unknown_card():
 
 
 def test_a_program_of_version_1_reads_its_operands_where_it_put_them():
-    source = generate.source(Instance.from_json(json.loads(VERSION_1)["instance"]))
+    source = rule_source.source(Instance.from_json(json.loads(VERSION_1)["instance"]))
     reads = set(re.findall(r"of_(head|query|key|diagonal|table)<\w+>\((\d+)", source))
     assert reads == {("head", "0"), ("diagonal", "1"), ("table", "2"), ("head", "3")}
     assert "DiagonalGradient<1>" in source

@@ -11,6 +11,7 @@ from support.lowering import handlers, lowered_text
 import jax_fused
 from jax_fused import mods
 from jax_fused._attention.rules import nvrtc, program
+from jax_fused._attention.rules.instance import Instance
 
 # A rule takes registers from kernels that have none to spare, so a few addresses may go to the
 # stack. A spilled fragment of scores would take 128 bytes or more.
@@ -71,5 +72,25 @@ def test_no_fragment_spills_and_no_product_waits(name, size, capability, lower_f
     assert decoding == ["decode_forward"]
     assert len(logs) == 4
     for log in logs:
-        assert max(map(int, re.findall(r"(\d+) bytes stack frame", log))) <= MOST_STACK_BYTES
-        assert "serialized" not in log
+        assert_lean(log)
+
+
+@pytest.mark.extension
+@pytest.mark.parametrize(
+    ("family", "size", "is_backward"),
+    [("hopper", 576, False), ("hopper", 576, True), ("hopper", 128, True), ("decode", 128, False)],
+)
+def test_nor_in_the_kernels_over_lists(family, size, is_backward):
+    if reason := nvrtc.why_missing():
+        missing(reason)
+    sizes, is_by_key = (size, min(size, 512)), is_backward and size == 128
+    instance = Instance(
+        family, is_backward, "bfloat16", *sizes, has_lists=True, is_by_key=is_by_key
+    )
+    build = program.build_for(instance, (9, 0))
+    assert_lean(program.compile_instance(instance, build, "-Xptxas=-v", "--no-cache").log)
+
+
+def assert_lean(log):
+    assert max(map(int, re.findall(r"(\d+) bytes stack frame", log))) <= MOST_STACK_BYTES
+    assert "serialized" not in log

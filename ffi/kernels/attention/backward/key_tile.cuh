@@ -119,6 +119,18 @@ struct KeyTiles {
     };
   }
 
+  // For a whole warp: the part of a span of queries that may see the tile, in any of its heads.
+  static JF_DEVICE Span narrowed(const Work& job, const KeyTile& tile, Span queries) {
+    Span hull = {queries.end, queries.begin};
+#pragma unroll 1
+    for (int member = 0; member < job.heads_per_chunk.template value<int>(); ++member) {
+      const Span own = Policy(job).mask.template narrowed<true>(
+          tile.sequence, tile.first_head + member, tile.index * kKeys, queries);
+      if (!own.is_empty()) hull = {lesser(hull.begin, own.begin), greater(hull.end, own.end)};
+    }
+    return hull.is_empty() ? Span{} : hull;
+  }
+
   // For a whole warp, like the next.
   template <bool kBanded = false>
   static JF_DEVICE KeyTile describe(const Work& job, WorkTile work_tile) {
@@ -141,9 +153,12 @@ struct KeyTiles {
     int head_chunk = tile.chunk;
     const int query_chunk = job.query_chunks.take_remainder(head_chunk);
     tile.first_head = (tile.key_head * job.params.head_chunks + head_chunk) * heads;
-    const Span seen =
-        tile.sequence.band.transposed().seen_by_any(tile.index * kKeys, kKeys).tiles(kQueries);
-    const Interleaved own = interleaved(seen, job.query_chunks, query_chunk);
+    Span seen = tile.sequence.band.transposed().seen_by_any(tile.index * kKeys, kKeys);
+    if constexpr (Policy::Mask::kHasRule) {
+      // `last_visitor` must agree with the steps that are taken, and it asks about each tile.
+      if (!job.params.reproducible) seen = narrowed(job, tile, seen);
+    }
+    const Interleaved own = interleaved(seen.tiles(kQueries), job.query_chunks, query_chunk);
     tile.last_query_tile = own.last;
     tile.steps = Steps::find(!kBanded && Policy(job).mask.skips_tiles(), own.count * heads,
                              class_at(job, tile));

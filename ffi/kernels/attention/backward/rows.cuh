@@ -89,6 +89,19 @@ JF_DEVICE void clear_for_main_kernel(const AttentionBackwardParams& params,
   }
 }
 
+// Adds some entries' share of rowsum(O * dO). The main kernel subtracts that from dP, and they
+// cancel only if both round dO alike.
+template <typename T, int kWidth>
+JF_DEVICE void add_dot(float& dot, const Pack<T, kWidth>& output, const Pack<T, kWidth>& remainder,
+                       const Pack<T, kWidth>& d_output) {
+#pragma unroll
+  for (int e = 0; e < kWidth; ++e) {
+    const auto of = [&](const auto& pack) { return pack.template as<float>(e); };
+    dot += kIsHalf<T> ? with_remainder<T>(of(output), of(remainder)) * of(d_output)
+                      : of(output) * sm80::as_multiplied(of(d_output));
+  }
+}
+
 // Computes each row's statistics, and zeroes what the main kernel adds to.
 template <typename T, typename Traits>
 __global__ void __launch_bounds__(Traits::kWarps* kWarpSize)
@@ -143,14 +156,8 @@ __global__ void __launch_bounds__(Traits::kWarps* kWarpSize)
   for (int pass = 0; pass < kPasses; ++pass) {
     float dot = 0;
 #pragma unroll
-    for (int e = 0; e < kPieces * kWidth; ++e) {
-      const auto of = [&](const auto& packs) {
-        return packs[pass][e / kWidth].template as<float>(e % kWidth);
-      };
-      // The main kernel subtracts this sum from dP. They cancel only if both round dO alike.
-      dot += kIsHalf<T> ? with_remainder<T>(of(output), of(remainder)) * of(d_output)
-                        : of(output) * sm80::as_multiplied(of(d_output));
-    }
+    for (int piece = 0; piece < kPieces; ++piece)
+      add_dot(dot, output[pass][piece], remainder[pass][piece], d_output[pass][piece]);
     dot = sum_across<kLanes>(dot);
     if (lane == pass) own_dot = dot;
   }

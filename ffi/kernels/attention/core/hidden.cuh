@@ -110,7 +110,8 @@ class CarefulRows {
   JF_DEVICE void take_keys(int step, typename Rows::Softmax& softmax, Output& output) const {
     const int key = step & ~kClassBits;
     const KeySource source = Rows::keys(job, tile);
-    const typename Rows::Place place(inputs(), source, key + lane_index() % kWarpRows);
+    const typename Rows::Place place(inputs(), source,
+                                     Rows::position(job, tile, key + lane_index() % kWarpRows));
     const uint32_t missing = __ballot_sync(~0u, place.is_missing(inputs()));
     Scores logits[1] = {scores_of(place.template rows<false>(inputs(), source))};
     Scores& weights = logits[0];

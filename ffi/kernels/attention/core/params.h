@@ -108,6 +108,7 @@ struct AttentionInputs {
   // The rest may be null.
   RowsOperand mask_classes;  // its queries and keys are tiles
   const TileBits* mask_bits;
+  Divisor mask_heads;  // that share a plane of the mask, beyond broadcasting
   BiasTable bias;
   RowsOperand slopes;  // float32, like the sinks
   RowsOperand sinks;

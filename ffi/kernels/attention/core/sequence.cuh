@@ -58,42 +58,73 @@ JF_DEVICE int search(int count, IsBefore is_before) {
   return index;
 }
 
-// For a whole warp. Turns a slot of `side` into a tile of the sequence that it returns.
+// The one sequence of a batch entry.
 // `kBanded`, here and elsewhere, promises that `inputs.is_banded()`.
 // `kNeedsOffset` is for a policy that reads positions even where there is no window.
-template <bool kBanded = false, bool kNeedsOffset = false>
-JF_DEVICE Sequence locate(const AttentionInputs& inputs, const AttentionSide& side, int tile_size,
-                          int batch, int& slot) {
-  Sequence sequence = {batch, 0, 0, {0, inputs.shape.queries}, {0, inputs.shape.keys}};
-  int queries, keys;
-  if (kBanded || inputs.sequences == 0) {
-    // The offset is loaded only if it is used, since a short kernel would notice the wait.
-    if (kNeedsOffset || !inputs.window.is_open() || inputs.slopes.data != nullptr)
-      sequence.offset = entry_of<int>(inputs.offset, batch);
-    queries =
-        kBanded ? inputs.shape.queries : length_of(inputs.queries, batch, inputs.shape.queries);
-    keys = kBanded ? inputs.shape.keys : length_of(inputs.keys, batch, inputs.shape.keys);
-  } else {
-    const int* starts = entries_of<int>(side.starts, batch, inputs.sequences + 1);
-    const auto first_of = [&](int own) { return first_slot(__ldg(starts + own), own, tile_size); };
-    const int index = search(inputs.sequences, [&](int own) { return first_of(own) <= slot; });
-    sequence.index = index;
-    slot -= first_of(index);
-    const auto extent = [&](const AttentionSide& own) {
-      const int* ends = entries_of<int>(own.starts, batch, inputs.sequences + 1) + index;
-      return Extent{__ldg(ends), __ldg(ends + 1) - __ldg(ends)};
-    };
-    sequence.queries = extent(inputs.queries);
-    sequence.keys = extent(inputs.keys);
-    const bool is_unused = index == inputs.sequences - 1;
-    queries = is_unused ? 0 : sequence.queries.size;
-    keys = is_unused ? 0 : sequence.keys.size;
-    sequence.offset = inputs.offset.data == nullptr
-                          ? keys - queries
-                          : __ldg(entries_of<int>(inputs.offset, batch, inputs.sequences) + index);
+template <bool kBanded, bool kNeedsOffset>
+JF_DEVICE Sequence padded_sequence(const AttentionInputs& inputs, int batch) {
+  const AttentionShape& shape = inputs.shape;
+  Sequence sequence = {batch, 0, 0, {0, shape.queries}, {0, shape.keys}};
+  // The offset is loaded only if it is used, since a short kernel would notice the wait.
+  if (kNeedsOffset || !inputs.window.is_open() || inputs.slopes.data != nullptr)
+    sequence.offset = entry_of<int>(inputs.offset, batch);
+  sequence.band =
+      Band::of(inputs.window, sequence.offset,
+               kBanded ? shape.queries : length_of(inputs.queries, batch, shape.queries),
+               kBanded ? shape.keys : length_of(inputs.keys, batch, shape.keys));
+  return sequence;
+}
+
+JF_DEVICE Sequence packed_sequence(const AttentionInputs& inputs, int batch, int index) {
+  const auto extent = [&](const AttentionSide& own) {
+    const int* ends = entries_of<int>(own.starts, batch, inputs.sequences + 1) + index;
+    return Extent{__ldg(ends), __ldg(ends + 1) - __ldg(ends)};
+  };
+  Sequence sequence = {batch, index, 0, extent(inputs.queries), extent(inputs.keys)};
+  const bool is_unused = index == inputs.sequences - 1;
+  const int queries = is_unused ? 0 : sequence.queries.size;
+  const int keys = is_unused ? 0 : sequence.keys.size;
+  sequence.offset = inputs.offset.data == nullptr
+                        ? keys - queries
+                        : __ldg(entries_of<int>(inputs.offset, batch, inputs.sequences) + index);
+  sequence.band = Band::of(inputs.window, sequence.offset, queries, keys);
+  return sequence;
+}
+
+// Of a step over pages. Lengths and offsets are clamped, so that none leads outside the queries or
+// the table.
+JF_DEVICE Sequence paged_sequence(const AttentionInputs& inputs, int batch, int index) {
+  const AttentionShape& shape = inputs.shape;
+  const int count = greater(inputs.sequences, 1);
+  const auto own = [&](const BatchOperand& operand) {
+    return __ldg(entries_of<int>(operand, batch, count) + index);
+  };
+  Sequence sequence = {batch, index, own(inputs.offset), {0, shape.queries}, {0, shape.keys}};
+  const int keys = clamped(own(inputs.keys.lengths), 0, shape.keys);
+  int queries = shape.queries;
+  if (inputs.sequences > 0) {
+    const int* ends = entries_of<int>(inputs.queries.starts, batch, count + 1) + index;
+    const int start = clamped(__ldg(ends), 0, shape.queries);
+    sequence.queries = {start, clamped(__ldg(ends + 1), start, shape.queries) - start};
+    queries = index == count - 1 ? 0 : sequence.queries.size;
+  } else if (inputs.queries.lengths.data != nullptr) {
+    queries = clamped(own(inputs.queries.lengths), 0, shape.queries);
   }
   sequence.band = Band::of(inputs.window, sequence.offset, queries, keys);
   return sequence;
+}
+
+// For a whole warp. Turns a slot of `side` into a tile of the sequence that it returns.
+template <bool kBanded = false, bool kNeedsOffset = false>
+JF_DEVICE Sequence locate(const AttentionInputs& inputs, const AttentionSide& side, int tile_size,
+                          int batch, int& slot) {
+  if (kBanded || inputs.sequences == 0)
+    return padded_sequence<kBanded, kNeedsOffset>(inputs, batch);
+  const int* starts = entries_of<int>(side.starts, batch, inputs.sequences + 1);
+  const auto first_of = [&](int own) { return first_slot(__ldg(starts + own), own, tile_size); };
+  const int index = search(inputs.sequences, [&](int own) { return first_of(own) <= slot; });
+  slot -= first_of(index);
+  return packed_sequence(inputs, batch, index);
 }
 
 // The first row and column of a fragment of scores, within its sequence.

@@ -22,8 +22,7 @@ cudaError_t with_split_keys(const AttentionParams& params, cudaStream_t stream,
   const AttentionShape& shape = params.inputs.shape;
   const DType dtype = params.inputs.query.dtype;
   const PartialRows partials = partial_rows(shape, params.splits);
-  if (!partials.fit(params.workspace_bytes) || params.inputs.sequences != 0)
-    return cudaErrorInvalidValue;
+  if (!partials.fit(params.workspace_bytes)) return cudaErrorInvalidValue;
   AttentionParams parts = params;
   static_cast<Results&>(parts) = partials.in(params.workspace, dtype);
   JF_RETURN_IF_ERROR(launch_main(parts));

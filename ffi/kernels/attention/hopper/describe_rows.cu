@@ -13,21 +13,44 @@ PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
 }
 
 // Boxes have rows of up to 128 bytes, which land swizzled.
+template <int kRank>
 cudaError_t encode(CUtensorMap& map, CUtensorMapDataType type, const void* origin,
-                   const cuuint64_t (&sizes)[4], const cuuint64_t (&strides)[3],
-                   cuuint32_t box_columns, cuuint32_t box_rows) {
+                   const cuuint64_t (&sizes)[kRank], const cuuint64_t (&strides)[kRank - 1],
+                   const cuuint32_t (&box)[kRank]) {
   static const auto encoder = find_encoder();
   if (encoder == nullptr) return cudaErrorSymbolNotFound;
   if (!is_aligned(origin, kVectorBytes)) return cudaErrorMisalignedAddress;
-  const cuuint32_t box[] = {box_columns, box_rows, 1, 1}, steps[] = {1, 1, 1, 1};
+  const cuuint32_t steps[] = {1, 1, 1, 1, 1};
   const CUresult status =
-      encoder(&map, type, 4, const_cast<void*>(origin), sizes, strides, box, steps,
+      encoder(&map, type, kRank, const_cast<void*>(origin), sizes, strides, box, steps,
               CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
               CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return status == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }
 
+cudaError_t encode(CUtensorMap& map, CUtensorMapDataType type, const void* origin,
+                   const cuuint64_t (&sizes)[4], const cuuint64_t (&strides)[3],
+                   cuuint32_t box_columns, cuuint32_t box_rows) {
+  return encode<4>(map, type, origin, sizes, strides, {box_columns, box_rows, 1, 1});
+}
+
 }  // namespace
+
+cudaError_t describe_boxes(TmaBoxes& rows, const BatchOperand& array, const Boxes& boxes, int heads,
+                           int size) {
+  rows.batch = array.batch;
+  rows.slabs = ceil_div(size, sm90::kSlabColumns);
+  rows.boxes = boxes;
+  const auto length = [&](int axis) -> cuuint64_t { return boxes.axes[axis].length; };
+  const auto box = [&](int axis) -> cuuint32_t { return boxes.axes[axis].box; };
+  const cuuint64_t head_bytes = 2 * size, token_bytes = heads * head_bytes;
+  return encode<5>(
+      rows.map, CU_TENSOR_MAP_DATA_TYPE_UINT16, array.data,
+      {cuuint64_t(size), cuuint64_t(heads), length(2), length(1),
+       array.batch.run.value() * length(0)},
+      {head_bytes, token_bytes, length(2) * token_bytes, length(1) * length(2) * token_bytes},
+      {sm90::kSlabColumns, 1, box(2), box(1), box(0)});
+}
 
 cudaError_t describe_bias(CUtensorMap& map, const BiasTable& bias) {
   const bool is_half = bias.rows.dtype != DType::kF32;

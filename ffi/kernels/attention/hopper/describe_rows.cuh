@@ -4,12 +4,15 @@
 #include <cuda_runtime_api.h>
 
 #include "kernels/attention/hopper/bias_ring.cuh"
-#include "kernels/attention/keys/tma_rows.cuh"
+#include "kernels/attention/keys/tma_boxes.cuh"
 
 namespace jax_fused::hopper {
 
 cudaError_t describe_rows(TmaRows& rows, const BatchOperand& array, int length, int heads, int size,
                           int tile_rows);
+
+cudaError_t describe_boxes(TmaBoxes& rows, const BatchOperand& array, const Boxes& boxes, int heads,
+                           int size);
 
 struct ArrayShape {
   int batch;

@@ -4,21 +4,31 @@
 #include "kernels/attention/hopper/bias_ring.cuh"
 #include "kernels/attention/hopper/query_pass.cuh"
 #include "kernels/attention/hopper/row_sum_columns.cuh"
+#include "kernels/attention/keys/tma_boxes.cuh"
+#include "kernels/attention/rows/box_rows.cuh"
 
 namespace jax_fused::hopper {
 
-struct ForwardJob : ForwardWork {
-  TmaRows query;
-  TmaRows key;
-  TmaRows value;
+template <typename Loader>
+struct ForwardJobOf : ForwardWork {
+  Loader query;
+  Loader key;
+  Loader value;
   sm90::TensorMap bias;  // only for a kernel that streams it
 };
 
+using ForwardJob = ForwardJobOf<TmaRows>;
+
 // Biases such as ALiBi favour the nearest keys, and the cap speculates only in whole steps.
+template <typename Types, typename Traits, typename Policy, typename Loader>
+using ForwardRows =
+    HeadRows<Types, Traits, Policy, ForwardJobOf<Loader>,
+             !Policy::Logits::kMayHide && !Policy::Logits::kHasPolynomial, Traits::kRemainder>;
+
 template <typename Types, typename Traits, typename Policy,
-          typename Base = QueryPass<HeadRows<
-              Types, Traits, Policy, ForwardJob,
-              !Policy::Logits::kMayHide && !Policy::Logits::kHasPolynomial, Traits::kRemainder>>>
+          typename Base = QueryPass<std::conditional_t<
+              Traits::kInBoxes, BoxRows<ForwardRows<Types, Traits, Policy, TmaBoxes>>,
+              ForwardRows<Types, Traits, Policy, TmaRows>>>>
 struct ForwardBlock : Base {
   using T = typename Types::Product;
   using typename Base::Job, typename Base::QueryTile;

@@ -2,17 +2,21 @@
 
 #include "kernels/attention/hopper/describe_rows.cuh"
 #include "kernels/attention/hopper/serving.cuh"
+#include "kernels/attention/work/list_launch.cuh"
 #include "kernels/attention/work/step_launch.cuh"
 
 namespace jax_fused::hopper {
 namespace {
 
-cudaError_t describe_pages(const serving::Params& params, int warp_keys, ServingJob& job) {
+// Keys that a kernel takes in a row lie in a row, in aligned runs of `run` and within a page.
+template <typename Job>
+cudaError_t describe_keys(const AttentionInputs& in, int run, Job& job) {
   constexpr int kSwizzledRows = 8;
-  const AttentionInputs& in = params.inputs;
   const AttentionShape& shape = in.shape;
-  const int page_size = in.pages.size.value(), rows = in.pages.count * page_size;
-  job.box_rows = std::gcd(page_size, warp_keys);
+  const bool is_paged = in.pages.tables.data != nullptr;
+  const int page_size = in.pages.size.value();
+  const int rows = is_paged ? in.pages.count * page_size : shape.keys;
+  job.box_rows = is_paged ? std::gcd(page_size, run) : run;
   if (job.box_rows < kSwizzledRows) {
     job.box_rows = 0;
     return cudaSuccess;
@@ -38,10 +42,25 @@ int choose_slots_in_flight(const AttentionShape& shape) {
 template <typename T, typename Traits>
 cudaError_t launch_serving(const serving::Params& params, const RuleKernel* rule,
                            cudaStream_t stream) {
-  ServingJob job = {};
-  JF_RETURN_IF_ERROR(describe_pages(params, Traits::kWarpKeys, job));
+  WithKeyMaps<serving::StepWork> job = {};
+  JF_RETURN_IF_ERROR(describe_keys(params.inputs, Traits::kWarpKeys, job));
   job.slots_in_flight = choose_slots_in_flight<T, Traits>(params.inputs.shape);
   return serving::launch_all<Module::kHopperServing, Serving, T, Traits>(params, rule, stream, job);
+}
+
+template <typename Traits>
+cudaError_t launch_over_lists(const ListParams& params, const RuleKernel* rule,
+                              cudaStream_t stream) {
+  WithKeyMaps<ListLaunch> job = {};
+  const int run = std::gcd(params.lists.block_keys.value(), Traits::kWarpKeys);
+  JF_RETURN_IF_ERROR(describe_keys(params.inputs, run, job));
+  int multiprocessors;
+  JF_RETURN_IF_ERROR(count_multiprocessors(&multiprocessors));
+  return launch_lists(params, rule, Traits::kQueries, stream, [&](const ListLaunch& work) {
+    static_cast<ListLaunch&>(job) = work;
+    JF_RETURN_IF_ERROR(cudaMemsetAsync(work.counter, 0, sizeof(int), stream));
+    return MainKernel().launch(rule, lesser(work.items, multiprocessors), kThreads, stream, job);
+  });
 }
 
 }  // namespace
@@ -54,4 +73,11 @@ cudaError_t jax_fused::launch_hopper_serving(const serving::Params& params, cons
         using Traits = hopper::ServingTraits<decltype(sizes)>;
         return hopper::launch_serving<decltype(type), Traits>(params, rule, stream);
       });
+}
+
+cudaError_t jax_fused::launch_hopper_lists(const ListParams& params, const RuleKernel* rule,
+                                           cudaStream_t stream) {
+  return with_type_and_sizes<MoreSizes::kWide, f16, bf16>(params.inputs, [&](auto, auto sizes) {
+    return hopper::launch_over_lists<hopper::ServingTraits<decltype(sizes)>>(params, rule, stream);
+  });
 }

@@ -10,20 +10,22 @@
 
 namespace jax_fused::hopper {
 
-template <typename Types, typename Traits, typename Policy>
-struct Serving : ServingBlock<Types, Traits, Policy> {
-  using Block = ServingBlock<Types, Traits, Policy>;
+template <typename Rows>
+struct ServingLoop : ServingBlock<Rows> {
+  using Block = ServingBlock<Rows>;
+  using Policy = typename Rows::Policy;
   using Block::kKeys;
   using typename Block::Cursor;
+  using typename Block::Item;
   using typename Block::Job;
-  using typename Block::Rows;
   using typename Block::Shared;
+  using typename Block::Traits;
 
   static constexpr int kWarps = kThreads / kWarpSize;
 
   const Job& job;
 
-  JF_DEVICE explicit Serving(const Job& job) : job(job) {}
+  JF_DEVICE explicit ServingLoop(const Job& job) : job(job) {}
 
   JF_DEVICE void run() const {
     Shared& shared = shared_storage<Shared>();
@@ -71,7 +73,7 @@ struct Serving : ServingBlock<Types, Traits, Policy> {
           take_steps_overlapped(item);
         }
         if (uniform(item.misses_pages))
-          Rows::template spoil_missing<Output::kWarps>(job_, item, first_row(), softmax_);
+          spoil_missing<Rows, Output::kWarps>(job_, item, first_row(), softmax_);
         const bool needs_redo = is_spoilt(checksum(softmax_, output_));
         Rows::write(job_, item, first_row(), first_column(), softmax_, output_);
         shared_.spoilt.add_if(needs_redo, job_, item, first_row(), first_column());
@@ -185,6 +187,8 @@ struct Serving : ServingBlock<Types, Traits, Policy> {
     JF_DEVICE void weigh(const Item& item) {
       weights_.correction =
           Policy(job_).weigh(softmax_, scores_, item.factor, weights_.rounded, speculates_);
+      if (Rows::kMayKeepRemainder && Rows::Epilogue::sums_rounded_weights(job_.params))
+        softmax_.add_rounded(weights_.rounded.row_sums());
     }
 
     JF_DEVICE void correct_output() {
@@ -277,5 +281,8 @@ struct Serving : ServingBlock<Types, Traits, Policy> {
     Output output_;
   };
 };
+
+template <typename Types, typename Traits, typename Policy>
+using Serving = ServingLoop<GroupRows<Types, Traits, Policy, WithKeyMaps<serving::StepWork>>>;
 
 }  // namespace jax_fused::hopper

@@ -17,7 +17,8 @@
 
 namespace jax_fused::hopper {
 
-struct ServingJob : serving::StepWork {
+template <typename Work>
+struct WithKeyMaps : Work {
   sm90::TensorMap keys;
   sm90::TensorMap values;
   int box_rows;         // 0 if the TMA isn't used
@@ -36,10 +37,11 @@ struct alignas(8) KeyBlock {
   JF_DEVICE bool is_last() const { return flags & kIsLast; }
 };
 
-template <typename Types, typename Traits, typename Policy>
+template <typename Rows>
 struct ServingBlock {
-  using T = typename Types::Product;
-  using Rows = GroupRows<Types, Traits, Policy, ServingJob>;
+  using Traits = typename Rows::Traits;
+  using T = typename Rows::Types::Product;
+  using Item = typename Rows::Tile;
   using Place = typename Rows::Place;
   using Job = typename Rows::Job;
   using Cursor = sm90::Cursor<Traits::kSlots>;
@@ -150,13 +152,14 @@ struct ServingBlock {
       StepWalker walker = Rows::walk(item);
       const auto look_up = [&](int step) {
         const int key = (step & ~kClassBits) + warp_ * kOwnKeys + lane_index() % kOwnKeys;
-        return step == 0 ? Place() : Place(inputs(), item.keys, key);
+        return step == 0 ? Place() : Place(inputs(), item.keys, Rows::position(job_, item, key));
       };
       int next = Rows::next_step(job_, item, walker);
       Place next_place = look_up(next);
       do {
         KeyBlock step = {next & ~kClassBits, next & kClassBits};
-        if (next == 0 || !item.inner.holds(step.key, kKeys)) step.flags |= KeyBlock::kIsEdge;
+        if (next == 0 || next & Rows::kMaps || !item.inner.holds(step.key, kKeys))
+          step.flags |= KeyBlock::kIsEdge;
         const Place place = next_place;
         if (place.is_missing(inputs())) item.misses_pages = true;
         next_place = look_up(next = Rows::next_step(job_, item, walker));

@@ -21,6 +21,7 @@ struct ForwardTraits : Sizes {
   static constexpr int kQueryStages = Sizes::kLargerSize <= 128 ? 2 : 1;
   static constexpr int kStages = Sizes::kLargerSize == 64 ? 4 : 2;
   static constexpr int kBiasSlabs = 0;
+  static constexpr bool kInBoxes = false;
   static constexpr Remainder kRemainder = Remainder::kIfGiven;
   // The columns that the products take.
   static constexpr int kKeyColumns = Sizes::kHeadSize;
@@ -30,6 +31,12 @@ struct ForwardTraits : Sizes {
   static JF_HOST_DEVICE constexpr int producer_registers(bool prefetches) {
     return prefetches ? 56 : 40;
   }
+};
+
+// For tiles that are boxes of a grid.
+template <typename Sizes>
+struct BoxForwardTraits : ForwardTraits<Sizes> {
+  static constexpr bool kInBoxes = true;
 };
 
 // A bias passes through shared memory in slabs, whose room comes out of the other stages.

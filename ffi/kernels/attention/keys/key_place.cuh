@@ -7,12 +7,13 @@
 
 namespace jax_fused {
 
-// The caches that a kernel is built for. Only those for kPaged take float8.
-enum class Cache { kContiguous, kEither, kPaged };
+// The caches that a kernel is built for. The last two take float8, and kAny is kEither beside that.
+enum class Cache { kContiguous, kEither, kPaged, kAny };
 
 template <Cache kCache>
 JF_DEVICE bool is_paged(const AttentionInputs& inputs) {
-  return kCache == Cache::kEither ? inputs.pages.tables.data != nullptr : kCache == Cache::kPaged;
+  if (kCache == Cache::kEither || kCache == Cache::kAny) return inputs.pages.tables.data != nullptr;
+  return kCache == Cache::kPaged;
 }
 
 // The keys of one key head of one sequence.
@@ -54,7 +55,7 @@ class KeyPlace {
   static constexpr bool kMayMiss = kCache != Cache::kContiguous;
 
   static JF_DEVICE bool is_float8(const AttentionInputs& inputs) {
-    return kCache == Cache::kPaged && kIsHalf<Input> && inputs.key.dtype == DType::kF8E4M3;
+    return kCache >= Cache::kPaged && kIsHalf<Input> && inputs.key.dtype == DType::kF8E4M3;
   }
 
   KeyPlace() = default;

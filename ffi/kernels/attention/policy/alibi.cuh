@@ -24,6 +24,13 @@ JF_DEVICE void add_alibi(Fragment& logits, float slope, const TileOrigin<kTransp
               [&](float& logit, float distance) { logit = with_alibi(logit, slope, distance); });
 }
 
+JF_DEVICE float* slope_gradient_at(const RowsOperand& d_slopes, const Sequence& sequence, int head,
+                                   int key) {
+  return static_cast<float*>(const_cast<void*>(d_slopes.data)) +
+         (d_slopes.row(sequence.batch, head, 0) +
+          d_slopes.key_stride * (sequence.keys.start + key));
+}
+
 // Where `d_slopes` has a place for each key, a warp adds only to that of its first. No two warps
 // then share one, so the order of the additions is fixed.
 template <typename Fragment>
@@ -33,11 +40,9 @@ JF_DEVICE void add_slope_gradient(Fragment& d_logits, const RowsOperand& d_slope
   by_distance(d_logits, at,
               [&](float& d_logit, float distance) { sum = with_alibi(sum, d_logit, distance); });
   sum = sum_across<kWarpSize>(sum);
-  float* sums = static_cast<float*>(const_cast<void*>(d_slopes.data));
   const int key = at.key() + Fragment::first_row_of_warp();
-  const int place = d_slopes.row(at.sequence.batch, at.head, 0) +
-                    d_slopes.key_stride * (at.sequence.keys.start + key);
-  if (lane_index() == 0 && key < at.sequence.band.columns) atomicAdd(sums + place, sum);
+  float* const place = slope_gradient_at(d_slopes, at.sequence, at.head, key);
+  if (lane_index() == 0 && key < at.sequence.band.columns) atomicAdd(place, sum);
 }
 
 }  // namespace jax_fused

@@ -89,11 +89,32 @@ class ArrayMask {
     if (is_edge) visible_entries<Fragment>(at, tile_class).fill_others(fragment, fill);
   }
 
+  // Of one entry within the band.
+  JF_DEVICE bool sees(const Head&, const TileOrigin<false>& at) const {
+    const int batch = at.sequence.batch;
+    if (inputs_.queries.segments.data != nullptr &&
+        __ldg(segments(inputs_.queries, inputs_.shape.queries, batch) + at.query()) !=
+            __ldg(segments(inputs_.keys, inputs_.shape.keys, batch) + at.key()))
+      return false;
+    if (inputs_.mask_classes.data == nullptr) return true;
+    const int64_t tile = map_index(batch, at.head, at.query(), at.key());
+    const MapClass kind = static_cast<const MapClass*>(inputs_.mask_classes.data)[tile];
+    if (kind != MapClass::kMixed) return kind == MapClass::kFull;
+    const uint32_t column = at.key() % kMapTile;
+    const uint32_t* words = inputs_.mask_bits[tile].words[0][at.query() % kMapTile];
+    return __ldg(words + column % 8 / 2) >> (column / 8 * 2 + column % 2) & 1;
+  }
+
  private:
+  static JF_DEVICE const int* segments(const AttentionSide& side, int rows, int batch) {
+    return entries_of<int>(side.segments, batch, round_up(rows, kMapTile));
+  }
+
   JF_DEVICE int64_t map_index(int batch, int head, int query, int key) const {
     const RowsOperand& classes = inputs_.mask_classes;
     const int across = classes.key_stride ? ceil_div(inputs_.shape.keys, kMapTile) : 1;
-    return int64_t{classes.row(batch, head, query / kMapTile)} * across +
+    return int64_t{classes.row(batch, inputs_.mask_heads.quotient(head), query / kMapTile)} *
+               across +
            key / kMapTile * classes.key_stride;
   }
 
@@ -110,10 +131,8 @@ class ArrayMask {
       }
     }
     if (tile_class & kMixedSegments) {
-      const int* of_queries = entries_of<int>(inputs_.queries.segments, batch,
-                                              round_up(inputs_.shape.queries, kMapTile));
-      const int* of_keys =
-          entries_of<int>(inputs_.keys.segments, batch, round_up(inputs_.shape.keys, kMapTile));
+      const int* of_queries = segments(inputs_.queries, inputs_.shape.queries, batch);
+      const int* of_keys = segments(inputs_.keys, inputs_.shape.keys, batch);
       const int* of_rows = (kTransposed ? of_keys : of_queries) + at.row;
       const int* of_columns =
           (kTransposed ? of_queries : of_keys) + at.column + Fragment::column(0);
@@ -142,6 +161,14 @@ class ArrayMask {
   }
 
   const AttentionInputs& inputs_;
+};
+
+// For a kernel that takes an entry at a time, and is known to have neither a mask nor segments.
+struct BandMask : ArrayMask {
+  using ArrayMask::ArrayMask;
+
+  JF_DEVICE bool skips_tiles() const { return false; }
+  JF_DEVICE bool sees(const Head&, const TileOrigin<false>&) const { return true; }
 };
 
 }  // namespace jax_fused

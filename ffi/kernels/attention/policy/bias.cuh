@@ -12,6 +12,12 @@ JF_DEVICE Element* row_in(const BiasTable& table, int batch, int head, int query
          int64_t{table.rows.row(batch, head, lesser(query, table.height - 1))} * table.width;
 }
 
+template <typename Element>
+JF_DEVICE Element* entry_in(const BiasTable& table, const TileOrigin<false>& at) {
+  return row_in<Element>(table, at.sequence.batch, at.head, at.query()) +
+         lesser(at.key(), table.width - 1);
+}
+
 // `key` is a multiple of the group's size.
 JF_DEVICE int column_in(const BiasTable& table, int key) {
   return lesser(key, table.width - BiasTable::kGroup);

@@ -73,8 +73,7 @@ class BuiltinLogits {
 
   template <typename Fragment>
   JF_DEVICE void apply_sign(Fragment& scores, const Head& head) const {
-    const float sign = head.unit < 0 ? -1 : head.unit;
-    scores.for_each([sign](float& score, int, int) { score *= sign; });
+    scores.for_each([sign = sign_of(head)](float& score, int, int) { score *= sign; });
   }
 
   JF_DEVICE void prefetch(const Head&, const Sequence& sequence, int head, Span queries,
@@ -107,6 +106,36 @@ class BuiltinLogits {
     }
     if (has_biases()) add_biases(scores, head, at, [] {});
     return has_cap() ? head.scale_over_cap * inputs_.options.soft_cap : head.unit * (1 / kLog2E);
+  }
+
+  // `apply` and the scale's sign, for one entry.
+  JF_DEVICE float at_entry(float score, const Head& head, const TileOrigin<false>& at) const {
+    if (has_cap()) score = fast_tanh(score * head.scale_over_cap);
+    if (!has_biases()) return needs_sign(head) ? score * sign_of(head) : score;
+    score = __fmul_rn(score, head.unit);
+    if (head.slope != 0) score = with_alibi(score, head.slope, distance_of(at));
+    if (has_bias()) {
+      dispatch<bf16, f16, float>(inputs_.bias.rows.dtype, [&](auto type) {
+        const auto bias = __ldg(entry_in<const decltype(type)>(inputs_.bias, at));
+        score = fmaf(convert<float>(bias), kLog2E, score);
+      });
+    }
+    return score;
+  }
+
+  // Takes one logit's gradient to its score's, but for the scale, and may add to the others.
+  JF_DEVICE float pull_entry(float score, float d_logit, const Head& head,
+                             const TileOrigin<false>& at, const AttentionBackwardParams& params,
+                             bool adds_gradients) const {
+    const bool adds = adds_gradients && d_logit != 0;
+    if (kGeneral && params.d_bias.rows.data != nullptr)
+      add_if(adds, entry_in<float>(params.d_bias, at), d_logit);
+    if (kGeneral && params.d_slopes.data != nullptr) {
+      add_if(adds, slope_gradient_at(params.d_slopes, at.sequence, at.head, at.key()),
+             with_alibi(0.f, d_logit, distance_of(at)));
+    }
+    if (!has_cap() || d_logit == 0) return d_logit;
+    return d_logit * tanh_derivative(fast_tanh(score * head.scale_over_cap));
   }
 
   // With P = exp2(z - lse), dS = P * (dP - delta) * dz/dscore. See Policy::make_gradients.
@@ -204,6 +233,12 @@ class BuiltinLogits {
   JF_DEVICE bool has_biases() const { return kStreamsBias || (kGeneral && inputs_.has_biases()); }
   JF_DEVICE bool has_bias() const {
     return kFeatures == Features::kAny && inputs_.bias.rows.data != nullptr;
+  }
+
+  static JF_DEVICE float sign_of(const Head& head) { return head.unit < 0 ? -1 : head.unit; }
+
+  static JF_DEVICE float distance_of(const TileOrigin<false>& at) {
+    return at.sequence.offset + at.query() - at.key();
   }
 
   static JF_DEVICE float tanh_derivative(float tanh) { return fmaf(-tanh, tanh, 1); }

@@ -60,6 +60,16 @@ struct DrawSource {
   }
 };
 
+// Of one entry. It takes a whole draw, of which it uses a sixteenth.
+JF_DEVICE bool is_kept(const Dropout& dropout, const DrawSource& source,
+                       const TileOrigin<false>& at) {
+  const uint32_t query = source.first_query + at.query(), key = at.key();
+  const auto block = [](uint32_t index) { return index / 16 * 4 + index % 8 / 2; };
+  const Draw draw = philox({source.head, block(key), source.example, block(query)}, source.key);
+  const int place = (key & 8) + (query & 8) / 2 + query % 2 * 2 + key % 2;
+  return kept_bits(draw, draw, dropout) >> place & 1;
+}
+
 // The entries of a thread's two rows that are kept: a word for each 64 columns.
 template <int kColumns, bool kTransposed>
 struct KeptEntries {
@@ -101,6 +111,10 @@ struct KeptEntries {
   }
 
   JF_DEVICE bool has(int r, int c) const { return words[c / 16] >> place(r, c % 16) & 1; }
+
+  JF_DEVICE void add_if(bool is_kept, int r, int c) {
+    words[c / 16] |= uint32_t{is_kept} << place(r, c % 16);
+  }
 
   template <typename Fragment>
   JF_DEVICE void zero_others(Fragment& fragment) const {

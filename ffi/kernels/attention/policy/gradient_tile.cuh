@@ -34,6 +34,15 @@ struct QueryStats {
   float delta;    // rowsum(O * dO) - dLSE
   bool is_huge;
 
+  JF_DEVICE bool has_sole_key() const { return __float_as_uint(lse) == kHasSoleKey; }
+
+  // A huge logit that is formed again may differ in its last bit, but no weight may pass 1.
+  JF_DEVICE float weight_of(float logit) const {
+    float exponent = logit - row_max - lse;
+    asm("min.NaN.f32 %0, %0, 0f00000000;" : "+f"(exponent));
+    return fast_exp2(exponent);
+  }
+
   // `dot` is rowsum(O * dO). `given` counts only if the pass has a split log-sum-exp.
   static JF_DEVICE QueryStats of(const AttentionBackwardParams& params, float lse, SplitLse given,
                                  float dot, float d_lse) {

@@ -6,6 +6,9 @@
 //   Is a tile of scores hidden, whole or mixed?          Mask::classify
 //   Which entries of a tile that isn't whole are hidden? Mask::hide
 //
+// Keys that aren't evenly spaced are asked about an entry at a time, with Logits::at_entry,
+// Logits::pull_entry and Mask::sees.
+//
 // Every attention kernel takes one as a template argument. A policy is only a view of the kernel's
 // parameters, so making one costs nothing.
 #pragma once

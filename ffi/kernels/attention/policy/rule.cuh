@@ -36,12 +36,22 @@ class RuleSites {
     return Rule::diagonal_origin(site(sequence, head, 0, 0, 0));
   }
 
+  JF_DEVICE rule::Site site_at(const TileOrigin<false>& at, int origin) const {
+    return site(at.sequence, at.head, origin, at.query(), at.key());
+  }
+
   // That of a thread's first entry.
   template <typename Fragment, bool kTransposed>
   JF_DEVICE rule::Site own_site(const TileOrigin<kTransposed>& at, int origin) const {
     const int row = at.row + Fragment::row(0), column = at.column + Fragment::column(0);
     return site(at.sequence, at.head, origin, kTransposed ? column : row,
                 kTransposed ? row : column);
+  }
+
+  template <bool kTransposed>
+  static JF_DEVICE Entry<kTransposed> entry_at(const rule::Site& own, int r, int c) {
+    const int down = 8 * r, across = c / 2 * 8 + c % 2;
+    return {own, kTransposed ? across : down, kTransposed ? down : across};
   }
 
   // Calls visit(entry, r, c) for each of a thread's entries, a group of 8 columns at a time, and
@@ -51,9 +61,8 @@ class RuleSites {
     in_runs<Fragment::kPerRow / 2, Rule::kGroupsInARun>([&](int group) {
 #pragma unroll
       for (int i = 0; i < 2 * Fragment::kRows; ++i) {
-        const int r = i / 2, down = 8 * r, across = 8 * group + i % 2;
-        visit(Entry<kTransposed>{own, kTransposed ? across : down, kTransposed ? down : across}, r,
-              2 * group + i % 2);
+        const int r = i / 2, c = 2 * group + i % 2;
+        visit(entry_at<kTransposed>(own, r, c), r, c);
       }
       end_group(group);
     });
@@ -123,21 +132,75 @@ class RuleMask : RuleSites<Rule> {
                                                : by_arrays | kMixedRule;
   }
 
+  // For a whole warp: the part of a span of keys that the tile at `query` may see. If transposed,
+  // the span is of queries and the tile at a key. Each lane looks at a stretch of many tiles.
+  template <bool kTransposed>
+  JF_DEVICE Span narrowed(const Sequence& sequence, int head, int at, Span span) const {
+    const Span tiles = span.tiles(kMapTile);
+    if (tiles.end - tiles.begin <= 2 * kWarpSize) return span;
+    const int each = ceil_div(tiles.end - tiles.begin, kWarpSize) * kMapTile;
+    const int start = tiles.begin * kMapTile, first = start + lane_index() * each;
+    at -= at % kMapTile;
+    bool is_seen = first < span.end;
+    if (is_seen) {
+      const int length = lesser(span.end - first, each);
+      const int across =
+          lesser((kTransposed ? sequence.band.columns : sequence.band.rows) - at, kMapTile);
+      const rule::Site own = this->site(sequence, head, this->diagonal_origin(sequence, head),
+                                        kTransposed ? first : at, kTransposed ? at : first);
+      const rule::Area<true> area = {own, kTransposed ? length : across,
+                                     kTransposed ? across : length};
+      is_seen = Rule::visibility(area).high != 0;
+    }
+    const uint32_t seen = __ballot_sync(~0u, is_seen);
+    if (seen == 0) return {};
+    return {greater(span.begin, start + (__ffs(seen) - 1) * each),
+            lesser(span.end, start + (kWarpSize - __clz(seen)) * each)};
+  }
+
   template <typename Fragment, bool kTransposed>
   JF_DEVICE void hide(Fragment& fragment, float fill, const Head& head,
                       const TileOrigin<kTransposed>& at, int tile_class, bool is_edge) const {
     arrays_.hide(fragment, fill, {}, at, Rule::kHasMap ? tile_class : kVisible, is_edge);
     if (!(tile_class & kMixedRule)) return;
     const rule::Site own = this->template own_site<Fragment>(at, head.diagonal_origin);
+    EntryMask visible = {~0u, ~0u};
+    Rule::for_each_repeating_term([&](auto bits, auto holds) {
+      require<Fragment, kTransposed, decltype(bits)::kValue>(own, holds, visible);
+    });
+    visible.fill_others(fragment, fill);
     this->template by_entry<Fragment, kTransposed>(
         own,
         [&](const auto& entry, int r, int c) {
-          fragment.at(r, c) = Rule::is_visible(entry) ? fragment.at(r, c) : fill;
+          fragment.at(r, c) = Rule::other_terms_hold(entry) ? fragment.at(r, c) : fill;
         },
         [](int) {});
   }
 
+  JF_DEVICE bool sees(const Head& head, const TileOrigin<false>& at) const {
+    const rule::Site own = this->site_at(at, head.diagonal_origin);
+    return (!Rule::kHasMap || arrays_.sees({}, at)) & Rule::is_visible(rule::LoneEntry{own});
+  }
+
  private:
+  // Takes the entries for which a term fails out of `visible`. Within a tile the term depends only
+  // on the column's kBits, so it is asked once for all the columns that agree in those.
+  template <typename Fragment, bool kTransposed, int kBits, typename Holds>
+  static JF_DEVICE void require(const rule::Site& own, Holds holds, EntryMask& visible) {
+    constexpr int kOwnBits =
+        (kBits & 1) | (kBits >> 2 & 0b11110);  // of a thread's count of columns
+    uint32_t agreeing = 1;
+#pragma unroll
+    for (int bit = 1; bit < kWarpSize; bit *= 2) agreeing |= kOwnBits & bit ? 0 : agreeing << bit;
+#pragma unroll
+    for (int i = 0; i < Fragment::kRows * Fragment::kPerRow; ++i) {
+      const int r = i / Fragment::kPerRow, c = i % Fragment::kPerRow;
+      if (c & ~kOwnBits) continue;
+      if (!holds(RuleMask::template entry_at<kTransposed>(own, r, c)))
+        visible.rows[r] &= ~(agreeing << c);
+    }
+  }
+
   ArrayMask arrays_;
 };
 
@@ -219,6 +282,25 @@ class RuleLogits : RuleSites<Rule> {
     return scale;
   }
 
+  JF_DEVICE float at_entry(float score, const Head& head, const TileOrigin<false>& at) const {
+    const rule::Site own = this->site_at(at, head.diagonal_origin);
+    return Rule::logit(rule::LoneEntry{own}, score, head.scale, bias_at(rule::LoneEntry{own}));
+  }
+
+  // Takes one logit's gradient to its score's, but for the scale, and may add to the others.
+  JF_DEVICE float pull_entry(float score, float d_logit, const Head& head,
+                             const TileOrigin<false>& at, const AttentionBackwardParams& params,
+                             bool adds_gradients) const {
+    const rule::Site own = this->site_at(at, head.diagonal_origin);
+    const rule::LoneEntry entry = {own};
+    typename Rule::Gradients no_sums;
+    return Rule::pull(entry, score, head.scale, bias_at(entry), d_logit, d_logit != 0, 0, 0,
+                      no_sums, rule::GradientTarget{own, adds_gradients}, [&](float term) {
+                        add_if(adds_gradients && term != 0, entry_in<float>(params.d_bias, at),
+                               term);
+                      });
+  }
+
   // With P = exp2(z - row_max - lse) and dz = P * (dP - delta), the rule's `pull` turns dz into dS
   // and into the terms of its operands' gradients. See Policy::make_gradients.
   template <typename Fragment, typename Describe, typename Hide, typename Products,
@@ -234,11 +316,8 @@ class RuleLogits : RuleSites<Rule> {
     const float* const lses = own_stats<Fragment>(tile().lse);
     if (!tile().is_row_max_shared) __builtin_assume(__isGlobal(row_maxes));
     const auto weight_of = [&](const auto& entry, float score) {
-      // A huge logit that is formed again may differ in its last bit, but no weight may pass 1.
-      float exponent = Rule::logit(entry, score, scale, bias_at(entry)) -
-                       row_maxes[entry.query_step] - lses[entry.query_step];
-      asm("min.NaN.f32 %0, %0, 0f00000000;" : "+f"(exponent));
-      return fast_exp2(exponent);
+      const float logit = Rule::logit(entry, score, scale, bias_at(entry));
+      return QueryStats{row_maxes[entry.query_step], lses[entry.query_step]}.weight_of(logit);
     };
     if (tile().has_huge_logits) {
       products.wait_early();

@@ -22,24 +22,6 @@ struct GradientTarget {
   }
 };
 
-// Sums kCount values over the kCount lanes that lie `kLaneStep` apart, and gives lane n of them
-// the sum of value n. Each round halves the values that a lane keeps.
-template <int kLaneStep, int kCount>
-JF_DEVICE float reduce_scatter(float (&values)[kCount]) {
-  const int lane = lane_index();
-#pragma unroll
-  for (int half = kCount / 2; half > 0; half /= 2) {
-    const bool is_upper = lane & half * kLaneStep;
-#pragma unroll
-    for (int i = 0; i < half; ++i) {
-      const float sent = is_upper ? values[i] : values[i + half];
-      values[i] =
-          (is_upper ? values[i + half] : values[i]) + __shfl_xor_sync(~0u, sent, half * kLaneStep);
-    }
-  }
-  return values[0];
-}
-
 template <int kOperand>
 class HeadGradient {
  public:

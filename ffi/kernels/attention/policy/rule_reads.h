@@ -67,14 +67,15 @@ struct Entry {
     return site.of_head<T>(operand);
   }
 
-  template <typename T>
+  // Within a tile, the vector's entry depends only on the index's kBits.
+  template <typename T, int kBits = kMapTile - 1>
   JF_HOST_DEVICE T of_query(int operand) const {
-    return from<kPairedQueries>(site.row<T>(operand) + site.query_index(), query_step);
+    return from<kPairedQueries, kBits>(site.row<T>(operand), site.query_index(), query_step);
   }
 
-  template <typename T>
+  template <typename T, int kBits = kMapTile - 1>
   JF_HOST_DEVICE T of_key(int operand) const {
-    return from<kPairedKeys>(site.row<T>(operand) + site.key_index(), key_step);
+    return from<kPairedKeys, kBits>(site.row<T>(operand), site.key_index(), key_step);
   }
 
   template <typename T>
@@ -88,15 +89,32 @@ struct Entry {
   }
 
  private:
-  template <bool kPaired, typename T>
-  static JF_HOST_DEVICE T from(const T* first, int step) {
-    return static_cast<const T*>(
-        __builtin_assume_aligned(first, (kPaired ? 2 : 1) * sizeof(T)))[step];
+  // Only vectors that start at a tile have fewer bits, and there a site and a step share none.
+  template <bool kPaired, int kBits, typename T>
+  static JF_HOST_DEVICE T from(const T* vector, int index, int step) {
+    constexpr int kKept = kBits | -kMapTile;
+    const T* const first = vector + (index & kKept);
+    if constexpr (kPaired && kBits % 2 == 1 && sizeof(T) == 4) {
+      // The compiler would load a struct's members one by one.
+      const uint64_t pair = *reinterpret_cast<const uint64_t*>(first + (step & kKept & -2));
+      return bitcast<T>(static_cast<uint32_t>(step % 2 ? pair >> 32 : pair));
+    }
+    return first[step & kKept];
   }
 };
 
-// The kMapTile x kMapTile entries from a site on, of which so many rows and columns exist.
-struct Tile {
+// A number as a type.
+template <int kNumber>
+struct Constant {
+  static constexpr int kValue = kNumber;
+};
+
+// The entry at a site itself.
+using LoneEntry = Entry<false, false>;
+
+// So many rows and columns from a site on: those of one tile, or with `kIsLarge` of several.
+template <bool kIsLarge>
+struct Area {
   using Interval = interval::Interval;
 
   // Scanning more of a table would take longer than masking the tile does.
@@ -116,20 +134,21 @@ struct Tile {
     return interval::point(site.of_head<T>(operand));
   }
 
-  template <typename T>
+  template <typename T, int = 0>
   JF_HOST_DEVICE Interval of_query(int operand) const {
-    return range<T>(operand, site.query_index());
+    return range<T>(operand, site.query_index(), beyond_first(queries));
   }
 
-  template <typename T>
+  template <typename T, int = 0>
   JF_HOST_DEVICE Interval of_key(int operand) const {
-    return range<T>(operand, site.key_index());
+    return range<T>(operand, site.key_index(), beyond_first(keys));
   }
 
   // A diagonal's ranges each cover the 2 * kMapTile - 1 distances of a tile.
   template <typename T>
   JF_HOST_DEVICE Interval of_diagonal(int operand) const {
-    return range<T>(operand, site.diagonal_index() - (kMapTile - 1));
+    return range<T>(operand, site.diagonal_index() - (kMapTile - 1) - beyond_first(queries),
+                    beyond_first(queries) + beyond_first(keys));
   }
 
   template <typename T, int kRank>
@@ -168,16 +187,27 @@ struct Tile {
   }
 
  private:
+  // How far the last tile starts after the first.
+  static JF_HOST_DEVICE int beyond_first(int size) {
+    return kIsLarge ? (size - 1) / kMapTile * kMapTile : 0;
+  }
+
   // A packed sequence's tile may lie across two of the vector's.
   template <typename T>
-  JF_HOST_DEVICE Interval range(int operand, uint32_t index) const {
+  JF_HOST_DEVICE Interval range(int operand, uint32_t index, int further) const {
     const RuleOperand& own = site.operands.each[operand];
     const T* ranges = static_cast<const T*>(own.ranges) +
                       int64_t{own.rows.of(site.batch, site.head)} * (2 * own.length / kMapTile);
     const T *first = ranges + index / kMapTile * 2,
-            *second = ranges + ceil_div(index, kMapTile) * 2;
-    return interval::between(min(first[0], second[0]), max(first[1], second[1]));
+            *last = ranges + ceil_div(index + further, kMapTile) * 2;
+    T least = min(first[0], last[0]), most = max(first[1], last[1]);
+#pragma unroll 4
+    for (const T* between = first + 2; kIsLarge && between < last; between += 2)
+      least = min(least, between[0]), most = max(most, between[1]);
+    return interval::between(least, most);
   }
 };
+
+using Tile = Area<false>;
 
 }  // namespace jax_fused::rule

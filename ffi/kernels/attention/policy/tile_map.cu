@@ -8,10 +8,6 @@ namespace {
 
 constexpr int kThreads = 256;
 
-JF_DEVICE MapClass class_of(bool any, bool all) {
-  return all ? MapClass::kFull : any ? MapClass::kMixed : MapClass::kEmpty;
-}
-
 // A block reads one tile, and keeps what is visible as bytes in shared memory if it is mixed.
 template <typename T>
 __global__ void __launch_bounds__(kThreads) tile_map(const TileMapParams params) {

@@ -9,6 +9,10 @@ inline constexpr int kMapTile = 128;
 
 enum class MapClass : uint8_t { kEmpty, kFull, kMixed };
 
+JF_HOST_DEVICE MapClass class_of(bool any, bool all) {
+  return all ? MapClass::kFull : any ? MapClass::kMixed : MapClass::kEmpty;
+}
+
 // The bits of a tile, in the order of a tensor-core fragment: word q of a row has, in bit c,
 // column c / 2 * 8 + 2 * q + c % 2. One copy has queries for rows, and the other keys.
 struct TileBits {

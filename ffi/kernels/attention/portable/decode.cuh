@@ -8,10 +8,11 @@
 
 namespace jax_fused::portable {
 
-template <typename Types, typename Traits, typename Policy>
-class Decode {
-  using T = typename Types::Product;
-  using Rows = GroupRows<Types, Traits, Policy, DecodeWork>;
+template <typename Rows>
+class DecodeLoop {
+  using Traits = typename Rows::Traits;
+  using T = typename Rows::Types::Product;
+  using Item = typename Rows::Tile;
   using Few = FewRows<Rows, Sums<Traits::kValueSize>, Traits::kWarps, kWarpRows>;
 
   static constexpr int kHeadSize = Traits::kHeadSize;
@@ -40,13 +41,16 @@ class Decode {
   };
   static_assert(sizeof(Shared) <= sm80::kMaxSharedBytes);
 
-  JF_DEVICE explicit Decode(const Job& job)
+  JF_DEVICE explicit DecodeLoop(const Job& job)
       : job_(job), shared_(shared_storage<Shared>()), warp_(uniform(threadIdx.x / kWarpSize)) {}
 
   JF_DEVICE void run() {
     const AttentionInputs& inputs = job_.params.inputs;
     const Item& item = shared_.item;
-    if (threadIdx.x == 0) shared_.item = Job::template describe<Rows>(job_, blockIdx.x);
+    if (warp_ == 0) {
+      const Item described = Job::template describe<Rows>(job_, blockIdx.x);
+      if (threadIdx.x == 0) shared_.item = described;
+    }
     __syncthreads();
     Few few(job_, item, warp_);
     StepWalker walker = Rows::walk(item);
@@ -56,7 +60,7 @@ class Decode {
     const auto look_ahead = [&] {
       ahead = Rows::next_step(job_, item, walker);
       const int key = (ahead & ~kClassBits) + warp_ * kWarpKeys + lane_index() % kWarpKeys;
-      if (ahead != 0) place = {inputs, item.keys, key};
+      if (ahead != 0) place = {inputs, item.keys, Rows::position(job_, item, key)};
     };
     load_queries(item);
     look_ahead();
@@ -123,5 +127,8 @@ class Decode {
   const int warp_;
   sm80::HeldRows<T, kHeadSize> query_;
 };
+
+template <typename Types, typename Traits, typename Policy>
+using Decode = DecodeLoop<GroupRows<Types, Traits, Policy, DecodeWork>>;
 
 }  // namespace jax_fused::portable

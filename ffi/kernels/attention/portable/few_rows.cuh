@@ -16,6 +16,7 @@ template <typename Rows, typename Output, int kWarps, int kRowsAtOnce>
 class FewRows {
   using T = typename Rows::Types::Product;
   using Job = typename Rows::Job;
+  using Item = typename Rows::Tile;
 
   static constexpr int kSize = 4 * Output::kPerRow;
 
@@ -49,7 +50,7 @@ class FewRows {
   // For all the warps, for which meet() is a barrier. Returns whether the results are spoilt.
   template <typename Meet>
   JF_DEVICE bool write(bool misses_pages, Outputs& outputs, Notes& notes, Meet meet) {
-    if (misses_pages) Rows::template spoil_missing<1>(job_, item_, 0, softmax_);
+    if (misses_pages) spoil_missing<Rows>(job_, item_, 0, softmax_);
     const bool is_own_spoilt = is_spoilt(checksum(softmax_, output));
     if (lane_index() == 0) notes.is_spoilt[warp_] = is_own_spoilt;
 #pragma unroll

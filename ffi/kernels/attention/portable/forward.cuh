@@ -94,8 +94,7 @@ class MainLoop {
     for (int part = 0; part < kParts; ++part) {
       const int first = own_row() + part * kWarpRows;
       if constexpr (Place::kMayMiss) {
-        if (tile().misses_pages)
-          Rows::template spoil_missing<1>(job_, tile(), first, softmax_[part]);
+        if (tile().misses_pages) spoil_missing<Rows>(job_, tile(), first, softmax_[part]);
       }
       Rows::write(job_, tile(), first, column, softmax_[part], output_[part]);
       sum += checksum(softmax_[part], output_[part]);
@@ -111,7 +110,8 @@ class MainLoop {
   JF_DEVICE int next_step(StepWalker& walker) {
     const int step = uniform(Rows::next_step(job_, tile(), walker));
     if (Place::kMayMiss && step != 0)
-      place_ = {inputs(), shared_.source, own_key(step) + lane_index() % kWarpKeys};
+      place_ = {inputs(), shared_.source,
+                Rows::position(job_, tile(), own_key(step) + lane_index() % kWarpKeys)};
     return step;
   }
 

@@ -50,6 +50,11 @@ struct Item {
   int turn;
 };
 
+// One of a serving::Scales.
+JF_DEVICE float scale_in(const RowsOperand& scales, int batch, int head) {
+  return scales.data == nullptr ? 1 : entry_of<float>(scales, batch, head);
+}
+
 // What every kernel over such tiles is given.
 struct GroupWork {
   AttentionParams params;
@@ -85,6 +90,7 @@ struct GroupRows {
   static constexpr int kQueries = Traits::kQueries;
   static constexpr int kKeys = Traits::kKeys;
   static constexpr bool kMayDrop = false;
+  static constexpr bool kMayKeepRemainder = false;  // in the Hopper kernel
   // Masks and segments come only with contiguous keys.
   static constexpr int kMaps = Work::kCache == Cache::kPaged ? 0 : kMixedArrays;
 
@@ -100,15 +106,15 @@ struct GroupRows {
     return {query, item.keys.head * job.group.template value<int>() + member};
   }
 
-  // An item with all of its keys, whose results are final. It has `count` queries' rows in all.
-  static JF_DEVICE Item describe(const Job& job, const Sequence& sequence, int key_head, int tile,
-                                 int count, float scale) {
+  // An item with all of its keys, whose results are final. Its rows end before query `end`.
+  static JF_DEVICE Item describe(const Job& job, const Sequence& sequence, int key_head,
+                                 int first_row, int end, float scale) {
     const AttentionInputs& inputs = job.params.inputs;
     const int group = job.group.template value<int>();
     Item item = {sequence};
     item.keys.head = key_head;
-    item.first_row = tile * kQueries;
-    item.rows = lesser(count * group - item.first_row, kQueries);
+    item.first_row = first_row;
+    item.rows = lesser(end * group - item.first_row, kQueries);
     const int first = row_at(job, item, 0).query;
     const int queries = row_at(job, item, kQueries).query + 1 - first;
     item.keys = KeySource::of<Work::kCache>(inputs, sequence, key_head,
@@ -128,6 +134,7 @@ struct GroupRows {
 
   static JF_DEVICE int first_column(const Job&) { return 0; }
   static JF_DEVICE KeySource keys(const Job&, const Item& item) { return item.keys; }
+  static JF_DEVICE int position(const Job&, const Item&, int key) { return key; }
   static JF_DEVICE float factor(const Job&, const Item& item) { return item.factor; }
   static JF_DEVICE StepWalker walk(const Item& item) { return StepWalker(item.steps); }
 
@@ -161,6 +168,13 @@ struct GroupRows {
                 step & kMaps || !item.inner.holds(key, 4 * Fragment::kPerRow), scores[0]);
   }
 
+  // The same for scores that aren't the true ones.
+  template <typename Fragment>
+  static JF_DEVICE void probe(const Job& job, const Item& item, int first, int step,
+                              Fragment (&scores)[1]) {
+    make_logits(job, item, first, step, scores);
+  }
+
   // A step that isn't kVisible must be an edge.
   template <typename Fragment>
   static JF_DEVICE void make_logits(const Job& job, const Item& item, int first, int key,
@@ -182,30 +196,6 @@ struct GroupRows {
       const int column = own_class & kVisible ? key : item.sequence.band.columns;
       policy.finish_logits(logits, constants, {item.sequence, row.head, row.query, column},
                            own_class, is_edge);
-    }
-  }
-
-  // A key that lies in no page must read as NaN for the rows that see it, and for no others. A NaN
-  // in a product would reach them all, so the main loops load zeros and only note it. For a whole
-  // warp, after such a loop: spoils those of a thread's two rows that see a missing key.
-  template <int kGroupWarps>
-  static JF_DEVICE void spoil_missing(const Job& job, const Item& item, int first,
-                                      Softmax& softmax) {
-    const AttentionInputs& inputs = job.params.inputs;
-    StepWalker walker = walk(item);
-#pragma unroll 1
-    for (int step; (step = next_step(job, item, walker)) != 0;) {
-#pragma unroll 1
-      for (int part = step; part < step + kKeys; part += kWarpRows) {
-        const Place place(inputs, item.keys, (part & ~kClassBits) + lane_index() % kWarpRows);
-        const uint32_t missing = __ballot_sync(~0u, place.is_missing(inputs));
-        if (missing == 0) continue;
-        Sums<kWarpRows, kGroupWarps> logits[1] = {};
-        make_logits(job, item, first, part, logits);
-        logits->for_each([&](float& logit, int r, int c) {
-          if (missing >> logits->column(c) & 1 && !hides_row(logit)) softmax.spoil(r);
-        });
-      }
     }
   }
 
@@ -261,11 +251,12 @@ struct GroupRows {
     }
   }
 
- private:
+ protected:
   static JF_DEVICE auto constants_of(const Job& job, const Item& item, int head) {
     return Policy(job).template describe<Pass::kForward>(item.sequence, head, item.scale);
   }
 
+ private:
   // The mask classes one head's kMapTile queries at a time, and an item's may lie across two such.
   static JF_DEVICE int class_at(const Job& job, const Item& item, int key) {
     static_assert(kQueries <= kMapTile && kKeys <= kMapTile);
@@ -286,5 +277,30 @@ struct GroupRows {
     return any == 0 || all != 0 ? any : any | kMixedRule | kMaps;
   }
 };
+
+// A key that lies in no page must read as NaN for the rows that see it, and for no others. A NaN in
+// a product would reach them all, so the main loops load zeros and only note it. For a whole warp,
+// after such a loop: spoils those of a thread's two rows that see a missing key.
+template <typename Rows, int kGroupWarps = 1>
+JF_DEVICE void spoil_missing(const typename Rows::Job& job, const typename Rows::Tile& item,
+                             int first, typename Rows::Softmax& softmax) {
+  const AttentionInputs& inputs = job.params.inputs;
+  StepWalker walker = Rows::walk(item);
+#pragma unroll 1
+  for (int step; (step = Rows::next_step(job, item, walker)) != 0;) {
+#pragma unroll 1
+    for (int part = step; part < step + Rows::kKeys; part += kWarpRows) {
+      const int key = (part & ~kClassBits) + lane_index() % kWarpRows;
+      const typename Rows::Place place(inputs, item.keys, Rows::position(job, item, key));
+      const uint32_t missing = __ballot_sync(~0u, place.is_missing(inputs));
+      if (missing == 0) continue;
+      Sums<kWarpRows, kGroupWarps> logits[1] = {};
+      Rows::probe(job, item, first, part, logits);
+      logits->for_each([&](float& logit, int r, int c) {
+        if (missing >> logits->column(c) & 1 && !hides_row(logit)) softmax.spoil(r);
+      });
+    }
+  }
+}
 
 }  // namespace jax_fused

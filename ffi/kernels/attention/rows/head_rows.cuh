@@ -102,6 +102,9 @@ struct HeadRows {
                                              {0, tile.sequence.band.columns});
   }
 
+  // Of a step's key, within its sequence.
+  static JF_DEVICE int position(const Job&, const QueryTile&, int key) { return key; }
+
   // This lane's row, counted from `first`.
   static JF_DEVICE SourceRows queries(const Job& job, const QueryTile& tile, int first) {
     const int query = tile.row + first + lane_index();
@@ -276,7 +279,10 @@ struct HeadRows {
     const Policy policy(job);
     tile.constants = policy.template describe<Pass::kForward>(tile.sequence, tile.head, scale);
     tile.row = index * kQueries;
-    Span key_tiles = tile.sequence.band.seen_by_any(tile.row, kQueries).tiles(kKeys);
+    Span seen = tile.sequence.band.seen_by_any(tile.row, kQueries);
+    if constexpr (Policy::Mask::kHasRule)
+      seen = policy.mask.template narrowed<false>(tile.sequence, tile.head, tile.row, seen);
+    Span key_tiles = seen.tiles(kKeys);
     if (!kBanded && job.params.splits > 1) key_tiles = part_of(key_tiles, split, job.params.splits);
     tile.last_key = (key_tiles.end - 1) * kKeys;
     tile.edge_steps = 0;

@@ -23,11 +23,8 @@ struct DecodeWork : GroupWork {
     const int key_head = job.key_heads.take_remainder(turn);
     const int tile = job.row_tiles.take_remainder(turn), plane = turn;
     const int split = job.splits.take_remainder(turn), batch = turn;
-    __builtin_assume(inputs.sequences == 0);
-    int slot = 0;
-    const Sequence sequence =
-        locate<false, Rows::Policy::kReadsPositions>(inputs, inputs.queries, kMapTile, batch, slot);
-    Item item = Rows::describe(job, sequence, key_head, tile, inputs.shape.queries,
+    const Sequence sequence = padded_sequence<false, Rows::Policy::kReadsPositions>(inputs, batch);
+    Item item = Rows::describe(job, sequence, key_head, tile * Rows::kQueries, inputs.shape.queries,
                                entry_of<float>(inputs.scale, batch));
     const int first = item.steps.begin + split, left = item.steps.end - first;
     item.steps = {first, first + (left > 0 ? job.splits.quotient(left - 1) + 1 : 0)};

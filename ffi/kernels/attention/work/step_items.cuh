@@ -21,28 +21,9 @@ struct Work : GroupWork {
   }
 };
 
-// Lengths and offsets are clamped, so that none leads outside the queries or the table.
 JF_DEVICE Sequence sequence_at(const Work& work, int number) {
-  const AttentionInputs& inputs = work.params.inputs;
-  const AttentionShape& shape = inputs.shape;
-  const int count = work.sequences_in_entry.value<int>();
-  const int index = work.sequences_in_entry.take_remainder(number), batch = number;
-  const auto own = [&](const BatchOperand& operand) {
-    return __ldg(entries_of<int>(operand, batch, count) + index);
-  };
-  Sequence sequence = {batch, index, own(inputs.offset), {0, shape.queries}, {0, shape.keys}};
-  const int keys = clamped(own(inputs.keys.lengths), 0, shape.keys);
-  int queries = shape.queries;
-  if (inputs.sequences > 0) {
-    const int* ends = entries_of<int>(inputs.queries.starts, batch, count + 1) + index;
-    const int start = clamped(__ldg(ends), 0, shape.queries);
-    sequence.queries = {start, clamped(__ldg(ends + 1), start, shape.queries) - start};
-    queries = index == count - 1 ? 0 : sequence.queries.size;
-  } else if (inputs.queries.lengths.data != nullptr) {
-    queries = clamped(own(inputs.queries.lengths), 0, shape.queries);
-  }
-  sequence.band = Band::of(inputs.window, sequence.offset, queries, keys);
-  return sequence;
+  const int index = work.sequences_in_entry.take_remainder(number);
+  return paged_sequence(work.params.inputs, number, index);
 }
 
 // For a whole warp: the sequence that holds entry `place` of one of the plan's lists.
@@ -78,13 +59,10 @@ struct StepWork : Work {
     int part = own / row_tiles;
     const int tile = row_tiles - 1 - (own - part * row_tiles);
     const int key_head = job.key_heads.take_remainder(part);
-    const auto scale_in = [&](const RowsOperand& scales) {
-      return scales.data == nullptr ? 1 : entry_of<float>(scales, sequence.batch, key_head * group);
-    };
-    Item item =
-        Rows::describe(job, sequence, key_head, tile, queries,
-                       entry_of<float>(inputs.scale, sequence.batch) * scale_in(job.scales.keys));
-    item.value_scale = scale_in(job.scales.values);
+    const float key_scale = scale_in(job.scales.keys, sequence.batch, key_head * group);
+    Item item = Rows::describe(job, sequence, key_head, tile * Rows::kQueries, queries,
+                               entry_of<float>(inputs.scale, sequence.batch) * key_scale);
+    item.value_scale = scale_in(job.scales.values, sequence.batch, key_head * group);
     item.steps = part_of(item.steps, part, plan.parts);
     item.is_partial = plan.parts > 1;
     if (item.is_partial)
