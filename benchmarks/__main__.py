@@ -20,10 +20,12 @@ from benchmarks import (
     attention,
     blocks,
     blockwise,
+    chosen_keys,
     compile_time,
     cudnn_packed,
     decode,
     flex,
+    grids,
     options,
     real_data,
     rules,
@@ -31,6 +33,7 @@ from benchmarks import (
     shapes,
     shared_gpu,
     short,
+    sparse_sweep,
     sweep,
     tangents,
 )
@@ -50,6 +53,8 @@ GROUPS = (
     short,
     blockwise,
     rules,
+    chosen_keys,
+    grids,
     tangents,
     cudnn_packed,
 )
@@ -102,7 +107,8 @@ def main(argv: list[str] | None = None) -> int:
     if jax.default_backend() != "gpu":
         parser.error(f"the benchmarks need a CUDA device, and JAX found {jax.devices()}")
     is_wanted = re.compile(arguments.k).search
-    every = [case for group in ([sweep] if arguments.sweep else GROUPS) for case in group.cases()]
+    groups = (sweep, sparse_sweep) if arguments.sweep else GROUPS
+    every = [case for group in groups for case in group.cases()]
     cases = [case for case in every if is_wanted(case.name)]
     if arguments.no_extras:
         cases = list(map(_without_extras, cases))
