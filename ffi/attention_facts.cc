@@ -43,7 +43,7 @@ Tile tile_of(std::string_view kernel) {
   JF_KERNEL(portable_tangent, portable::TangentTraits<Sizes, kEntryBytes>)
   JF_KERNEL(portable_serving, portable::ServingTraits<Sizes, kEntryBytes>)
   JF_KERNEL(hopper_lists, hopper::ServingTraits<Sizes>)
-  JF_KERNEL(decode_lists, portable::DecodeTraits<Sizes, kEntryBytes>)
+  JF_KERNEL(decode_lists, portable::ListDecodeTraits<Sizes, kEntryBytes>)
   JF_KERNEL(portable_lists, portable::ServingTraits<Sizes, kEntryBytes>)
   JF_KERNEL(hopper_lists_backward, ListBackwardTraits<Sizes, kEntryBytes, true, false>)
   JF_KERNEL(portable_lists_backward, ListBackwardTraits<Sizes, kEntryBytes, false, false>)

@@ -19,7 +19,9 @@ from jax_fused._core import checks, extension, logits
 PADDING = checks.INT32_MAX
 # A chunk's queries, their cotangents and their float32 gradient should stay in the L2 cache.
 _CHUNK_BYTES = 16 << 20
-# A pass by key loads a tile of keys and adds its gradients once for each segment, so those should
+# So should the keys and values, with their gradients, that a run of a sorted list spans by query.
+_SPAN_BYTES = 28 << 20
+# A pass loads its held tile and adds that tile's gradients once for each segment, so those should
 # have some steps. A block of threads should have some more, but the blocks must fill the GPU.
 _STEPS_OF_A_SEGMENT = 8
 _STEPS_OF_A_RUN = (4, 32)
@@ -90,7 +92,17 @@ def order_of(problem: Problem, chunk: int, tile: int, multiprocessors: int) -> O
     entries = sizes.batch * sizes.key_heads * blocks.of_queries * blocks.entries
     share = entries * ceil_div(held, tile) // (_BLOCKS_FOR_A_MULTIPROCESSOR * multiprocessors)
     least, most = (ceil_div(steps * tile, streamed) for steps in _STEPS_OF_A_RUN)
-    return Order(chunk, min(max(share, least), most if chunk else blocks.entries))
+    return Order(chunk, min(max(share, least), most if chunk else _run_in_cache(problem, tile)))
+
+
+def _run_in_cache(problem: Problem, tile: int) -> int:
+    """The most entries of a run by query, in whole steps where the blocks of keys allow."""
+    sizes, blocks = problem.sizes, Blocks.of(problem)
+    columns = sizes.head_size + (0 if fused.is_wide(problem) else sizes.value_size)
+    span = sizes.keys // max(sizes.sequences, 1) * columns * (sizes.entry_bytes + 4)
+    steps = ceil_div(blocks.listed_keys, tile)
+    runs = max(min(ceil_div(span, _SPAN_BYTES), steps // _STEPS_OF_A_SEGMENT), 1)
+    return min(ceil_div(ceil_div(steps, runs) * tile, blocks.keys), blocks.entries)
 
 
 def choose(problem: Problem, tile: int, multiprocessors: int) -> list[Order]:

@@ -84,7 +84,7 @@ def _kernel_over_lists(instance: Instance) -> tuple[list[str], str]:
     header, loop = _LOOPS[family]
     work = f"ListWork<{instance.is_paged:d}, {instance.keeps_logits:d}>"
     work = f"hopper::WithKeyMaps<{work}>" if family == "hopper" else work
-    traits = _traits(instance, "Decode" if family == "decode" else "Serving")
+    traits = _traits(instance, "ListDecode" if family == "decode" else "Serving")
     rows = f"ListRows<ElementTypes<{element}>, {traits}, Options, {work}>"
     return [header, "work/list_items"], f"{loop}<{rows}>"
 

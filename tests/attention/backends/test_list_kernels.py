@@ -1,6 +1,7 @@
 """The kernels over lists: each main loop forward, and the backward pass by query and by key."""
 
 import functools
+import re
 
 import jax
 import numpy as np
@@ -276,6 +277,13 @@ class TestThePlan:
         assert not any(
             "value" in own.operands or "d_value" in own.results for own in launches(*step)
         )
+
+    @pytest.mark.parametrize(
+        ("size", "options", "run"), [(576, {"value_size": 512}, 512), (64, {}, 1024)]
+    )
+    def test_a_run_by_query_spans_keys_that_fit_in_the_cache(self, size, options, run):
+        text = lowered_text(*self.training(64, size, (1, 1), **options))
+        assert re.findall(r"list_run = (\d+)", text) == [str(run)]
 
     def test_plain_jax_takes_linear_memory_and_says_why(self):
         step = self.training(64, 576, (1, 1), value_size=512, reproducible=True)

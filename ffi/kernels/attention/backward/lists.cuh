@@ -63,8 +63,11 @@ class ListBackward {
     const KeyLists& lists = params().lists;
     int batch = blockIdx.x;
     const int part = job_.parts.take_remainder(batch);
+    // Blocks that run together should add to the same rows, which then stay in the L2 cache. By key
+    // those are one chunk's queries. By query they are the keys in the same run of sorted lists.
+    if constexpr (!kByKey) row_ = job_.rows.take_remainder(batch);
     const int first = job_.runs.take_remainder(batch) * params().run;
-    row_ = job_.rows.take_remainder(batch);
+    if constexpr (kByKey) row_ = job_.rows.take_remainder(batch);
     const int key_head = job_.key_heads.take_remainder(batch);
     const int* const list = lists.list(batch, row_, key_head);
     const int end = lesser(first + params().run, lists.count);

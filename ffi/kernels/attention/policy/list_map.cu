@@ -60,7 +60,7 @@ class ListMap {
       repeated |= atomicOr(&tiles_[key / kMapTile][row][column % 8 / 2], bit) & bit;
     };
     // Small blocks take a lane each. Those of larger ones that lie in the stretch take the warp.
-    constexpr int kAtOnce = 8, kSmall = 8;
+    constexpr int kAtOnce = 16, kSmall = 8;
     for (int first = lane; first - lane < lists.count; first += kAtOnce * kWarpSize) {
       int starts[kAtOnce];
 #pragma unroll

@@ -49,6 +49,13 @@ struct DecodeTraits : Sizes {
   static constexpr int kStages = kHoldsQueries ? 3 : 2;
 };
 
+// A list has few steps, so a block spends much of its time in starting and finishing. With a stage
+// less, a third block fits on a multiprocessor and loads meanwhile.
+template <typename Sizes, int kEntryBytes>
+struct ListDecodeTraits : DecodeTraits<Sizes, kEntryBytes> {
+  static constexpr int kStages = 2;
+};
+
 // A warp holds the values of 16 keys, and their dK and dV in some or all columns. Warps that share
 // keys each form the same scores.
 template <typename Sizes, int kEntryBytes>

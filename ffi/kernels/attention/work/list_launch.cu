@@ -137,7 +137,7 @@ cudaError_t launch_lists(const ListParams& params, const RuleKernel* rule, int t
 
 cudaError_t launch_decode_lists(const ListParams& params, const RuleKernel* rule,
                                 cudaStream_t stream) {
-  return launch_by_item<portable::DecodeTraits, MoreSizes::kNone>(params, rule, stream);
+  return launch_by_item<portable::ListDecodeTraits, MoreSizes::kNone>(params, rule, stream);
 }
 
 cudaError_t launch_portable_lists(const ListParams& params, const RuleKernel* rule,
