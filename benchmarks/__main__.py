@@ -26,6 +26,7 @@ from benchmarks import (
     decode,
     flex,
     grids,
+    layers,
     options,
     real_data,
     rules,
@@ -34,6 +35,7 @@ from benchmarks import (
     shared_gpu,
     short,
     sparse_sweep,
+    steps,
     sweep,
     tangents,
 )
@@ -49,12 +51,14 @@ GROUPS = (
     options,
     decode,
     serving,
+    steps,
     shapes,
     short,
     blockwise,
     rules,
     chosen_keys,
     grids,
+    layers,
     tangents,
     cudnn_packed,
 )
@@ -114,7 +118,8 @@ def main(argv: list[str] | None = None) -> int:
         cases = list(map(_without_extras, cases))
     times_compiling = not arguments.sweep and any(map(is_wanted, compile_time.MAX_SECONDS))
     shares_gpu = not arguments.sweep and any(map(is_wanted, shared_gpu.FUNCTIONS))
-    if not (cases or times_compiling or shares_gpu):
+    times_eager = not arguments.sweep and is_wanted(layers.EAGER)
+    if not (cases or times_compiling or shares_gpu or times_eager):
         parser.error(f"-k {arguments.k!r} matches no case")
 
     card = jax.devices()[0].device_kind
@@ -131,6 +136,7 @@ def main(argv: list[str] | None = None) -> int:
         rate = copy_rate()
         report, speedups = Report(card, rate), {}
         report.summaries += [*compile_times, *(shared_gpu.measure() if shares_gpu else ())]
+        report.summaries += [layers.measure_eager()] if times_eager else []
         for case in cases:
             first, *extras = measure(case, programs[case.name].result(), flex_peers, rate)
             for row in (first, *extras):

@@ -42,6 +42,7 @@ class Case:
 
     _: dataclasses.KW_ONLY
     mode: str = "forward"
+    peers_in_place: bool = False  # Their first argument is then donated too.
     # These take our arguments and get rows of their own, which have no target.
     extra_peers: dict[str, Function] = dataclasses.field(default_factory=dict)
     flex_rule: str | None = None  # the name of the rule with which FlexAttention does the same job

@@ -76,7 +76,7 @@ def compile_case(case: Case) -> Compiled:
     with _all_memory if case.fills_memory else contextlib.nullcontext():
         for name, function in ({OURS: case.ours} | case.peers | case.extra_peers).items():
             make = case.peer_arguments if _has_own_problem(case, name) else None
-            donated = (0,) if case.in_place and name == OURS else ()
+            donated = (0,) if case.in_place and (name == OURS or case.peers_in_place) else ()
             with _noting(compiled.errors, name):
                 shapes = jax.eval_shape(make or case.arguments)
                 lowered = jax.jit(function, donate_argnums=donated).lower(*shapes)

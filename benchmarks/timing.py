@@ -33,13 +33,19 @@ class Contender(Protocol):
     def wall_us(self) -> float: ...
 
 
+def _like(donated: Any, result: Any) -> Any:
+    """The first arrays of a result, which have taken the place of those."""
+    tree: Any = jax.tree.structure(donated)
+    return tree.unflatten(jax.tree.leaves(result)[: tree.num_leaves])
+
+
 class Call:
     """A compiled function with its arguments. In place, each result is the next call's donation."""
 
     def __init__(self, compiled: Any, arguments: Sequence[Any]) -> None:
         self._compiled = compiled
         self._in_place = bool(compiled.donate_argnums)
-        first = jnp.copy(arguments[0]) if self._in_place else arguments[0]
+        first = jax.tree.map(jnp.copy, arguments[0]) if self._in_place else arguments[0]
         self._arguments = [first, *arguments[1:]]
         # With these two, Cupti takes this object as already jitted.
         self.trace = self.lower = compiled
@@ -48,7 +54,7 @@ class Call:
         """Launches one call, and doesn't wait for it."""
         result = self._compiled(*self._arguments)
         if self._in_place:
-            self._arguments[0] = result
+            self._arguments[0] = _like(self._arguments[0], result)
         return result
 
     def wait(self, result: Any) -> Any:

@@ -5,6 +5,7 @@
 
 #include "bindings.h"
 #include "handlers/attention_names.h"
+#include "kernels/append/append.h"
 #include "kernels/attention/backward/layout.h"
 #include "kernels/attention/backward/list_traits.h"
 #include "kernels/attention/core/list_params.h"
@@ -13,6 +14,7 @@
 #include "kernels/attention/portable/traits.h"
 #include "kernels/attention/short/plan.h"
 #include "kernels/attention/work/step.h"
+#include "kernels/norm_rope/norm_rope.h"
 #include "kernels/top_keys/top_keys.h"
 
 namespace nb = nanobind;
@@ -67,12 +69,14 @@ Tile tile(std::string_view kernel, int entry_bytes, int head_size, int value_siz
 
 // `sizes` are the fields of the Python class Sizes.
 int64_t workspace_bytes(std::string_view kernel, const std::array<int, 9>& sizes, int splits,
-                        bool reproducible) {
+                        bool reproducible, bool shares_prefixes) {
   const AttentionShape shape = {sizes[0], sizes[1], sizes[2], sizes[3],
                                 sizes[4], sizes[5], sizes[6]};
   const int sequences = sizes[7], entry_bytes = sizes[8];
   if (kernel == "hopper_serving" || kernel == "portable_serving")
-    return serving::partial_rows(shape, shape.batch * greater(sequences, 1), reproducible).end();
+    return serving::Workspace(shape, shape.batch * greater(sequences, 1), reproducible,
+                              shares_prefixes)
+        .end;
   if (kernel == "hopper_lists_backward" || kernel == "portable_lists_backward")
     return int64_t{shape.batch} * shape.queries * shape.heads * ListBackwardParams::kStatsBytes;
   if (splits > 1) return partial_rows(shape, splits).end();
@@ -112,7 +116,7 @@ void bind_attention_facts(nb::module_& module) {
   JF_ATTENTION_OPERANDS(JF_OPERAND)
   JF_ATTENTION_RESULTS(JF_RESULT)
   JF_ATTENTION_OPTIONS(JF_OPTION)
-  JF_SPARSE_OPTIONS(JF_OPTION)
+  JF_HANDLER_OPTIONS(JF_OPTION)
   JF_ATTENTION_TEXTS(JF_TEXT)
   module.attr("attention_operands") = operands;
   module.attr("attention_results") = results;
@@ -127,8 +131,13 @@ void bind_attention_facts(nb::module_& module) {
   module.attr("max_rows") = AttentionShape::kMaxRows;
   module.attr("max_wide_sizes") = nb::make_tuple(WideSizes::kHeadSize, WideSizes::kValueSize);
   module.attr("max_short_length") = short_sequences::kMaxLength;
+  module.attr("max_clustered_splits") = kMostClusteredSplits;
+  module.attr("prefix_granule") = serving::kPrefixGranule;
+  module.attr("max_appended_pools") = append::kMaxPools;
   module.attr("max_listed_keys") = KeyLists::kMaxListed;
   module.attr("max_indexer_row_bytes") = top_keys::Params::kMaxRowBytes;
+  module.attr("max_norm_rope_heads") = norm_rope::kMaxHeads;
+  module.def("norm_rope_lanes", norm_rope::count_lanes);
   module.def("rank_width", top_keys::row_width);
   module.def("short_columns", short_columns);
   module.def("kept_logits_bytes", kept_logits_bytes);

@@ -17,7 +17,16 @@ __all__ = ["MultiheadAttention"]
 
 Heads = tuple[jax.Array, jax.Array, jax.Array]
 
-_FROM_THE_LAYER = {"query", "key", "value", "value_size", "mask", "dropout_rate", "dropout_rng"}
+_FROM_THE_LAYER = {
+    "query",
+    "key",
+    "value",
+    "value_size",
+    "heads_first",
+    "mask",
+    "dropout_rate",
+    "dropout_rng",
+}
 _OPTIONS = set(inspect.signature(dot_product_attention).parameters) - _FROM_THE_LAYER
 
 

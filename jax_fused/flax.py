@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +15,9 @@ from jax_fused._attention import dispatch
 from jax_fused._attention.api import arguments
 from jax_fused._attention.rules import bounds
 from jax_fused._attention.rules import operands as rule_operands
-from jax_fused._core import by_value, checks, logits
+from jax_fused._core import by_value, checks, closures, logits
 
-__all__ = ["dot_product_attention", "make_attention_fn"]
+__all__ = ["Options", "dot_product_attention", "make_attention_fn"]
 
 Rope = Callable[[jax.Array, jax.Array | None], jax.Array]
 
@@ -29,6 +29,58 @@ _BINDABLE = {*arguments.OPTIONS, "implementation", *_RULES} - {
     "return_key_weights",
     *_FROM_THE_MODULE,
 }
+
+
+class _NotAnArray(TypeError, AttributeError):
+    """`hasattr` passes over it, and any other use gets its advice."""
+
+
+@jax.tree_util.register_pytree_node_class
+class Options:
+    """What changes with each batch, given to a Flax attention layer as its `mask`.
+
+    The layer's `attention_fn` must be one of this module's. It is a pytree whose leaves are its
+    arrays, those in rules from `jax_fused.mods` included, so new values compile nothing. Your own
+    function counts by its identity: make it inside `jit`, or bind its arrays with
+    `jax.tree_util.Partial`.
+
+    Args:
+      **options: an array `mask`, and any keywords that `make_attention_fn` can bind, such as
+        `segment_ids`, lengths and rules. None is left out. One can't be both bound and given here.
+    """
+
+    def __init__(self, **options: Any) -> None:
+        if unknown := sorted(set(options) - {*_BINDABLE, "mask"}):
+            raise TypeError(
+                f"Options can't carry {unknown}; it takes {sorted({*_BINDABLE, 'mask'})}"
+            )
+        given = {name: options[name] for name in sorted(options) if options[name] is not None}
+        self._leaves: list[Any] = []
+        self._rest = tuple(given), closures.flattened(tuple(given.values()), self._leaves)
+
+    def tree_flatten(self) -> tuple[list[Any], Hashable]:
+        return self._leaves, self._rest
+
+    @classmethod
+    def tree_unflatten(cls, rest: Any, leaves: Iterable[Any]) -> Self:
+        options = cls.__new__(cls)
+        options._leaves, options._rest = list(leaves), rest
+        return options
+
+    def as_dict(self) -> dict[str, Any]:
+        names, values = self._rest
+        return dict(zip(names, closures.rebuilt(values, iter(self._leaves)), strict=True))
+
+    def __repr__(self) -> str:
+        return f"Options({', '.join(f'{name}={own!r}' for name, own in self.as_dict().items())})"
+
+    # It is the first thing that Flax asks of a mask which it is about to combine with its own.
+    @property
+    def ndim(self) -> NoReturn:
+        raise _NotAnArray(
+            "mask must be an array here, got Options: Flax combines masks when it decodes. Give "
+            "the layer an array, and bind the other options with make_attention_fn(decode=True)"
+        )
 
 
 def _promote_dtype(arrays: tuple[ArrayLike, ...], *, dtype: DTypeLike | None) -> Any:
@@ -60,7 +112,7 @@ class _AttentionFn:
         key: ArrayLike,
         value: ArrayLike,
         bias: ArrayLike | None = None,
-        mask: ArrayLike | None = None,
+        mask: ArrayLike | Options | None = None,
         broadcast_dropout: bool = True,
         dropout_rng: ArrayLike | None = None,
         dropout_rate: float = 0.0,
@@ -89,13 +141,21 @@ class _AttentionFn:
         ):
             if einsum is not None:
                 raise ValueError(f"{name} must be None, as the products are ours, got {einsum!r}")
-        if bias is not None and "bias" in self.options:
-            raise ValueError("bias came both from make_attention_fn and from the call: give one")
+        carried = mask.as_dict() if isinstance(mask, Options) else {"mask": mask}
+        mask = carried.pop("mask", None)
+        if twice := sorted(carried.keys() & self.options.keys()):
+            raise ValueError(f"{twice} came both from make_attention_fn and from Options: give one")
+        if self.decode and "query_offset" in carried:
+            raise ValueError("decode=True finds the position itself: leave out query_offset")
+        given = self.options | carried
+        if bias is not None and "bias" in given:
+            source = "Options" if "bias" in carried else "make_attention_fn"
+            raise ValueError(f"bias came both from {source} and from the call: give one")
         if input_positions is not None and self.rope is None:
             raise ValueError("input_positions is only for a rope: use make_attention_fn(rope=...)")
 
         x = arguments.check_inputs(*promote_dtype((query, key, value), dtype=dtype))
-        options = {"bias": bias, "precision": precision} | self.options
+        options = {"bias": bias, "precision": precision} | given
         # NNX always passes is_causal, which must not undo a bound one.
         options["is_causal"] = options.get("is_causal") or is_causal
         implementation = options.pop("implementation", None)
@@ -113,7 +173,7 @@ class _AttentionFn:
             broadcast_dropout=broadcast_dropout,
             **options,
         )
-        known = self.options.get("query_offset", 0 if offset is None else offset)
+        known = given.get("query_offset", 0 if offset is None else offset)
         ruled = rule_operands.attach(
             *checked, score_mod, mask_mod, bounds.dense_positions(known, checked[1])
         )

@@ -1,7 +1,7 @@
 """A plain `jax.numpy` twin of each function, with the same name, arguments and checks.
 
 The twins use no kernel and no custom derivative, so `jax.jvp` works on them too. `explain`,
-`export_checks`, the three functions for rings and those of `mods` have none.
+`export_checks`, `install`, the three functions for rings and those of `mods` have none.
 """
 
 from typing import Any, cast
@@ -9,13 +9,13 @@ from typing import Any, cast
 import jax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_fused._attention.api import dense, packed, paged
+from jax_fused._attention.api import append, dense, packed, paged, qkv
 from jax_fused._attention.api import top_keys as choosing
-from jax_fused._attention.api.append import append_pages
 from jax_fused._attention.api.results import AttentionFunction, Results
 from jax_fused._core.logits import WindowSize, alibi_slopes
 from jax_fused._ops import dkv_chunks as chunk_sums
 from jax_fused._ops import merge, pad, softmax, split_k
+from jax_fused._ops import norm_rope as preparing
 
 __all__ = [
     "alibi_slopes",
@@ -23,9 +23,11 @@ __all__ = [
     "dot_product_attention",
     "masked_softmax",
     "merge_attention",
+    "norm_rope",
     "packed_attention",
     "pad_heads",
     "paged_attention",
+    "qkv_attention",
     "reduce_dkv_chunks",
     "reduce_split_k",
     "top_keys",
@@ -93,11 +95,33 @@ def unpad_heads(x: ArrayLike, size: int) -> jax.Array:
     return op.plain(operands)["rows"]
 
 
+def norm_rope(
+    x: ArrayLike,
+    rope: tuple[ArrayLike, ArrayLike] | None = None,
+    weight: ArrayLike | None = None,
+    *,
+    epsilon: float = 1e-6,
+    interleaved: bool = False,
+) -> jax.Array:
+    """See `jax_fused.norm_rope`."""
+    result: jax.Array = preparing.apply(
+        *preparing.prepare(x, rope, weight, epsilon, interleaved), True
+    )
+    return result
+
+
 def merge_attention(outputs: ArrayLike, residuals: ArrayLike) -> tuple[jax.Array, jax.Array]:
     """See `jax_fused.merge_attention`."""
     op, x = merge.prepare(outputs, residuals)
     out = op.plain(x)
     return out["output"], out["residual"]
+
+
+def append_pages(
+    pages: Any, new: Any, block_tables: ArrayLike, seq_lengths: ArrayLike, **options: Any
+) -> Any:
+    """See `jax_fused.append_pages`."""
+    return append.append(True, pages, new, block_tables, seq_lengths, **options)
 
 
 def top_keys(
@@ -109,7 +133,7 @@ def top_keys(
 
 def _in_plain_jax[**P](function: AttentionFunction[P]) -> AttentionFunction[P]:
     def twin(*arguments: Any, **options: Any) -> Results:
-        if options.get("implementation") in (None, "cuda"):
+        if options.get("implementation") in (None, "cuda", "cudnn"):
             options["implementation"] = "xla"
         results: Results = function(*arguments, **options)
         return results
@@ -122,3 +146,4 @@ def _in_plain_jax[**P](function: AttentionFunction[P]) -> AttentionFunction[P]:
 dot_product_attention = _in_plain_jax(dense.dot_product_attention)
 packed_attention = _in_plain_jax(packed.packed_attention)
 paged_attention = _in_plain_jax(paged.paged_attention)
+qkv_attention = _in_plain_jax(qkv.qkv_attention)

@@ -18,7 +18,11 @@ from jax_fused import reference
 
 def test_every_single_device_function_has_a_twin():
     for_rings = {"ring_attention", "to_zigzag", "from_zigzag"}
-    twinned = set(jax_fused.__all__) - {"explain", "export_checks", "mods", "reference"} - for_rings
+    twinned = (
+        set(jax_fused.__all__)
+        - {"explain", "export_checks", "install", "mods", "reference"}
+        - for_rings
+    )
     assert set(reference.__all__) == twinned
 
 

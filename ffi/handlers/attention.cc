@@ -6,7 +6,7 @@ namespace {
 ffi::Error run_pass(AttentionCall& call, Launcher<serving::Params> launcher, cudaStream_t stream) {
   call.read_shape(Output::output);
   if (call.has_fault()) return call.fault();
-  serving::Params params = {forward_params(call, true), {}};
+  serving::Params params = {forward_params(call, true), {}, call.attributes().shares_prefixes != 0};
   params.scales = read_step(call, params.inputs);
   call.require(!params.output_remainder && params.splits == 1,
                "a step takes no remainder or splits");
@@ -22,12 +22,11 @@ ffi::Error run_pass(AttentionCall& call, Launcher<AttentionTangentParams> launch
   const auto [batch, queries, keys, heads, key_heads, head_size, value_size] = params.inputs.shape;
   call.require(greater(head_size, value_size) <= Tangents::kMaxHeadSize, "bad head size");
   call.require(params.splits == 1, "a tangent pass doesn't split its keys");
-  params.tangents = {
-      call.optional(Operand::tangent_query, {queries, heads, head_size}, call.dtype()),
-      call.optional(Operand::tangent_key, {keys, key_heads, head_size}, call.dtype()),
-      call.optional(Operand::tangent_value, {keys, key_heads, value_size}, call.dtype()),
-      call.result(Output::tangent_output, {queries, heads, value_size}, call.dtype()),
-      call.result_if_given<float>(Output::tangent_lse, {queries, heads})};
+  params.tangents = {call.tangent(Role::kQuery, {queries, heads, head_size}),
+                     call.tangent(Role::kKey, {keys, key_heads, head_size}),
+                     call.tangent(Role::kValue, {keys, key_heads, value_size}),
+                     call.result(Output::tangent_output, call.each_row(value_size), call.dtype()),
+                     call.result_if_given<float>(Output::tangent_lse, call.each_row())};
   return finish(call, launcher, params, stream);
 }
 
@@ -37,15 +36,13 @@ AttentionParams forward_params(AttentionCall& call, bool is_step) {
   AttentionParams params = {};
   params.inputs = call.inputs(is_step);
   const AttentionShape& shape = params.inputs.shape;
-  params.output =
-      call.result(Output::output, {shape.queries, shape.heads, shape.value_size}, call.dtype());
+  params.output = call.result(Output::output, call.each_row(shape.value_size), call.dtype());
   if (call.dtype() != DType::kF32 && call.has(Output::output_remainder)) {
-    params.output_remainder = call.result(
-        Output::output_remainder, {shape.queries, shape.heads, shape.value_size}, call.dtype());
+    params.output_remainder =
+        call.result(Output::output_remainder, call.each_row(shape.value_size), call.dtype());
   }
-  params.lse = call.result_if_given<float>(Output::lse, {shape.queries, shape.heads});
-  params.split_lse =
-      call.result_if_given<SplitLse>(Output::split_lse, {shape.queries, shape.heads, 2});
+  params.lse = call.result_if_given<float>(Output::lse, call.each_row());
+  params.split_lse = call.result_if_given<SplitLse>(Output::split_lse, call.each_row(2));
   const int64_t splits = call.attributes().splits;
   call.require(splits > 0 && splits <= kMaxSplits, "bad splits");
   call.require(splits == 1 || params.inputs.sequences == 0 || call.has(Operand::key_indices),
@@ -59,6 +56,7 @@ AttentionParams forward_params(AttentionCall& call, bool is_step) {
 
 serving::Scales read_step(AttentionCall& call, const AttentionInputs& in) {
   call.require(in.pages.tables.data && in.keys.lengths.data, "a step needs tables and lengths");
+  call.require(call.has_default_layout(), "a step takes its queries in the default layout");
   call.require(!in.has_map() && !in.bias.rows.data && !in.has_dropout(),
                "a step takes no mask, segments, bias or dropout");
   return {call.per_head(call[Operand::key_scales], DType::kF32),
@@ -69,20 +67,21 @@ AttentionBackwardParams backward_params(AttentionCall& call) {
   call.require(!call.has(Operand::block_tables), "pages have no gradients");
   AttentionBackwardParams params = {};
   params.inputs = call.inputs();
-  const auto [batch, queries, keys, heads, key_heads, head_size, value_size] = params.inputs.shape;
-  params.output = call.input(Operand::output, {queries, heads, value_size}, call.dtype());
+  const int value_size = params.inputs.shape.value_size;
+  params.output = call.input(Operand::output, call.each_row(value_size), call.dtype());
   params.output_remainder =
-      call.optional(Operand::output_remainder, {queries, heads, value_size}, call.dtype());
-  params.lse = call.input(Operand::lse, {queries, heads}, DType::kF32);
-  params.split_lse = call.optional(Operand::split_lse, {queries, heads, 2}, DType::kF32);
-  params.d_output = call.input(Operand::d_output, {queries, heads, value_size}, call.dtype());
-  params.d_lse = call.optional(Operand::d_lse, {queries, heads}, DType::kF32);
+      call.optional(Operand::output_remainder, call.each_row(value_size), call.dtype());
+  params.lse = call.input(Operand::lse, call.each_row(), DType::kF32);
+  params.split_lse = call.optional(Operand::split_lse, call.each_row(2), DType::kF32);
+  params.d_output = {call.input(Operand::d_output, call.each_row(value_size), call.dtype()),
+                     params.inputs.results};
+  params.d_lse = call.optional(Operand::d_lse, call.each_row(), DType::kF32);
   params.unscaled_d_query = call.attributes().unscaled_d_query != 0;
   params.d_bias = call.bias_table(call[Output::d_bias], {DType::kF32});
   params.d_slopes = call.slopes_gradient();
   call.require(!params.wants_bias_gradients() || params.inputs.has_biases(),
                "a gradient has no operand");
-  params.delta = call.result_if_given<float>(Output::delta, {queries, heads});
+  params.delta = call.result_if_given<float>(Output::delta, call.each_row());
   params.workspace = call[Output::workspace].untyped_data();
   params.workspace_bytes = call[Output::workspace].size_bytes();
   return params;
@@ -91,12 +90,17 @@ AttentionBackwardParams backward_params(AttentionCall& call) {
 ffi::Error run_pass(AttentionCall& call, Launcher<AttentionParams> launcher, cudaStream_t stream) {
   call.read_shape(Output::output);
   if (call.has_fault()) return call.fault();
-  return finish(call, launcher, forward_params(call), stream);
+  AttentionParams params = forward_params(call);
+  params.is_clustered = call.attributes().clustered_splits != 0;
+  call.require(
+      !params.is_clustered || (launcher == launch_decode && params.splits <= kMostClusteredSplits),
+      "bad cluster");
+  return finish(call, launcher, params, stream);
 }
 
 ffi::Error run_pass(AttentionCall& call, Launcher<AttentionBackwardParams> launcher,
                     cudaStream_t stream) {
-  call.read_shape(Output::d_query);
+  call.read_shape(call.has(Output::d_qkv) ? Output::d_qkv : Output::d_query);
   const int64_t head_chunks = call.attributes().head_chunks,
                 query_chunks = call.attributes().query_chunks;
   if (call.has_fault()) return call.fault();
@@ -110,12 +114,13 @@ ffi::Error run_pass(AttentionCall& call, Launcher<AttentionBackwardParams> launc
   params.query_chunks = query_chunks;
 
   const int64_t parts = head_chunks * query_chunks, larger = greater(head_size, value_size);
-  params.d_query = call.result(Output::d_query, {queries, heads, head_size},
-                               params.unscaled_d_query ? DType::kF32 : call.dtype());
-  params.d_key =
-      call.result(Output::d_key, {keys, key_heads, parts > 1 ? larger : head_size}, call.dtype());
-  params.d_value = call.result(Output::d_value, {keys, key_heads, parts > 1 ? larger : value_size},
-                               call.dtype());
+  params.d_query =
+      call.gradient(Role::kQuery, {queries, heads, head_size},
+                    params.unscaled_d_query ? DType::kF32 : call.dtype(), params.of_d_query);
+  params.d_key = call.gradient(Role::kKey, {keys, key_heads, parts > 1 ? larger : head_size},
+                               call.dtype(), params.of_d_key);
+  params.d_value = call.gradient(Role::kValue, {keys, key_heads, parts > 1 ? larger : value_size},
+                                 call.dtype(), params.of_d_key);
   if (parts > 1)
     params.chunks =
         call.result<float>(Output::chunks, {keys, parts, 2, key_heads, larger}, DType::kF32);

@@ -2,61 +2,69 @@
 #pragma once
 
 #include "handlers/named_call.h"
-#include "kernels/attention/core/params.h"
+#include "handlers/stored_heads.h"
 
 namespace jax_fused {
 
 inline constexpr int64_t kMaxSplits = 1 << 16;
 
-using Shape = std::initializer_list<int64_t>;
+// The axes of a buffer that follow its batch axes.
+using Shape = std::vector<int64_t>;
 
 class AttentionCall : public NamedCall {
  public:
   using NamedCall::NamedCall;
 
-  // Call this first. The call's batch is that of `like_query`, a result [*B, T, N, any size].
-  // A call with no `value` has a latent cache, and that result gives the values' size,
+  // Call this first. The call's batch is that of `like_query`, a result [*B, T, N, any size] or
+  // `d_qkv`. A call with no values has a latent cache, and that result gives the values' size,
   // unless the call has `like_output`.
   void read_shape(Output like_query, Operand like_output = Operand::value) {
-    const Buffer result = (*this)[like_query], key = (*this)[Operand::key];
-    batch_ = leading(result, 3);
-    dtype_ = Call::dtype((*this)[Operand::query], {DType::kF16, DType::kBF16, DType::kF32});
-    key_dtype_ = dtype_ == DType::kF32 ? dtype_ : Call::dtype(key, {dtype_, DType::kF8E4M3});
-    const Dims q = trailing((*this)[Operand::query], 3), k = trailing(key, 3);
+    const Buffer result = (*this)[like_query];
+    const StoredHeads q = stored(Role::kQuery), k = stored(Role::kKey);
+    batch_ = leading(result, like_query == Output::d_qkv ? 4 : 3);
+    dtype_ = Call::dtype(q.buffer, {DType::kF16, DType::kBF16, DType::kF32});
+    key_dtype_ = dtype_ == DType::kF32 ? dtype_ : Call::dtype(k.buffer, {dtype_, DType::kF8E4M3});
     const int64_t batch = product(batch_), page_size = attributes().page_size;
-    const Operand of_values = has(Operand::value) ? Operand::value : like_output;
-    const int64_t value_size = trailing(has(of_values) ? (*this)[of_values] : result, 1)[0];
-    if (!require(has(like_query) && product(q) > 0 && product(k) > 0, "a buffer is empty") ||
-        !require(has(Operand::block_tables) == (page_size > 0), "tables and pages go together"))
-      return;
-    int64_t keys = k[0], key_rows = batch * k[0] * k[1];
+    const int64_t value_size =
+        has_values() ? stored(Role::kValue).size
+                     : trailing(has(like_output) ? (*this)[like_output] : result, 1)[0];
+    require(has(like_query), "a buffer is empty");
+    require(has(Operand::block_tables) == (page_size > 0), "tables and pages go together");
+    require(page_size == 0 || !has(Operand::qkv), "a projection has no pages");
+    if (has_fault()) return;
+    int64_t keys = k.tokens, key_rows = batch * k.tokens * k.heads;
     if (page_size > 0) {
       require(keys % page_size == 0, "the keys are not whole pages");
       keys = trailing((*this)[Operand::block_tables], 1)[0] * lesser(page_size, keys);
-      key_rows = greater(product(leading(key, 1)), product(leading((*this)[Operand::value], 1)));
+      key_rows = 0;  // The batch shares its pools.
     }
     const int unit = key_dtype_ == dtype_ ? 8 : 16;
-    require(q[1] % k[1] == 0, "key heads don't divide the query heads");
-    require(q[2] % unit == 0 && q[2] <= AttentionShape::kMaxWideHeadSize &&
+    require(q.heads % k.heads == 0, "key heads don't divide the query heads");
+    require(q.size % unit == 0 && q.size <= AttentionShape::kMaxWideHeadSize &&
                 value_size % unit == 0 && value_size <= AttentionShape::kMaxWideValueSize &&
-                (has(Operand::value) || value_size <= q[2]),
+                (has_values() || value_size <= q.size),
             "bad head size");
-    require(greater(q[0], keys) <= AttentionShape::kMaxLength &&
-                greater(batch * q[0] * q[1], key_rows) <= AttentionShape::kMaxRows,
+    require(greater(q.tokens, keys) <= AttentionShape::kMaxLength &&
+                greater(batch * q.tokens * q.heads, key_rows) <= AttentionShape::kMaxRows,
             "the problem is too large");
     const auto narrow = [](int64_t size) { return static_cast<int>(size); };
-    shape_ = {narrow(batch), narrow(q[0]), narrow(keys),      narrow(q[1]),
-              narrow(k[1]),  narrow(q[2]), narrow(value_size)};
+    shape_ = {narrow(batch),   narrow(q.tokens), narrow(keys),      narrow(q.heads),
+              narrow(k.heads), narrow(q.size),   narrow(value_size)};
   }
 
   // After `read_shape`, for a grid: all but the queries, keys and values has so many rows.
   void count_in_slots(int tokens, int64_t queries, int64_t keys) {
     require(shape_.queries == tokens && shape_.keys == tokens && !has(Operand::block_tables),
             "the arrays don't match their grid");
+    require(has_default_layout() && !attributes().keys_heads_first && !has(Operand::qkv),
+            "boxes take only the default layout");
     require(greater(queries, keys) * shape_.batch * shape_.heads <= AttentionShape::kMaxRows,
             "the problem is too large");
     shape_.queries = queries, shape_.keys = keys;
   }
+
+  // Whether the queries and the results have the tokens' axis before that of the heads.
+  bool has_default_layout() { return attributes().queries_heads_first == 0; }
 
   DType dtype() const { return dtype_; }
   const AttentionShape& shape() const { return shape_; }
@@ -70,18 +78,21 @@ class AttentionCall : public NamedCall {
     in.window = {attributes().window_left, attributes().window_right};
     in.options = attributes();
     require(in.window.is_valid() && in.options.soft_cap >= 0, "bad window or cap");
-    const int64_t rows = trailing((*this)[Operand::query], 3)[0];
-    in.query = input(Operand::query, {rows, heads, head_size}, dtype_);
-    const int64_t stored = trailing((*this)[Operand::key], 3)[0];
+    const int64_t rows = stored(Role::kQuery).tokens, held = stored(Role::kKey).tokens;
+    in.query = heads_operand(stored(Role::kQuery), {rows, heads, head_size}, dtype_);
     const DType of_keys = is_step ? key_dtype_ : dtype_;
-    const bool is_latent = (is_step || has(Operand::key_indices)) && !has(Operand::value);
-    in.key = input(Operand::key, {stored, key_heads, head_size}, of_keys);
-    in.value = is_latent ? in.key : input(Operand::value, {stored, key_heads, value_size}, of_keys);
+    const bool is_latent = (is_step || has(Operand::key_indices)) && !has_values();
+    in.key = heads_operand(stored(Role::kKey), {held, key_heads, head_size}, of_keys);
+    in.value = is_latent
+                   ? in.key
+                   : heads_operand(stored(Role::kValue), {held, key_heads, value_size}, of_keys);
+    in.results = has_default_layout() ? RowLayout::tokens_first(queries, heads)
+                                      : RowLayout::heads_first(queries, heads);
     in.value_stride = is_latent ? head_size : value_size;
     in.scale = input(Operand::scale, {}, DType::kF32);
     in.sequences =
         has(Operand::query_starts) ? trailing((*this)[Operand::query_starts], 1)[0] - 1 : 0;
-    if (has(Operand::block_tables)) read_pages(in, stored);
+    if (has(Operand::block_tables)) read_pages(in, held);
     if (is_step && in.sequences > 0) {
       require(in.sequences > 1 && int64_t{batch} * in.sequences <= AttentionShape::kMaxLength,
               "bad number of sequences");
@@ -91,7 +102,9 @@ class AttentionCall : public NamedCall {
     } else {
       require(int64_t{batch} * heads * in.sequences <= AttentionShape::kMaxRows / kMapTile,
               "too many sequences");
-      in.offset = in.sequences == 0 ? input(Operand::offset, {}, DType::kS32)
+      require(!in.pages.tables.data || has(Operand::key_lengths), "pages need lengths");
+      in.offset = in.sequences == 0 ? input_if(has(Operand::offset) || !in.pages.tables.data,
+                                               Operand::offset, {}, DType::kS32)
                                     : optional(Operand::offset, {in.sequences}, DType::kS32);
       in.queries = side({Operand::query_lengths, Operand::query_starts, Operand::query_segments,
                          Operand::query_ranges},
@@ -138,20 +151,50 @@ class AttentionCall : public NamedCall {
     return in;
   }
 
-  BatchOperand input(Operand operand, Shape own, DType dtype) {
+  // It is null if the call has none. A projection's serves all three roles.
+  HeadsOperand tangent(Role role, const Shape& own) {
+    constexpr Operand kNames[] = {Operand::tangent_query, Operand::tangent_key,
+                                  Operand::tangent_value};
+    const Operand name =
+        has(Operand::tangent_qkv) ? Operand::tangent_qkv : kNames[static_cast<int>(role)];
+    return has(name) ? heads_operand(stored(role, name), own, dtype_) : HeadsOperand{};
+  }
+
+  // Where a gradient goes: to its own result, or to `d_qkv`.
+  void* gradient(Role role, const Shape& own, DType dtype, RowLayout& layout) {
+    constexpr Output kNames[] = {Output::d_query, Output::d_key, Output::d_value};
+    const StoredHeads heads =
+        has(Output::d_qkv) ? StoredHeads::in_projection(*this, (*this)[Output::d_qkv], role,
+                                                        attributes().group_key_heads, true)
+                           : StoredHeads::alone(*this, (*this)[kNames[static_cast<int>(role)]],
+                                                is_heads_first(role));
+    require(leading(heads.buffer, heads.axes) == batch_, "results differ in their batch");
+    layout = heads_operand(heads, own, dtype).layout;
+    return heads.data();
+  }
+
+  // The shape of what has a row for each query and head, with `size` entries in each unless 0.
+  Shape each_row(int64_t size = 0) {
+    Shape own = {shape_.queries, shape_.heads, size};
+    if (!has_default_layout()) std::swap(own[0], own[1]);
+    if (size == 0) own.pop_back();
+    return own;
+  }
+
+  BatchOperand input(Operand operand, const Shape& own, DType dtype) {
     return checked((*this)[operand], own, dtype);
   }
 
-  BatchOperand input_if(bool is_there, Operand operand, Shape own, DType dtype) {
+  BatchOperand input_if(bool is_there, Operand operand, const Shape& own, DType dtype) {
     return is_there ? input(operand, own, dtype) : BatchOperand{};
   }
 
-  BatchOperand optional(Operand operand, Shape own, DType dtype) {
+  BatchOperand optional(Operand operand, const Shape& own, DType dtype) {
     return input_if(has(operand), operand, own, dtype);
   }
 
   template <typename Element = void>
-  Element* result(Output name, Shape own, DType dtype) {
+  Element* result(Output name, const Shape& own, DType dtype) {
     const Buffer buffer = (*this)[name];
     require(leading(buffer, own.size()) == batch_, "results differ in their batch");
     checked(buffer, own, dtype);
@@ -159,7 +202,7 @@ class AttentionCall : public NamedCall {
   }
 
   template <typename Element>
-  Element* result_if_given(Output name, Shape own) {
+  Element* result_if_given(Output name, const Shape& own) {
     return has(name) ? result<Element>(name, own, DType::kF32) : nullptr;
   }
 
@@ -192,6 +235,37 @@ class AttentionCall : public NamedCall {
   }
 
  private:
+  bool has_values() { return has(Operand::value) || has(Operand::qkv); }
+
+  bool is_heads_first(Role role) {
+    return role == Role::kQuery ? attributes().queries_heads_first : attributes().keys_heads_first;
+  }
+
+  // `qk` has a projection's queries and keys after their norm and rotation.
+  StoredHeads stored(Role role) {
+    constexpr Operand kNames[] = {Operand::query, Operand::key, Operand::value};
+    if (role != Role::kValue && has(Operand::qk)) return stored(role, Operand::qk);
+    return stored(role, has(Operand::qkv) ? Operand::qkv : kNames[static_cast<int>(role)]);
+  }
+
+  StoredHeads stored(Role role, Operand name) {
+    if (name == Operand::qk || name == Operand::qkv || name == Operand::tangent_qkv) {
+      return StoredHeads::in_projection(*this, (*this)[name], role, attributes().group_key_heads,
+                                        name != Operand::qk);
+    }
+    return StoredHeads::alone(*this, (*this)[name], is_heads_first(role),
+                              role == Role::kQuery ? 0 : attributes().page_size);
+  }
+
+  // `own` is the tokens, the heads and their size.
+  HeadsOperand heads_operand(const StoredHeads& heads, const Shape& own, DType dtype) {
+    require(own == Shape{heads.tokens, heads.heads, heads.size}, "a buffer has the wrong shape");
+    require(is_aligned(heads.data(), 16), "a buffer is not aligned to 16 bytes");
+    HeadsOperand found = {operand(heads.buffer, batch_, heads.axes, {dtype}), heads.layout};
+    found.data = heads.data();
+    return found;
+  }
+
   // A sequence that is too long for its table keeps its queries' positions, so the keys go on for
   // as long as any query can be inside it.
   void read_pages(AttentionInputs& in, int64_t stored_rows) {
@@ -202,10 +276,23 @@ class AttentionCall : public NamedCall {
                     : input(Operand::block_tables, {width}, DType::kS32),
                 Divisor(page_size), static_cast<int>(stored_rows / page_size), width};
     in.shape.keys += shape_.queries;
+    if (!has(Operand::key_row_scales)) return;
+    const auto scales_of = [&](Operand name, const HeadsOperand& pool) {
+      const HeadsOperand scales =
+          heads_operand(stored(Role::kKey, name), {stored_rows, shape_.key_heads, 1}, DType::kF32);
+      require(pool.dtype == DType::kF8E4M3 && scales.batch.run.value() == pool.batch.run.value() &&
+                  (pool.batch.run.value() == 1 ||
+                   scales.batch.inner.value() == pool.batch.inner.value()),
+              "the scales don't match their pool");
+      return static_cast<const float*>(scales.data);
+    };
+    in.pages.key_scales = scales_of(Operand::key_row_scales, in.key);
+    in.pages.value_scales =
+        has_values() ? scales_of(Operand::value_row_scales, in.value) : in.pages.key_scales;
   }
 
-  BatchOperand checked(const Buffer& buffer, Shape own, DType dtype) {
-    require(is_given(buffer) && trailing(buffer, own.size()) == Dims(own.begin(), own.size()),
+  BatchOperand checked(const Buffer& buffer, const Shape& own, DType dtype) {
+    require(is_given(buffer) && trailing(buffer, own.size()) == Dims(own.data(), own.size()),
             "a buffer has the wrong shape");
     // Only the arrays of heads are read in vectors.
     require(own.size() < 3 || is_aligned(buffer.untyped_data(), 16),

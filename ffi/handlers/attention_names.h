@@ -17,23 +17,26 @@
   X(output) X(lse) X(split_lse) X(d_output) X(d_lse)                           \
   X(rule_arrays) X(rule_ranges) X(key_scales) X(value_scales)                  \
   X(tangent_query) X(tangent_key) X(tangent_value) X(output_remainder)       \
-  X(key_indices) X(d_key_scores)
+  X(key_indices) X(d_key_scores) X(qkv) X(qk) X(tangent_qkv)               \
+  X(key_row_scales) X(value_row_scales)
 
 #define JF_ATTENTION_RESULTS(X)                                                \
   X(output) X(lse) X(split_lse)                                                \
   X(d_query) X(d_key) X(d_value) X(d_bias) X(d_slopes) X(delta) X(chunks)      \
   X(workspace) X(rule_gradients) X(tangent_output) X(tangent_lse)              \
-  X(output_remainder) X(key_weights) X(mask_classes) X(mask_bits)
+  X(output_remainder) X(key_weights) X(mask_classes) X(mask_bits) X(d_qkv)
 
 // These are the attributes beside the options of kernels/attention/core/options.h.
-#define JF_SPARSE_OPTIONS(X)                                                   \
+#define JF_HANDLER_OPTIONS(X)                                                  \
   X(block_queries, int64_t, 1) X(block_keys, int64_t, 1)                       \
   X(list_chunk, int64_t, 0) X(list_run, int64_t, 0)                            \
   X(grid_frames, int64_t, 1) X(grid_rows, int64_t, 1)                          \
   X(grid_columns, int64_t, 1) X(box_frames, int64_t, 1)                        \
   X(box_rows, int64_t, 1) X(box_columns, int64_t, 1)                           \
   X(shift_frames, int64_t, 0) X(shift_rows, int64_t, 0)                        \
-  X(shift_columns, int64_t, 0)
+  X(shift_columns, int64_t, 0) X(group_key_heads, int64_t, 0)                  \
+  X(queries_heads_first, int64_t, 0) X(keys_heads_first, int64_t, 0)           \
+  X(shares_prefixes, int64_t, 0) X(clustered_splits, int64_t, 0)
 
 #define JF_ATTENTION_TEXTS(X) X(operands) X(results) X(program) X(digest)
 // clang-format on

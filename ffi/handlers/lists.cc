@@ -20,6 +20,7 @@ KeyLists lists_in(const BatchOperand& entries, Dims shape, int64_t block_queries
 KeyLists read_lists(AttentionCall& call, const AttentionShape& shape, int64_t blocks_in_row) {
   const int64_t queries = call.attributes().block_queries, keys = call.attributes().block_keys;
   const Dims own = call.trailing(call[Operand::key_indices], 3);
+  call.require(call.has_default_layout(), "lists take their queries in the default layout");
   if (!call.require(0 < queries && queries <= shape.queries && 0 < keys &&
                         keys <= AttentionShape::kMaxLength &&
                         (queries == 1 || !call.has(Operand::query_starts)) && 0 < blocks_in_row &&
@@ -54,8 +55,8 @@ AttentionBackwardParams indexer_params(AttentionCall& call) {
   params.inputs = call.inputs();
   const AttentionShape& shape = params.inputs.shape;
   call.require(!call.has(Operand::block_tables) && !shape.is_wide(), "bad keys for an indexer");
-  params.d_output =
-      call.input(Operand::d_output, {shape.queries, shape.heads, shape.value_size}, call.dtype());
+  params.d_output = {call.input(Operand::d_output, call.each_row(shape.value_size), call.dtype()),
+                     params.inputs.results};
   return params;
 }
 

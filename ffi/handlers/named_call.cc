@@ -50,7 +50,7 @@ void NamedCall::read_attributes(ffi::Dictionary given) {
   }
 #define JF_READ_TEXT(name) JF_READ(name, std::string_view, "")
     JF_ATTENTION_OPTIONS(JF_READ)
-    JF_SPARSE_OPTIONS(JF_READ)
+    JF_HANDLER_OPTIONS(JF_READ)
     JF_ATTENTION_TEXTS(JF_READ_TEXT)
 #undef JF_READ_TEXT
 #undef JF_READ

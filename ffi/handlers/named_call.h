@@ -18,7 +18,7 @@ enum class Output { JF_ATTENTION_RESULTS(JF_ENUMERATOR) kCount };
 
 struct Attributes : AttentionOptions {
 #define JF_FIELD(name, type, otherwise) type name = otherwise;
-  JF_SPARSE_OPTIONS(JF_FIELD)
+  JF_HANDLER_OPTIONS(JF_FIELD)
 #undef JF_FIELD
 #define JF_FIELD(name) std::string_view name;
   JF_ATTENTION_TEXTS(JF_FIELD)

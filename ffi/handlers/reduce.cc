@@ -63,7 +63,8 @@ ffi::Error reduce_dkv_chunks(cudaStream_t stream, Buffer dqkv, Buffer chunks, Bu
   params.dq = dq;
   params.dk = dq + third;
   params.dv = dq + 2 * third;
-  params.row_stride = 3 * params.hidden;
+  params.layout = RowLayout::tokens_first(1, 3);
+  params.size = Divisor(greater<int64_t>(params.hidden, 1));
   params.dtype = call.dtype(*output, floats);
   return call.launch(launch_dkv_chunks, params, stream);
 }

@@ -49,8 +49,9 @@ ffi::Error choose_keys(cudaStream_t stream, Buffer query, Buffer key, Buffer wei
   AttentionInputs& in = params.inputs;
   in.shape = {narrow(product(batch)), narrow(q[0]), narrow(keys), narrow(q[1] * q[2]),
               narrow(q[1]),           narrow(q[3]), narrow(q[3])};
-  in.query = own(query, q, dtype);
-  in.key = own(key, k, of_keys);
+  in.query = {own(query, q, dtype), RowLayout::tokens_first(q[0], q[1] * q[2])};
+  in.key = {own(key, k, of_keys),
+            RowLayout::tokens_first(is_given(tables) ? page_size : k[0], k[1])};
   if (is_given(key_starts)) {
     in.keys.starts = call.operand(key_starts, batch, 1, {DType::kS32});
     in.sequences = call.trailing(key_starts, 1)[0] - 1;

@@ -15,26 +15,26 @@ import jax
 
 from jax_fused._attention import paging, plan, tile_map
 from jax_fused._attention.backends import composed, fused, listwise
+from jax_fused._attention.layout import HEADS, LIKE_KEYS
 from jax_fused._attention.marker import marked
-from jax_fused._attention.operands import FOR_BACKWARD, WHOLE, operand
+from jax_fused._attention.operands import FOR_BACKWARD, WHOLE, Operands, operand
 from jax_fused._attention.primitives import Attention, named_for_checkpoint
 from jax_fused._attention.problem import Options, Problem, forward_problem
 from jax_fused._attention.rules import bounds
-from jax_fused._core import extension, sharding
+from jax_fused._core import _compat, extension, sharding, target
 from jax_fused._core.sharding import Arrays
 from jax_fused._core.target import Target
 from jax_fused._ops.pad import resize_rows
 
 _COMPOSED = composed.Composed.name
-_HEADS = ("query", "key", "value")
+_HEADS = (*HEADS, "qkv", "qk")
 _NEEDS_WEIGHTS = "sow_weights needs the weights in memory"
 
 
 def check_implementation(implementation: Any) -> None:
-    if implementation not in (None, "cuda", "xla"):
-        hint = ": 'cuda' is this package's fused kernel" if implementation == "cudnn" else ""
+    if implementation not in (None, "cuda", "cudnn", "xla"):
         raise ValueError(
-            f"implementation must be None, 'cuda' or 'xla', got {implementation!r}{hint}"
+            f"implementation must be None, 'cuda', 'cudnn' or 'xla', got {implementation!r}"
         )
 
 
@@ -43,55 +43,68 @@ def attend(
 ) -> Arrays:
     """The forward results by name, with `weights` if asked for."""
     check_implementation(implementation)
-    operands = {name: array for name, array in x.items() if name != bounds.SPOILT_ROWS}
-    out: Arrays = _attend(options, operands, implementation, with_weights)
-    return bounds.spoilt(out, x[bounds.SPOILT_ROWS]) if bounds.SPOILT_ROWS in x else out
+    options = dataclasses.replace(options, implementation=implementation)
+    out: Arrays = _attend(reusable(options), x, with_weights)
+    return out
 
 
-@functools.partial(jax.jit, static_argnums=(0, 2, 3), inline=True)
-def _attend(options: Options, x: Arrays, implementation: str | None, with_weights: bool) -> Arrays:
-    problem = _with_values_apart(forward_problem(options, x))
-    x = problem.x
+def reusable(options: Options) -> Options:
+    """Outside `jit`, a scale that only cuDNN needs to know would compile a call for each value."""
+    if options.known_scale is None or _compat.is_staging() or target.prefers_cudnn():
+        return options
+    return dataclasses.replace(options, known_scale=None)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 2), inline=True)
+def _attend(options: Options, x: Arrays, with_weights: bool) -> Arrays:
+    spoilt_rows = x.get(bounds.SPOILT_ROWS)
+    x = {name: array for name, array in x.items() if name != bounds.SPOILT_ROWS}
+    options, x = _with_values_apart(options, x)
+    layout, implementation = options.layout, options.implementation
+    problem = forward_problem(options.in_default_layout, layout.types(x))
     if problem.has_lists and (implementation == "xla" or with_weights):
-        out = _lists_traced_as_they_are(problem, implementation, with_weights)
+        out = layout.stored(_lists_traced_as_they_are(problem.but(x=layout.views(x)), with_weights))
     elif problem.is_paged and implementation != "xla" and not problem.why_symbolic:
-        if implementation == "cuda" and fused.why_unsuited(problem):
-            plan.plan(problem, _best_target()).require_fused()
-        operands = with_padded_heads(x) if _pads_pages(problem) else x
-        out = _by_primitive(problem, operands, implementation)
+        if options.requires_fused and fused.why_unsuited(problem):
+            plan.plan(problem, _best_target()).require_fused(implementation)
+        out = _by_primitive(options, with_padded_heads(x) if _pads_pages(problem) else x, problem)
     else:
-        choice = _choice_on_any_platform(problem, implementation, with_weights)
-        if choice and implementation == "cuda":
-            choice.require_fused()
+        choice = _choice_on_any_platform(problem, with_weights)
+        if choice and options.requires_fused:
+            choice.require_fused(implementation)
         if choice and choice.name == _COMPOSED:
-            out = _traced_as_it_is(problem, choice, implementation)
+            out = layout.stored(_traced_as_it_is(problem.but(x=layout.views(x)), choice))
         else:
             # Only the kernels need padded heads and a mask's map.
             operands = x if choice else tile_map.with_map(with_padded_heads(x))
-            out = _by_primitive(problem, operands, implementation)
+            out = _by_primitive(options, operands, problem)
     unwanted = FOR_BACKWARD if with_weights else (*FOR_BACKWARD, "weights")
-    return {name: array for name, array in out.items() if name not in unwanted}
+    out = {name: array for name, array in out.items() if name not in unwanted}
+    if spoilt_rows is None:
+        return out
+    return layout.stored(bounds.spoilt(layout.views(out), spoilt_rows))
 
 
-def _with_values_apart(problem: Problem) -> Problem:
+def _with_values_apart(options: Options, x: Arrays) -> tuple[Options, Arrays]:
     """Only pages, and lists with values that need no padding, are read in place as both."""
-    size = problem.options.value_size
-    if not size or problem.is_paged or (problem.has_lists and size % 8 == 0):
-        return problem
-    options = dataclasses.replace(problem.options, value_size=0)
-    return forward_problem(options, problem.x | {"value": problem.x["key"][..., :size]})
+    size = options.value_size
+    if not size or options.page_size or (Operands(x).key_indices is not None and size % 8 == 0):
+        return options, x
+    return dataclasses.replace(options, value_size=0), x | {"value": x["key"][..., :size]}
 
 
-def _by_primitive(problem: Problem, operands: Arrays, implementation: str | None) -> Arrays:
-    required = implementation == "cuda"
-    options = dataclasses.replace(problem.options, implementation=implementation)
-    attention = Attention(options, required, unused=FOR_BACKWARD)
+def _by_primitive(options: Options, operands: Arrays, problem: Problem) -> Arrays:
+    attention = Attention(options, options.requires_fused, unused=FOR_BACKWARD)
     out = attention.bind(attention.aligned(operands))
     return out | {"output": resize_rows(out["output"], problem.sizes.value_size)}
 
 
-def _traced_as_it_is(problem: Problem, choice: plan.Plan, implementation: str | None) -> Arrays:
-    options, x = problem.options, _aligned(problem.x)
+def _traced_as_it_is(problem: Problem, choice: plan.Plan) -> Arrays:
+    options, x, implementation = (
+        problem.options,
+        _aligned(problem.x),
+        problem.options.implementation,
+    )
     dense = _aligned(paging.gathered(options, paging.as_batch(x))) if problem.is_paged else x
     attend = composed.in_plain_jax if implementation == "xla" else composed.with_softmax_kernel
     # Every result and gradient needs the query, but a gradient may not need the output.
@@ -101,13 +114,12 @@ def _traced_as_it_is(problem: Problem, choice: plan.Plan, implementation: str | 
     return named_for_checkpoint(paging.as_ragged(out, x))
 
 
-def _lists_traced_as_they_are(
-    problem: Problem, implementation: str | None, with_weights: bool
-) -> Arrays:
+def _lists_traced_as_they_are(problem: Problem, with_weights: bool) -> Arrays:
+    implementation = problem.options.implementation
     reason = plan.ASKED_FOR_XLA if implementation == "xla" else _NEEDS_WEIGHTS
     choice = plan.only(listwise.Listwise.name, reason)
-    if implementation == "cuda":
-        choice.require_fused()
+    if problem.options.requires_fused:
+        choice.require_fused(implementation)
     query = marked(problem.x["query"], problem, choice, warns=implementation != "xla")
     names = {*problem.results, *["weights"] * with_weights} - {*FOR_BACKWARD}
 
@@ -120,7 +132,7 @@ def _lists_traced_as_they_are(
 
     x = problem.x | {"query": query}
     return named_for_checkpoint(
-        sharding.untyped(attend, (x,), query, axes("query", query.shape), axes)
+        sharding.untyped(attend, (x,), jax.typeof(query), axes("query", query.shape), axes)
     )
 
 
@@ -134,11 +146,9 @@ def _pads_pages(problem: Problem) -> bool:
     return not (is_special or fused.why_unsuited(problem) or _best_target().why_no_kernels)
 
 
-def _choice_on_any_platform(
-    problem: Problem, implementation: str | None, with_weights: bool
-) -> plan.Plan | None:
+def _choice_on_any_platform(problem: Problem, with_weights: bool) -> plan.Plan | None:
     """None if a fused kernel may yet take the problem."""
-    if implementation == "xla":
+    if problem.options.implementation == "xla":
         return plan.only(_COMPOSED, plan.ASKED_FOR_XLA)
     if with_weights:
         return plan.only(_COMPOSED, _NEEDS_WEIGHTS)
@@ -146,13 +156,13 @@ def _choice_on_any_platform(
     is_unsuited = fused.why_unsuited(problem)
     if not is_unsuited and (best.why_no_kernels or any(a.size == 0 for a in problem.x.values())):
         return None
-    choice = plan.plan(problem, best, prefer_fused=implementation == "cuda")
+    choice = plan.plan(problem, best, prefer_fused=problem.options.requires_fused)
     return choice if is_unsuited or choice.name == _COMPOSED else None
 
 
 def with_padded_heads(x: Arrays) -> Arrays:
     """The kernels need heads that start every 16 bytes. The scale was taken from the true size."""
-    return x | {name: resize_rows(x[name], _padded_size(x[name])) for name in _HEADS}
+    return x | {name: resize_rows(x[name], _padded_size(x[name])) for name in _HEADS if name in x}
 
 
 def _padded_size(rows: jax.Array) -> int:
@@ -167,7 +177,7 @@ def _aligned(x: Arrays) -> Arrays:
     if key_heads > 1 and key_heads % shards:
         # Every shard needs key heads of its own.
         copies = math.lcm(key_heads, shards) // key_heads
-        x = x | {name: _repeat_heads(x[name], copies) for name in ("key", "value")}
+        x = x | {name: _repeat_heads(x[name], copies) for name in LIKE_KEYS if name in x}
     axes = {
         name: sharding.label_axes(a.shape, operand(name).axes, WHOLE, operand(name).argument)
         for name, a in x.items()

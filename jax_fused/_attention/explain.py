@@ -127,8 +127,8 @@ def _entries(jaxpr: Any, where: target.Target) -> Iterator[Entry]:
                 kernel.plan(problem.forward_pass(), where), choice
             ):
                 about = (
-                    x["query"].shape,
-                    x["key"].shape,
+                    problem.x["query"].shape,
+                    problem.x["key"].shape,
                     problem.is_backward,
                     _caveat(choice, where),
                 )

@@ -77,7 +77,7 @@ def solver_for(target: Target) -> Solver:
         # Differentiating makes products with a float32 factor, which TF32 would round. The terms
         # of these derivatives cancel too much for that.
         options = dataclasses.replace(problem.options, precision=jax.lax.Precision.HIGHEST)
-        problem = dataclasses.replace(problem, options=options)
+        problem = problem.but(options=options)
         if problem.has_lists:
             return listwise.solve(problem, target)
         if problem.why_symbolic or any(array.size == 0 for array in problem.x.values()):
@@ -135,6 +135,12 @@ class _Derivative(Smooth):
 
     def stripped(self, names: Collection[str]) -> set[str]:
         return {name.removeprefix(self.prefix) for name in names}
+
+    def axes(self, name: str) -> str:
+        return self.inner.axes(name)
+
+    def divided(self, name: str) -> str:
+        return self.inner.divided(name)
 
     def argument(self, name: str) -> str | None:
         return self.inner.argument(name)

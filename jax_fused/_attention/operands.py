@@ -33,6 +33,9 @@ class Operands[Array]:
     query = Operand("tnh", "query", has_gradient=True)
     key = Operand("snh", "key", has_gradient=True)
     value = Operand("snv", "value", has_gradient=True)
+    # In place of those three: see `Layout`.
+    qkv = Operand("sngh", "qkv", has_gradient=True)
+    qk = Operand("sngh")
     scale = Operand("")
     bias = Operand("nts", "bias", has_gradient=True)
     slopes = Operand("nts", has_gradient=True)
@@ -52,12 +55,17 @@ class Operands[Array]:
     key_starts = Operand("b", "cu_seqlens_kv")
     sequence_offsets = Operand("b")
     block_tables = Operand("b", "block_tables")
+    # The caller's `seq_lengths`, from which some kernels find `offset` and `key_lengths`.
+    unclamped_lengths = Operand("", "seq_lengths")
     # Ragged queries over pages have these two, with `query_starts` and `sequence_offsets`.
     sequence_lengths = Operand("b", "seq_lengths")
     sequence_tables = Operand("bw", "block_tables")
     # What the pages' entries are multiplied by, for each query head.
     key_scales = Operand("nts", "key_scale")
     value_scales = Operand("nts", "value_scale")
+    # The same for each row of the pools. A latent cache may have the keys' alone, for both.
+    key_row_scales = Operand("snw", "key_scale")
+    value_row_scales = Operand("snw", "value_scale")
     # Dropout.
     seed = Operand("2")
     examples = Operand("")
@@ -90,6 +98,7 @@ class Operands[Array]:
     d_sinks = Operand("nts")
     d_lse = Operand("tn")
     d_output = Operand("tnv")
+    delta = Operand("tn")  # A handler gives it for the sinks' gradient.
     # Those of `top_keys` alone.
     grouped_query = Operand("tngh", "query", has_gradient=True)
     head_weights = Operand("tng", "weights", has_gradient=True)
@@ -118,10 +127,17 @@ FOR_BACKWARD = ("output_remainder", "split_lse")  # the results that no caller s
 WHOLE = "shvgbw2"  # the axes that no back end can shard
 
 
+def base_name(name: str) -> str:
+    """That of the operand or result which this is a gradient or tangent of, if it is one."""
+    while name.startswith(("d_", "tangent", "cotangent")):
+        name = name.partition("_")[2]
+    return name
+
+
 def operand(name: str) -> Operand:
     """The row of an operand or result, or of a gradient or tangent of one."""
-    if name.startswith(("d_", "tangent", "cotangent")):
-        return Operand(operand(name.partition("_")[2]).axes)
+    if name != base_name(name):
+        return Operand(operand(base_name(name)).axes)
     if name.startswith("rule_"):
         _, role, kind, _ = name.split("_")
         return Operand(_RULE_AXES[kind], f"what {role}_mod reads", has_gradient=role == "score")

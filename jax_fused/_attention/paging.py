@@ -1,8 +1,12 @@
-"""A paged problem as a dense one, for the back ends that copy every page in the table."""
+"""How the plain back ends copy keys and values out of a pool."""
+
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
+from jax_fused._attention.layout import ROW_SCALES
 from jax_fused._attention.operands import Operands, operand
 from jax_fused._attention.problem import Options, reach_of_table
 from jax_fused._core import logits, sharding
@@ -11,11 +15,27 @@ from jax_fused._core.sharding import Arrays
 _OF_RAGGED_QUERIES = ("query_starts", "sequence_offsets", "sequence_lengths", "sequence_tables")
 
 
+def keys_and_values(
+    options: Options, x: Arrays, read: Callable[[str], jax.Array], dtype: DTypeLike
+) -> Arrays:
+    """Some rows of each, times their own scales. `read` takes those rows from a named operand."""
+
+    def entries(name: str, scales: str) -> jax.Array:
+        if scales not in x:
+            return read(name).astype(dtype)
+        return (read(name).astype(x[scales].dtype) * read(scales)).astype(dtype)
+
+    key, size = entries("key", "key_row_scales"), options.value_size
+    if size and Operands(x).value_row_scales is None:
+        return {"key": key, "value": key[..., :size]}
+    return {"key": key, "value": entries("value", "value_row_scales")[..., : size or None]}
+
+
 def gathered(options: Options, x: Arrays) -> Arrays:
     """The same problem with each sequence's keys and values copied out of the pool.
 
-    They then have the query's type, but are still to be multiplied by their scales. Those that lie
-    in no page are zeros, and are marked in `missing_keys`.
+    They then have the query's type, but are still to be multiplied by their heads' scales. Those
+    that lie in no page are zeros, and are marked in `missing_keys`.
     """
     if Operands(x).block_tables is None:
         return x
@@ -28,13 +48,14 @@ def gathered(options: Options, x: Arrays) -> Arrays:
     widths = [(0, 0)] * (ids.ndim - 1) + [(0, beyond)]
     is_missing = jnp.pad(jax.lax.collapse(is_missing, ids.ndim - 1), widths, constant_values=True)
     x["missing_keys"] = is_missing
-    for name in ("key", "value"):
-        rows = _gather(x[name], ids, page_size).astype(x["query"].dtype)
-        rows = jnp.where(is_missing[..., None, None], 0, jnp.pad(rows, [*widths, (0, 0), (0, 0)]))
-        if name == "value" and options.value_size:
-            rows = rows[..., : options.value_size]
-        x[name] = rows
-    return x
+
+    def read(name: str) -> jax.Array:
+        rows = _gather(x[name], ids, page_size)
+        rows = rows.astype(x["query"].dtype) if rows.dtype.itemsize == 1 else rows
+        return jnp.where(is_missing[..., None, None], 0, jnp.pad(rows, [*widths, (0, 0), (0, 0)]))
+
+    rest = {name: a for name, a in x.items() if name not in ROW_SCALES}
+    return rest | keys_and_values(options, x, read, x["query"].dtype)
 
 
 def within_reach(options: Options, x: Arrays) -> Arrays:

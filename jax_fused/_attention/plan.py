@@ -34,9 +34,11 @@ class Plan:
             or refusals["portable"]
         )
 
-    def require_fused(self) -> None:
+    def require_fused(self, implementation: str | None = "cuda") -> None:
         if self.why_not_fused:
-            raise ValueError(f"implementation='cuda' can't run this call: {self.why_not_fused}")
+            raise ValueError(
+                f"implementation={implementation!r} can't run this call: {self.why_not_fused}"
+            )
 
     def warn_unless_fused(self, target: Target) -> None:
         if target.forces_cudnn and target.why_no_cudnn:

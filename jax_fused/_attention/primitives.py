@@ -4,10 +4,11 @@ The forward pass's JVP rule gives its results in two ways. Reverse mode takes a 
 linear map whose transpose is the backward pass. Forward mode takes one tangent pass.
 """
 
+import abc
 import dataclasses
 import math
 from collections.abc import Hashable, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -18,16 +19,16 @@ from jax_fused._attention.backends import plain
 from jax_fused._attention.backends.base import Backend
 from jax_fused._attention.backends.blockwise import Blockwise
 from jax_fused._attention.higher_order import Smooth, Solver, blockwise_tangents, solver_for
+from jax_fused._attention.layout import HEADS, Layout, Views
 from jax_fused._attention.operands import TANGENT, Operands, operand
 from jax_fused._attention.plan import ASKED_FOR_XLA, Plan, plan
 from jax_fused._attention.problem import Options, Problem, forward_results, tangents_in
-from jax_fused._core import checks
+from jax_fused._core import _compat, checks
 from jax_fused._core.either import either
 from jax_fused._core.linear import linear_map
 from jax_fused._core.primitive import Arrays, Kernel, Shapes, fitted, present
 from jax_fused._core.target import Target
 
-_HEADS = ("query", "key", "value")
 _MOVING_RESULTS = ("output", "lse")
 _CHECKPOINT_NAMES = {
     "output": "attention_output",
@@ -74,20 +75,55 @@ class AttentionPass(Smooth):
     required: bool  # Leaving the fused kernels is then an error.
     unused: tuple[str, ...] = ()  # It is sorted, so that its repr is the same in every process.
 
+    @property
+    def layout(self) -> Layout:
+        return self.options.layout
+
+    @property
+    def over_views(self) -> Self:
+        """The same pass, for its operands' views."""
+        return dataclasses.replace(self, options=self.options.in_default_layout)
+
+    @property
+    def joins_gradients(self) -> bool:
+        """Whether those of the heads are one result, like a projection."""
+        return False
+
+    def axes(self, name: str) -> str:
+        return self.layout.axes(name)
+
+    def divided(self, name: str) -> str:
+        return "n" if name == "qkv" else ""
+
     def argument(self, name: str) -> str | None:
         if self.options.page_size and name in ("key", "value"):
             return "key_pages" if self.options.value_size else f"{name}_pages"
         return operand(name).argument
 
     def without(self, unused: set[str]) -> Kernel:
-        always = {"output", f"{TANGENT}output", *(f"d_{name}" for name in _HEADS)}
+        always = {"output", f"{TANGENT}output", *(f"d_{name}" for name in (*HEADS, "qkv"))}
         return dataclasses.replace(self, unused=tuple(sorted({*self.unused, *unused} - always)))
 
-    def used(self, results: Shapes) -> Shapes:
-        return {name: like for name, like in results.items() if name not in self.unused}
+    @abc.abstractmethod
+    def all_results(self, x: Arrays) -> Shapes:
+        """In the default layout."""
+
+    def results(self, x: Arrays) -> Shapes:
+        results = {
+            name: (self.layout.shape(name, shape), dtype)
+            for name, (shape, dtype) in self.over_views.all_results(self.layout.types(x)).items()
+            if name not in self.unused
+        }
+        if not self.joins_gradients:
+            return results
+        others = {name: like for name, like in results.items() if name[2:] not in HEADS}
+        return {"d_qkv": (self.trailing("qkv", x["qkv"]), x["qkv"].dtype)} | others
 
     def granules(self, x: Arrays) -> dict[str, int]:
         """The queries may be split, between whole tiles of a mask, draws of dropout and blocks."""
+        if Operands(x).qkv is not None:
+            return {}
+        x = self.layout.types(x)
         if (mask_classes := Operands(x).mask_classes) is not None:
             is_one_row = mask_classes.shape[-2] < tile_map.count_tiles(x["query"].shape[-3])
             if not is_one_row:
@@ -100,11 +136,12 @@ class AttentionPass(Smooth):
     def on_shard(self, x: Arrays, parts: Mapping[Hashable, jax.Array]) -> Arrays:
         if "t" not in parts:
             return x
-        queries = x["query"].shape[-3]
+        queries = self.layout.types(x)["query"].shape[-3]
         first = parts["t"] * queries
         if Operands(x).is_packed:
             return paging.within_reach(self.options, packing.from_query(x, first))
         x = paging.within_reach(self.options, x | {"offset": x["offset"] + first})
+        x.pop("unclamped_lengths", None)  # This device's queries aren't their sequences' last.
         if Operands(x).query_lengths is not None:
             x["query_lengths"] = jnp.clip(x["query_lengths"] - first, 0, queries)
         if self.options.dropout:
@@ -118,7 +155,11 @@ class AttentionPass(Smooth):
         return dataclasses.replace(self, options=options)
 
     def problem(self, x: Arrays) -> Problem:
-        return Problem(self.options, x, self.shapes(x))
+        """For planning, as its arrays may be mere shapes."""
+        return self.over_views.problem_of_views(self.layout.types(x))
+
+    def problem_of_views(self, x: Arrays, views: Views | None = None) -> Problem:
+        return Problem(self.options, x, self.shapes(x), views)
 
     def plan(self, problem: Problem, target: Target) -> Plan:
         return plan(problem, self.allowed(target), prefer_fused=self.required)
@@ -135,21 +176,40 @@ class AttentionPass(Smooth):
 
     def check_target(self, x: Arrays, target: Target) -> None:
         if self.required and target.why_no_kernels:
-            self.plan(self.problem(x), target).require_fused()
+            self.plan(self.problem(x), target).require_fused(self.options.implementation)
 
     def moves(self, name: str) -> bool:
-        return self.options.traced_scale if name == "scale" else operand(name).has_gradient
+        if name == "scale":
+            return self.options.traced_scale or self.options.known_scale is None
+        return operand(name).has_gradient
 
     def smoothly(self, x: Arrays, solve: Solver) -> Arrays:
-        return solve(self.problem(x))
+        out = self.over_views.solve_smoothly(self.layout.views(x), solve)
+        return self.layout.stored(out, x["qkv"] if self.joins_gradients else None)
+
+    def solve_smoothly(self, x: Arrays, solve: Solver) -> Arrays:
+        return solve(self.problem_of_views(x))
 
     def lower(self, x: Arrays, target: Target) -> Arrays:
         if any(array.size == 0 for array in x.values()):
             return self.plain(x)
-        problem = self.problem(x)
+        if self.layout.is_default:
+            return self.lower_problem(self.problem_of_views(x), target)
+
+        def through_views(*arrays: jax.Array) -> Arrays:
+            views, own = Views(self.layout, dict(zip(x, arrays, strict=True))), self.over_views
+            problem = own.problem_of_views(views.operands, views)
+            out = own.lower_problem(problem, target)
+            wanted = {name: out[name] for name in problem.results}
+            return views.results(wanted, is_joined=self.joins_gradients)
+
+        out: Arrays = _compat.call_without_dead_code(through_views, *x.values())
+        return out
+
+    def lower_problem(self, problem: Problem, target: Target) -> Arrays:
         choice = self.plan(problem, target)
         if self.required:
-            choice.require_fused()
+            choice.require_fused(self.options.implementation)
         self.warn_unless_fused(choice, target)
         return self.solve(problem, choice.backend, self.allowed(target))
 
@@ -165,8 +225,8 @@ class Attention(AttentionPass, name="attention"):
     def reads(self, name: str) -> bool:
         return not name.startswith(TANGENT)
 
-    def results(self, x: Arrays) -> Shapes:
-        return self.used(forward_results(self.options, x))
+    def all_results(self, x: Arrays) -> Shapes:
+        return forward_results(self.options, x)
 
     def solve(self, problem: Problem, backend: Backend, target: Target) -> Arrays:
         if problem.wanted.max_logit is None or backend.has_max_logit:
@@ -176,14 +236,14 @@ class Attention(AttentionPass, name="attention"):
         lse = problem.results["max_logit"].update(dtype=x["scale"].dtype)
         wanted = {name: like for name, like in problem.results.items() if name != "max_logit"}
         wanted |= {"lse": lse, "split_lse": lse.update(shape=(*lse.shape, 2))}
-        out = backend.solve(Problem(self.options, x, wanted), target)
+        out = backend.solve(problem.but(x=x, results=wanted), target)
         row_max = jnp.where(
             jnp.isnan(out["lse"]), jnp.nan, out["split_lse"][..., 0] * backend.log_of_base
         )
         if problem.given.sinks is not None:
             out = _with_sinks(out, problem.x, backend.log_of_base)
             if problem.wanted.key_weights is not None:  # Each head's share of those is lost.
-                whole = backend.solve(Problem(self.options, problem.x, wanted), target)
+                whole = backend.solve(problem.but(results=wanted), target)
                 out["key_weights"] = whole["key_weights"]
         return out | {"max_logit": row_max.astype(jnp.float32)}
 
@@ -202,11 +262,21 @@ class Attention(AttentionPass, name="attention"):
         )
 
 
+def _with_scale(layout: Layout, x: Arrays, grads: Arrays) -> Arrays:
+    """Both the scale's and the queries' gradient, from a `d_query` that lacks the scale."""
+    x, like, grads = layout.views(x), x.get("qkv"), layout.views(grads)
+    query = plain.zero_beyond(x["query"], packing.query_lengths(x))
+    scaled = grads["d_query"] * x["scale"][..., None, None, None]
+    d_scale = (grads["d_query"] * query.astype(x["scale"].dtype)).sum((-3, -2, -1))
+    return layout.stored(grads | {"d_query": scaled.astype(query.dtype), "d_scale": d_scale}, like)
+
+
 def linear_tangents(
     options: Options, required: bool, x: Arrays, out: Arrays, tangents: Arrays
 ) -> Arrays:
     """The tangents of `output` and `lse`, as a map whose transpose is the backward pass."""
     types = {name: jax.typeof(array) for name, array in x.items()}
+    scale_moves = "scale" in tangents
 
     def push(saved: Arrays, tangents: Arrays) -> Arrays:
         operands = {name: saved[name] for name in types}
@@ -217,13 +287,12 @@ def linear_tangents(
         # A transformation may have sorted the names.
         x = {name: saved[name] for name in (*types, *_CHECKPOINT_NAMES) if name in saved}
         x |= present(d_output=d_output, d_lse=d_out.get("lse"))
-        out = AttentionBackward.of(options, required, types).bind(x)
-        grads = {name.removeprefix("d_"): gradient for name, gradient in out.items()}
-        if options.traced_scale:
-            query = plain.zero_beyond(x["query"], packing.query_lengths(x)).astype(x["scale"].dtype)
-            grads["scale"] = (out["d_query"] * query).sum((-3, -2, -1))
-            grads["query"] = out["d_query"] * x["scale"][..., None, None, None]
-        return fitted(grads, types)
+        # A traced scale that nobody differentiates costs the backward pass nothing.
+        own = dataclasses.replace(options, traced_scale=options.traced_scale and scale_moves)
+        out = AttentionBackward.of(own, required, types).bind(x)
+        if own.traced_scale:
+            out = _with_scale(options.layout, x, out)
+        return fitted({name.removeprefix("d_"): gradient for name, gradient in out.items()}, types)
 
     saved = x | {name: out[name] for name in _CHECKPOINT_NAMES if name in out}
     return linear_map(push, pull, saved, tangents, {name: out[name] for name in _MOVING_RESULTS})
@@ -252,9 +321,9 @@ class AttentionTangent(AttentionPass, name="attention_tangent"):
     def primals(self, x: Arrays) -> Arrays:
         return {name: array for name, array in x.items() if self.forward.reads(name)}
 
-    def results(self, x: Arrays) -> Shapes:
+    def all_results(self, x: Arrays) -> Shapes:
         results = forward_results(self.options, x)
-        return self.used(results | {TANGENT + name: results[name] for name in _MOVING_RESULTS})
+        return results | {TANGENT + name: results[name] for name in _MOVING_RESULTS}
 
     def without(self, unused: set[str]) -> Kernel:
         if all(TANGENT + name in {*unused, *self.unused} for name in _MOVING_RESULTS):
@@ -264,7 +333,7 @@ class AttentionTangent(AttentionPass, name="attention_tangent"):
     def moves(self, name: str) -> bool:
         return super().moves(name.removeprefix(TANGENT))
 
-    def smoothly(self, x: Arrays, solve: Solver) -> Arrays:
+    def solve_smoothly(self, x: Arrays, solve: Solver) -> Arrays:
         whole = Attention(self.options, self.required)
         out, d_out = whole.pushed(self.primals(x), solve, tangents_in(x))
         return out | {TANGENT + name: d_out[name] for name in _MOVING_RESULTS}
@@ -272,11 +341,8 @@ class AttentionTangent(AttentionPass, name="attention_tangent"):
     def check_target(self, x: Arrays, target: Target) -> None:
         self.forward.check_target(self.primals(x), target)
 
-    def lower(self, x: Arrays, target: Target) -> Arrays:
-        if any(array.size == 0 for array in x.values()):
-            return self.plain(x)
-        problem = self.problem(x)
-        choice = self.plan(problem, target)
+    def lower_problem(self, problem: Problem, target: Target) -> Arrays:
+        x, choice = problem.x, self.plan(problem, target)
         forward = self.plan(problem.forward_pass(), target)
         if choice.backend.is_fused:
             out = choice.backend.solve(problem, target)
@@ -328,19 +394,18 @@ class AttentionBackward(AttentionPass, name="attention_backward"):
         )
         return cls(options, required, shared=shared)
 
-    def results(self, x: Arrays) -> Shapes:
-        narrow = _HEADS[1:] if self.options.traced_scale else _HEADS
+    @property
+    def joins_gradients(self) -> bool:
+        return self.layout.group_key_heads > 0 and not self.options.traced_scale
+
+    def all_results(self, x: Arrays) -> Shapes:
+        narrow = HEADS[1:] if self.options.traced_scale else HEADS
         real = checks.compute_dtype(x["query"].dtype)
-        return self.used(
-            {
-                f"d_{name}": (
-                    self.trailing(name, x[name]),
-                    x[name].dtype if name in narrow else real,
-                )
-                for name in dict.fromkeys([*_HEADS, *x])
-                if operand(name).has_gradient and jnp.issubdtype(x[name].dtype, jnp.floating)
-            }
-        )
+        return {
+            f"d_{name}": (self.trailing(name, x[name]), x[name].dtype if name in narrow else real)
+            for name in dict.fromkeys([*HEADS, *x])
+            if operand(name).has_gradient and jnp.issubdtype(x[name].dtype, jnp.floating)
+        }
 
     def summed_axes(self) -> dict[str, tuple[bool, ...]]:
         return dict(self.shared)
@@ -361,8 +426,10 @@ class AttentionBackward(AttentionPass, name="attention_backward"):
             x.pop("max_logit", None)
         elif maker.log_of_base != backend.log_of_base:
             x = x | {"split_lse": plain.unsplit(x["lse"], backend.log_of_base)}
-        return backend.solve(dataclasses.replace(problem, x=x), target)
+        return backend.solve(problem.but(x=x), target)
 
-    def smoothly(self, x: Arrays, solve: Solver) -> Arrays:
+    def solve_smoothly(self, x: Arrays, solve: Solver) -> Arrays:
         """Of the two forms of the log-sum-exp, only `lse` has a derivative."""
-        return super().smoothly({name: a for name, a in x.items() if name != "split_lse"}, solve)
+        return super().solve_smoothly(
+            {name: a for name, a in x.items() if name != "split_lse"}, solve
+        )

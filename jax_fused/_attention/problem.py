@@ -11,6 +11,7 @@ import numpy as np
 
 from jax_fused._attention import remainder
 from jax_fused._attention.dropout import Dropout
+from jax_fused._attention.layout import DEFAULT, Layout, Views
 from jax_fused._attention.operands import OPERANDS, TANGENT, Operands, operand
 from jax_fused._attention.rules.hoist import Rule
 from jax_fused._core import checks
@@ -47,6 +48,16 @@ class Options:
     has_zero_offset: bool = False
     # The caller's. "cuda" rules out cuDNN, even in passes that may leave the fused kernels.
     implementation: str | None = None
+    # That of a primitive's arrays. A `Problem` always has the default.
+    layout: Layout = DEFAULT
+
+    @property
+    def in_default_layout(self) -> "Options":
+        return self if self.layout.is_default else dataclasses.replace(self, layout=DEFAULT)
+
+    @property
+    def requires_fused(self) -> bool:
+        return self.implementation in ("cuda", "cudnn")
 
     @property
     def rules(self) -> list[Rule]:
@@ -91,6 +102,7 @@ class Problem:
     options: Options
     x: Arrays
     results: Types  # those that are wanted
+    views: Views | None = None  # If some of `x` are views, this finds what they are views of.
 
     @property
     def given(self) -> Operands[jax.Array]:
@@ -127,6 +139,7 @@ class Problem:
             "float8 pages": self.x["key"].dtype != self.x["query"].dtype,
             "key_scale": given.key_scales is not None,
             "value_scale": given.value_scales is not None and not shares_scale,
+            "a scale for each token": given.key_row_scales is not None,
             "a latent cache (value_size)": options.value_size,
             "reproducible=True over pages": options.reproducible,
         }
@@ -166,6 +179,9 @@ class Problem:
                     f"shape {shape}; export one program for each shape"
                 )
         return None
+
+    def but(self, **changes: Any) -> "Problem":
+        return dataclasses.replace(self, **changes)
 
     def wanted_of(self, out: Arrays) -> Arrays:
         """Just the wanted results, each in its type."""

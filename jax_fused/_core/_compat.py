@@ -11,6 +11,7 @@ from jax._src import dispatch as _dispatch
 from jax._src import xla_bridge as _xla_bridge
 from jax._src.custom_partitioning_sharding_rule import sdy_sharding_rule_to_mlir
 from jax._src.interpreters import mlir as _mlir
+from jax._src.interpreters.partial_eval import DynamicJaxprTrace as _DynamicJaxprTrace
 from jax._src.lib import xla_client as _xla_client
 from jax.extend import core, linear_util, source_info_util
 from jax.extend.core import Primitive
@@ -23,6 +24,19 @@ _NO_NAMES = core.DebugInfo("rule", "rule", None, None)
 HloSharding = _xla_client.HloSharding
 OpSharding = _xla_client.OpSharding
 backends_have_started = _xla_bridge.backends_are_initialized
+
+
+def is_eager() -> bool:
+    """Whether no transformation is tracing."""
+    return _core.trace_state_clean()
+
+
+def is_staging() -> bool:
+    """Whether operations go into a program, as under `jit` but not under `grad` alone."""
+    return any(
+        isinstance(trace, _DynamicJaxprTrace)
+        for trace in _core.unsafe_get_trace_stack(_core.trace_ctx.trace)
+    )
 
 
 def require_devices(primitive: Primitive) -> None:
@@ -44,6 +58,15 @@ def define_dead_result_rule(
 def without_dead_code(closed: Any) -> Any:
     """The jaxpr that `jax.jit` would lower, given one from `jax.make_jaxpr`."""
     return partial_eval.dce_jaxpr(closed.jaxpr, [True] * len(closed.out_avals), instantiate=True)[0]
+
+
+def call_without_dead_code(function: Callable[..., Any], *arguments: Any) -> Any:
+    """For a lowering rule, as JAX removes no dead code once it is lowering."""
+    traced, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
+    results = jax.core.eval_jaxpr(
+        without_dead_code(traced), traced.consts, *jax.tree.leaves(arguments)
+    )
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
 def source_line(equation: Any) -> str:

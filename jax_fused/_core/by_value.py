@@ -20,14 +20,18 @@ def of_array(array: Any) -> Hashable:
     return str(array.dtype), entries.shape, hashlib.sha256(entries.tobytes()).digest()
 
 
+def is_ready_made(option: Any) -> bool:
+    """Only this package's own rules are sure to depend on nothing but their closures."""
+    return isinstance(option, types.FunctionType) and str(option.__module__).startswith(
+        "jax_fused.mods"
+    )
+
+
 def of_option(option: Any) -> Hashable:
     if isinstance(option, jax.Array | np.ndarray):
         return of_array(option)
     if isinstance(option, tuple | list):
         return tuple(map(of_option, option))
-    # Only this package's own rules are sure to depend on nothing but their closures.
-    if isinstance(option, types.FunctionType) and str(option.__module__).startswith(
-        "jax_fused.mods"
-    ):
+    if is_ready_made(option):
         return option.__code__, of_option([cell.cell_contents for cell in option.__closure__ or ()])
     return option if isinstance(option, Hashable) else id(option)

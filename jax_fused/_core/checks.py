@@ -145,6 +145,11 @@ def within(name: str, value: Any, low: int, high: int) -> jax.Array:
     return jnp.clip(x, max(low, limits.min), min(high, limits.max)).astype(jnp.int32)
 
 
+def unclamped(name: str, value: Any, high: int) -> jax.Array:
+    """Like `within` from 0, for a kernel that clamps them itself and so spares XLA a launch."""
+    return within(name, value, 0, high) if on_host(value) else ids(integers(name, value))
+
+
 def ids(integers: Any) -> jax.Array:
     """As int32. They saturate, as an id that wrapped around could name a real page or key."""
     if integers.dtype != jnp.int32:

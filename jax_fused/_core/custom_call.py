@@ -19,13 +19,13 @@ def call(
     results: Mapping[str, jax.ShapeDtypeStruct | None],
     /,
     *,
-    in_place: bool = False,
-    **attributes: int | np.float32 | str,
+    in_place: int = 0,
+    **attributes: int | np.floating | str,
 ) -> Arrays:
-    """`in_place` gives the first result the first operand's buffer. Integers go as int64."""
+    """The first `in_place` results take their operands' buffers. Integers go as int64."""
     shapes: list[Any] = [_ABSENT if like is None else like for like in results.values()]
     arrays = jax.ffi.ffi_call(
-        f"jax_fused_{name}", shapes, input_output_aliases={0: 0} if in_place else {}
+        f"jax_fused_{name}", shapes, input_output_aliases={i: i for i in range(in_place)}
     )(
         # A NumPy array would become a constant of the trace, which a shard's program can't have.
         *(jnp.zeros(0, _ABSENT.dtype) if operand is None else operand for operand in operands),

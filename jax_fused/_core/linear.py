@@ -5,6 +5,7 @@ its tangents by `linear_map` serves both modes. Neither direction is traced unti
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -116,11 +117,7 @@ def _remove_dead_results(used: Sequence[bool], eqn: Any) -> tuple[list[bool], An
 
 
 def _lower(ctx: mlir.LoweringRuleContext, *values: Any, function: _Map) -> Any:
-    def run(*operands: jax.Array) -> Sequence[jax.Array]:
-        # JAX removes no dead code once it is lowering.
-        traced = jax.make_jaxpr(function)(*operands)
-        return jax.core.eval_jaxpr(_compat.without_dead_code(traced), traced.consts, *operands)
-
+    run = functools.partial(_compat.call_without_dead_code, function)
     return mlir.lower_fun(run, multiple_results=True)(ctx, *values)
 
 

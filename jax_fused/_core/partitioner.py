@@ -18,7 +18,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule
+from jax.experimental.custom_partitioning import ArrayMapping, CompoundFactor, SdyShardingRule
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh
 
@@ -193,8 +193,15 @@ def _partition(
 
 def _propagation_rule(operands: Sequence[Axes], results: Sequence[Axes]) -> SdyShardingRule:
     factors: dict[Hashable, str] = {}
+    minor_sizes: dict[str, Any] = {}
+    divided = sharding.sizes_to_divide([*operands, *results])
 
-    def factor(label: Hashable, size: int) -> str:
+    def factor(label: Hashable, size: int) -> Any:
+        # The heads of a projection's groups are split as those groups are.
+        if 1 < (groups := divided.get(label, 1)) < size:
+            major, minor = factor(label, groups), factor(None, size // groups)
+            minor_sizes[minor] = size // groups
+            return CompoundFactor(major, minor)
         # An axis with a factor of its own keeps the sharding that it came with, so that
         # `_partition` sees it, and can warn before it is gathered.
         fresh = f"f{len(factors)}"
@@ -206,7 +213,7 @@ def _propagation_rule(operands: Sequence[Axes], results: Sequence[Axes]) -> SdyS
         tuple(ArrayMapping(*map(factor, array.labels, array.shape)) for array in arrays)
         for arrays in (operands, results)
     )
-    return SdyShardingRule(inputs, outputs)
+    return SdyShardingRule(inputs, outputs, **minor_sizes)
 
 
 def lower(

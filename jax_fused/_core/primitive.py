@@ -85,6 +85,10 @@ class Kernel(abc.ABC):
         """What the user calls an operand, for warnings. None for one that isn't the user's."""
         return None
 
+    def divided(self, name: str) -> str:
+        """The labels whose entries in this operand can't be shared between devices."""
+        return ""
+
     def granules(self, x: Arrays) -> dict[str, int]:
         """The labels in `whole` that an automatic mesh may split after all, with the number that a
         shard's size must be a multiple of. `on_shard` then makes up for the split."""
@@ -115,7 +119,9 @@ class Kernel(abc.ABC):
     def labelled(self, arrays: dict[str, Any], splittable: Sequence[str] = ()) -> dict[str, Axes]:
         whole = "".join(label for label in self.whole if label not in splittable)
         return {
-            name: sharding.label_axes(array.shape, self.axes(name), whole, self.argument(name))
+            name: sharding.label_axes(
+                array.shape, self.axes(name), whole, self.argument(name), self.divided(name)
+            )
             for name, array in arrays.items()
         }
 

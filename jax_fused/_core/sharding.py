@@ -53,6 +53,7 @@ class Axes:
     shape: tuple[int, ...]
     labels: tuple[Hashable, ...]
     argument: str | None = None  # what the user calls the array, for warnings
+    divided: str = ""  # the labels that no split may leave whole in this array
 
     def shards[S: Shards](self, split: Split[S]) -> list[S | None]:
         """How each axis is split, if it is."""
@@ -79,11 +80,24 @@ def _divides(size: int, shards: Shards) -> bool:
 
 
 def label_axes(
-    shape: tuple[int, ...], trailing: Sequence[str], whole: str, argument: str | None = None
+    shape: tuple[int, ...],
+    trailing: Sequence[str],
+    whole: str,
+    argument: str | None = None,
+    divided: str = "",
 ) -> Axes:
     """Leading axes are batch axes, labelled by position."""
     core = (None if label in whole else label for label in trailing)
-    return Axes(shape, (*range(len(shape) - len(trailing)), *core), argument)
+    return Axes(shape, (*range(len(shape) - len(trailing)), *core), argument, divided)
+
+
+def sizes_to_divide(arrays: Sequence[Axes]) -> dict[Hashable, int]:
+    return {
+        label: size
+        for array in arrays
+        for label, size in zip(array.labels, array.shape, strict=True)
+        if isinstance(label, str) and label in array.divided
+    }
 
 
 def choose_split[S: Shards](
@@ -100,6 +114,7 @@ def choose_split[S: Shards](
     for array in arrays:
         for label, size in zip(array.labels, array.shape, strict=True):
             sizes.setdefault(label, set()).add(size)
+    divided = sizes_to_divide(arrays)
     split: Split[S] = {}
     for array, present in zip(arrays, given, strict=True):
         for label, size, shards in zip(array.labels, array.shape, present, strict=True):
@@ -107,6 +122,7 @@ def choose_split[S: Shards](
                 continue
             number, granule = shards.number, (granules or {}).get(label, 1)
             is_even = all(other % number == 0 or number % other == 0 for other in sizes[label])
+            is_even &= divided.get(label, number) % number == 0
             is_aligned = max(sizes[label]) // number % granule == 0
             if is_even and is_aligned and shards.crosses(split.values()):
                 split[label] = shards
@@ -206,15 +222,18 @@ def like_first(function: Callable[..., Any], *arrays: jax.Array) -> Any:
 def untyped(
     function: Callable[..., Arrays],
     arguments: tuple[Any, ...],
-    main: jax.Array,
+    main: Any,
     of_main: Axes,
     axes: Callable[[str, tuple[int, ...]], Axes],
 ) -> Arrays:
-    """Calls a function that an explicit mesh can't type, and splits its results as `main` is."""
-    mesh = mesh_of(map(jax.typeof, [main, *jax.tree.leaves(arguments)]))
+    """Calls a function that an explicit mesh can't type, and splits its results as `main` is.
+
+    That is an array's type.
+    """
+    mesh = mesh_of([main, *map(jax.typeof, jax.tree.leaves(arguments))])
     if not mesh.explicit_axes:
         return function(*arguments)
-    split = explicit_split([of_main], [jax.typeof(main)])
+    split = explicit_split([of_main], [main])
     with jax.sharding.use_abstract_mesh(mesh):
         whole = jax.sharding.auto_axes(
             function, axes=mesh.explicit_axes, out_sharding=PartitionSpec()

@@ -105,6 +105,16 @@ def of_default_devices() -> Target:
     return of_gpus([device]) if is_cuda(device) else of_platforms([device.platform])
 
 
+def prefers_cudnn() -> bool:
+    """Whether the default devices do."""
+    return _prefers_cudnn(default_device(), switch())
+
+
+@functools.cache
+def _prefers_cudnn(device: jax.Device, choice: str) -> bool:
+    return is_cuda(device) and of_gpus([device]).prefers_cudnn
+
+
 def of_lowering(ctx: mlir.LoweringRuleContext, cuda: bool) -> Target:
     if cuda:
         context = ctx.module_context

@@ -45,6 +45,8 @@ _PAGES = {
     "block_tables": np.arange(40, dtype=np.int32).reshape(20, 2).T,
     "seq_lengths": np.array([259, 140], np.int32),
 }
+_ANGLES = np.outer(np.arange(37), 0.7 ** np.arange(16)).astype(np.float32)
+_ROPE = np.cos(_ANGLES), np.sin(_ANGLES)
 
 
 def _lists(rows: int) -> np.ndarray:
@@ -64,6 +66,7 @@ CHECKS = (
         ((45, 3, 3, 26), (45, 3, 2, 3, 26)),
         {"cu_seqlens": np.array([0, 17, 41], np.int32)},
     ),
+    Check("norm_rope", ((2, 37, 3, 40),), {"rope": _ROPE, "weight": np.linspace(0.5, 2, 40)}),
     Check("pad_heads", ((33, 5, 26),), {"size": 32}),
     Check("unpad_heads", ((33, 5, 32),), {"size": 26}),
     Check(
@@ -120,6 +123,12 @@ CHECKS = (
         {"cu_seqlens": np.array([0, 37, 37, 190], np.int32), "is_causal": True},
         dtypes=("bfloat16",),
     ),
+    Check(
+        "qkv_attention",
+        ((2, 137, 8, 64),),
+        {"num_kv_heads": 2, "grouped": True, "is_causal": True},
+        dtypes=("bfloat16",),
+    ),
     # Short sequences have kernels of their own. The batch shares this bias.
     Check(
         "dot_product_attention",
@@ -144,6 +153,9 @@ CHECKS = (
             gradients=False,
         )
         for queries in (1, 131)
+    ),
+    Check(
+        "append_pages", ((40, 13, 2, 64), (2, 131, 2, 64)), _PAGES, ("bfloat16",), gradients=False
     ),
     Check("merge_attention", ((5, 37, 3, 26), (5, 37, 3)), {}, dtypes=("float32", "bfloat16")),
     # Only the serving kernels take the next two: a ragged step, and a latent cache.

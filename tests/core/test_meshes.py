@@ -77,8 +77,6 @@ def test_value_and_gradient(kind, card, sample):
     with jax.set_mesh(mesh):
         text = compiled_text(with_gradients(function), *on_mesh(problem, specs, mesh))
     assert not re.findall("all-gather|all-to-all|collective-permute", text)
-    if sample is samples.append:
-        return  # It has no kernel.
     output, spec = jax.tree.leaves(problem.expected)[0].value, jax.tree.leaves(specs[1])[0]
     shard = math.prod(jax.NamedSharding(mesh, spec).shard_shape(output.shape))
     launches = kernels_in(text)
@@ -137,6 +135,8 @@ def test_a_pagewise_step_stays_split(sample, mode, monkeypatch):
         ("padded_latent", EXPLICIT, 90, 4),
         ("padded_latent", (EXPLICIT, AUTO), 80, 4),
         ("padded_rules", AUTO, 80, 4),
+        ("shared_token_scales", AUTO, 90, 4),
+        ("shared_token_scales", EXPLICIT, 80, 4),
     ],
 )
 def test_a_serving_kernel_runs_on_its_own_shard(sample, mode, card, shards):
@@ -169,7 +169,8 @@ def test_the_greatest_logit_over_pages_stays_with_its_heads(mode, card):
 @pytest.mark.parametrize("mode", [AUTO, EXPLICIT], ids=["auto", "explicit"])
 def test_ragged_tokens_are_quantised_where_their_heads_are(mode):
     problem, axes = serving.ragged_append()
-    assert not kernels_with_no_collective(problem, mode, axes)
+    launches = kernels_with_no_collective(problem, mode, axes)
+    assert launches == [("append_pages", problem.arrays["pages"].size // 2)]
 
 
 @each_card
@@ -358,9 +359,10 @@ def test_the_training_example(shape, card):
     text = train_lm.compile_step(args, mesh, use_jax_fused=True)[1].as_text()
     launches, rows = kernels_in(text), args.batch_size * args.length * args.width
     assert any("backward" in name for name, _ in launches)
-    assert all(
-        ("portable" in name) == (card == 80) and size <= rows // 4 for name, size in launches
-    )
+    for name, size in launches:
+        # The largest result is the gradient of all three projections.
+        assert size <= 3 * rows // 4
+        assert "norm_rope" in name or ("portable" in name) == (card == 80)
     # The tokens and the embeddings may be gathered; queries, keys and values have four axes.
     assert not re.findall(r"bf16\[\d+,\d+,\d+,\d+\]\S* all-gather", text)
 

@@ -102,6 +102,9 @@ HOPPER = {
     "hopper_tangent",
 }
 PORTABLE = {
+    "append_pages",
+    "norm_rope_forward",
+    "norm_rope_backward",
     "portable_forward_v3",
     "portable_backward",
     "portable_tangent",

@@ -42,7 +42,7 @@ def call(handler, more_operands=(), **attributes):
     operands |= dict(more_operands)
     results = dict.fromkeys(names, jax.ShapeDtypeStruct(ONES.shape, ONES.dtype))
     sizes = Sizes(1, ROWS, ROWS, HEADS, HEADS, SIZE, SIZE, 0, 2)
-    if size := extension.module().workspace_bytes(unversioned(handler), sizes, 1, False):
+    if size := extension.module().workspace_bytes(unversioned(handler), sizes, 1, False, False):
         results["workspace"] = jax.ShapeDtypeStruct((size // 4,), "float32")
     outputs = jax.ffi.ffi_call(f"jax_fused_{handler}", list(results.values()))(
         *operands.values(), operands=",".join(operands), results=",".join(results), **attributes

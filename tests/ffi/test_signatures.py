@@ -20,6 +20,7 @@ from jax_fused._attention import tile_map
 from jax_fused._core import extension
 
 WINDOW = {"window_left": "i64", "window_right": "i64"}
+NORM_ROPE = {**dict.fromkeys(["keys", "skipped", "runs", "interleaved"], "i64"), "epsilon": "f64"}
 
 # Operands, results and attributes.
 SIGNATURES = {
@@ -30,6 +31,9 @@ SIGNATURES = {
     "resize_rows": (1, 1, {"item_bytes": "i64"}),
     "tile_map": (1, 2, {}),
     "merge_attention": (2, 2, {"row_axes": "i64"}),
+    "norm_rope_forward": (5, 1, NORM_ROPE),
+    "norm_rope_backward": (6, 2, NORM_ROPE),
+    "append_pages": (8, 1, {"heads_first": "i64"}),  # for one pool
 }
 
 BY_NAME = {
@@ -80,10 +84,20 @@ ATTRIBUTES = {
     **dict.fromkeys(
         ["unscaled_d_query", "head_chunks", "query_chunks", "bias_in_fragments"], "i64"
     ),
+    "clustered_splits": "i64",
     "soft_cap": "f32",
     "operands": "str",
     "results": "str",
 }
+# Those of other layouts and of serving, which have tests of their own.
+OTHER_OPERANDS = {
+    *("qkv", "qk", "tangent_qkv", "key_indices", "d_key_scores"),
+    *("key_scales", "value_scales", "key_row_scales", "value_row_scales"),
+}
+OTHER_RESULTS = {"d_qkv", "key_weights", "mask_classes", "mask_bits"}
+OTHER_ATTRIBUTES = dict.fromkeys(
+    ["group_key_heads", "queries_heads_first", "keys_heads_first", "shares_prefixes"], "i64"
+)
 
 pytestmark = pytest.mark.usefixtures("hopper")
 
@@ -102,7 +116,9 @@ def test_each_handler_is_called_with_its_signature():
         if call.target in BY_NAME | SERVING:
             assert len(call.operands) == len(call.operand_shapes), call.target
             assert len(call.results) == len(call.result_shapes), call.target
-            assert call.attribute_types.items() <= ATTRIBUTES.items(), call.target
+            assert call.attribute_types.items() <= (ATTRIBUTES | OTHER_ATTRIBUTES).items(), (
+                call.target
+            )
         else:
             signature = len(call.operand_shapes), len(call.result_shapes), call.attribute_types
             assert signature == SIGNATURES[call.target], call.target
@@ -110,9 +126,9 @@ def test_each_handler_is_called_with_its_signature():
 
 def test_the_extension_knows_every_name():
     known = extension.module()
-    assert set(known.attention_operands) >= OPERANDS | {"key_indices", "d_key_scores"}
-    assert set(known.attention_results) >= RESULTS | {"key_weights", "mask_classes", "mask_bits"}
-    assert set(known.attention_attributes) >= {*ATTRIBUTES, *SPARSE_ATTRIBUTES}
+    assert set(known.attention_operands) >= OPERANDS | OTHER_OPERANDS
+    assert set(known.attention_results) >= RESULTS | OTHER_RESULTS
+    assert set(known.attention_attributes) >= {*ATTRIBUTES, *SPARSE_ATTRIBUTES, *OTHER_ATTRIBUTES}
 
 
 @pytest.mark.usefixtures("uncompiled")

@@ -1,4 +1,4 @@
-"""The reductions and the padding, in the manner of `oracle.py`."""
+"""The reductions, the padding and the rotation, in the manner of `oracle.py`."""
 
 import numpy as np
 
@@ -82,3 +82,28 @@ def pad_heads(x, size):
 
 
 unpad_heads = pad_heads
+
+
+def norm_rope(x, rope, weight, epsilon=1e-6):
+    """With tables that turn the whole head, and one row of weights."""
+    cos, sin = (np.float64(table)[..., None, :] for table in rope)
+    real = accumulator_for(x.dtype)
+
+    def turned(rows, sense):
+        a, b = np.split(rows, 2, -1)
+        return np.concatenate([a * cos - sense * b * sin, b * cos + sense * a * sin], -1)
+
+    def stored(value, dtype):
+        error = 4 * unit_roundoff(real) * np.abs(value).max(initial=0)
+        return Estimate(value).noisy(error).stored_as(dtype)
+
+    factor = 1 / np.sqrt((np.float64(x) ** 2).mean(-1, keepdims=True) + epsilon)
+    normed, gain = np.float64(x) * factor, np.float64(weight)
+
+    def pullback(cotangent):
+        back = turned(np.float64(cotangent), -1)
+        d_x = (back * gain - normed * (back * gain * normed).mean(-1, keepdims=True)) * factor
+        d_weight = (back * normed).reshape(-1, x.shape[-1]).sum(0)
+        return {"x": stored(d_x, x.dtype), "weight": stored(d_weight, weight.dtype)}
+
+    return stored(turned(normed * gain, 1), x.dtype), pullback

@@ -19,6 +19,7 @@ AXES = {
     },
     "reduce_split_k": {"partials": ".bn.", "source": "n.", "output": "bn."},
     "reduce_dkv_chunks": {"dqkv": "..n.", "dkv_chunks": "...n.", "output": "..n."},
+    "norm_rope": {"x": "b.n.", "output": "b.n."},
     "pad_heads": {"x": "b.n.", "output": "b.n."},
     "unpad_heads": {"x": "b.n.", "output": "b.n."},
     "dot_product_attention": {
@@ -190,6 +191,18 @@ def append(dtype="float32"):
     )
 
 
+def norm_rope(dtype="float32"):
+    random = Random()
+    angles = random.normal((6, 8))
+    return Problem(
+        "norm_rope",
+        x=random.normal((2, 6, 4, 16), dtype),
+        rope=(np.cos(angles), np.sin(angles)),
+        weight=random.uniform(16, 0.5, 2, dtype),
+        constants=("rope",),
+    )
+
+
 def merge(dtype="float32"):
     random = Random(5)
     residuals = random.normal((4, 2, 3, 4), dtype)
@@ -199,7 +212,7 @@ def merge(dtype="float32"):
     )
 
 
-BLOCKS = [softmax, split_k, dkv_chunks, pad, unpad]
+BLOCKS = [softmax, split_k, dkv_chunks, pad, unpad, norm_rope]
 each_block = pytest.mark.parametrize("sample", BLOCKS)
 each_sample = pytest.mark.parametrize(
     "sample",

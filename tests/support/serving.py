@@ -21,6 +21,7 @@ from support.problem import Problem
 from support.strategies import Choices
 
 FLOAT8 = "float8_e4m3fn"
+POOLS = ("key_pages", "value_pages", "key_scale", "value_scale")
 
 
 class Rule(NamedTuple):
@@ -96,7 +97,10 @@ RULES = MASKS | SCORES
 
 
 class Case(Problem):
-    """One call. Its option `rules` holds `Rule`s, which read the traced argument `tables`."""
+    """One call. Its option `rules` holds `Rule`s, which read the traced argument `tables`.
+
+    Its pools have the default layout, and are transposed for the call if it has `heads_first`.
+    """
 
     def __init__(self, **arguments):
         super().__init__("paged_attention", forward_only=True, **arguments)
@@ -109,6 +113,9 @@ class Case(Problem):
         tables = jax.tree.map(jnp.asarray, arguments.pop("tables", None))
         for rule in arguments.pop("rules", ()):
             arguments[rule.keyword] = functools.partial(rule.function, jnp, tables)
+        for name in POOLS if arguments.get("heads_first") else ():
+            if np.ndim(arguments.get(name)) == 4:
+                arguments[name] = arguments[name].swapaxes(1, 2)
         return library.paged_attention(**arguments)
 
     @functools.cached_property
@@ -144,7 +151,7 @@ def _reach(window):
 
 def _true_entries(stored, scale):
     factor = np.float64(1 if scale is None else scale)
-    return stored.astype(np.float64) * np.reshape(factor, (-1, 1))
+    return stored.astype(np.float64) * (factor if factor.ndim > 1 else factor.reshape(-1, 1))
 
 
 def _rules_as_options(rules, tables, number, heads, queries, length):
@@ -175,12 +182,14 @@ def expected_results(
     rules=(),
     tables=None,
     key_indices=None,
+    heads_first=False,
     **options,
 ):
     """Copies each sequence out of its pages, and attends to it alone."""
     if value_pages is None:
         value_pages = key_pages[..., :value_size]
         value_scale = key_scale if value_scale is None else value_scale
+    keys, values = _true_entries(key_pages, key_scale), _true_entries(value_pages, value_scale)
     page_size, heads = key_pages.shape[1], query.shape[-2]
     shape = (*query.shape[:-1], value_pages.shape[-1])
     real = np.dtype(oracle.accumulator_for(query.dtype))
@@ -199,8 +208,8 @@ def expected_results(
         read = functools.partial(oracle.read_pages, table=block_tables[at], length=length)
         is_behind = positions < length - queries - _reach(options.get("local_window_size"))
         key, value = (
-            np.where(is_behind[:, None, None], 0, _true_entries(read(pages, missing=x), scale))
-            for pages, scale, x in ((key_pages, key_scale, np.nan), (value_pages, value_scale, 0))
+            np.where(is_behind[:, None, None], 0, read(pages, missing=x))
+            for pages, x in ((keys, np.nan), (values, 0))
         )
         is_missing = read(np.zeros(key_pages.shape[:2], bool), missing=True) & ~is_behind
         own = _rules_as_options(rules, tables, number, heads, queries, length)
@@ -260,9 +269,9 @@ def case(
 ):
     """A step in which each sequence has `new` tokens, the last of its `lengths`.
 
-    `scales` is None, "scalar" or "heads", and `rules` has names from `RULES`. Other options go to
-    the call. The pages are shuffled. NaN fills the rows that aren't new, the slots past a
-    sequence's end and the pages that the call needn't read, whose table entries are wild.
+    `scales` is None, "scalar", "heads" or "tokens", and `rules` has names from `RULES`. Other
+    options go to the call. The pages are shuffled. NaN fills the rows that aren't new, the slots
+    past a sequence's end and the pages that the call needn't read, whose table entries are wild.
     """
     random, lengths = Random(seed), np.asarray(lengths, np.int32)
     new = np.broadcast_to(np.asarray(new, np.int32), lengths.shape)
@@ -275,8 +284,14 @@ def case(
         if scales:
             # Float8's entries then fill most of its range.
             bounds = (0.015, 0.05) if float8 else (0.3, 3)
-            scale = random.uniform({"scalar": (), "heads": key_heads}[scales], *bounds)
-            arguments[f"{name}_scale"], entries = scale, entries / scale.reshape(-1, 1)
+            shapes = {"scalar": (), "heads": key_heads, "tokens": (*is_live.shape, key_heads, 1)}
+            scale = random.uniform(shapes[scales], *bounds)
+            if scales == "tokens":
+                # A true entry may be rounded to the query's type, which a power of two survives.
+                scale = 2 ** np.round(np.log2(scale) + random.integers(scale.shape, 0, 1))
+                scale = with_nans(scale.astype("float32"), ~is_live[..., None, None])
+            arguments[f"{name}_scale"] = scale
+            entries = entries / (scale if scale.ndim > 1 else scale.reshape(-1, 1))
         stored = entries.clip(-448, 448).astype(FLOAT8 if float8 else dtype)
         arguments[f"{name}_pages"] = with_nans(stored, ~is_live[..., None, None])
 
@@ -331,7 +346,7 @@ def _draw_step(choose, is_long):
     return np.int32(step)[choose.random.uniform(len(step), 0, 1).argsort()].T
 
 
-def _draw_options(choose, batch, heads, keys, head_size, dtype):
+def draw_options(choose, batch, heads, keys, head_size, dtype):
     random, share = choose.random, choose.one_of([0.1, 0.3, 0.5])
     options = {"is_causal": choose.chance(0.75), "reproducible": choose.chance(0.25)}
     if choose.chance():
@@ -374,7 +389,7 @@ def random_case(seed, dtype="bfloat16", form=None, *, with_rules=None, budget=40
     ragged = fixed.get("ragged", choose.chance(0.65))
     float8 = fixed.get("float8", is_half and choose.chance(0.4))
     batch = () if ragged else lengths.shape
-    drawn = _draw_options(choose, batch, heads, int(lengths.max()), head_size, dtype)
+    drawn = draw_options(choose, batch, heads, int(lengths.max()), head_size, dtype)
     if choose.chance(0.35) if with_rules is None else with_rules:
         mask, score = choose.one_of(list(MASKS)), choose.one_of(list(SCORES))
         drawn["rules"] = choose.one_of([(mask,), (mask,), (score,), (mask, score)])
@@ -391,8 +406,20 @@ def random_case(seed, dtype="bfloat16", form=None, *, with_rules=None, budget=40
         "spare_rows": choose.one_of([0, 1, 5, 70]),
         "spare_entries": choose.one_of([0, 1, 2, 40]),
         "seed": choose.between(0, 2**31),
+        "heads_first": choose.chance(0.25),
     }
+    if float8 and choose.chance(0.35):
+        drawn["scales"] = "tokens"
     return case(new, lengths, dtype=dtype, **drawn | fixed)
+
+
+def with_prefixes(step, *groups):
+    """Each group is a number of pages, and the sequences that take so many from the first."""
+    tables = step.arrays["block_tables"].copy()
+    flat = tables.reshape(-1, tables.shape[-1])
+    for pages, (first, *others) in groups:
+        flat[others, :pages] = flat[first, :pages]
+    return step.replace(block_tables=tables)
 
 
 def stored(new, dtype, scale=None):
@@ -400,8 +427,9 @@ def stored(new, dtype, scale=None):
     if scale is None and new.dtype == dtype:
         return new
     real, most = oracle.accumulator_for(new.dtype), float(jnp.finfo(dtype).max)
-    with np.errstate(over="ignore"):
-        quotient = new.astype(real) / np.reshape(real(1 if scale is None else scale), (-1, 1))
+    with np.errstate(over="ignore", invalid="ignore"):
+        divisor = real(1 if scale is None else scale)
+        quotient = new.astype(real) / (divisor if divisor.ndim > 1 else divisor.reshape(-1, 1))
     saturated = quotient.astype(np.float64).clip(-most, most)
     infinity = np.nan if np.dtype(dtype).name == FLOAT8 else quotient
     return np.where(np.isinf(new.astype(real)), infinity, saturated).astype(dtype)
@@ -436,6 +464,10 @@ SAMPLES = {
     "padded_latent": lambda: case(
         [4, 1], [9, 140], ragged=False, key_heads=1, latent=True, value_size=8, is_causal=False
     ),
+    "shared_token_scales": lambda: with_prefixes(
+        case(1, [300, 290] * 2, ragged=False, float8=True, scales="tokens", heads_first=True),
+        (17, range(4)),
+    ),
     "padded_rules": lambda: case(
         [4, 1], [9, 140], ragged=False, rules=("stripes", "every_index"), reproducible=True
     ),
@@ -444,7 +476,8 @@ SAMPLES = {
 
 def axes_of(step):
     """The overrides for `meshes.specs_of`. Ragged sequences are no batch axis."""
-    axes = {name: "n" for name in ("key_scale", "value_scale") if np.ndim(step.arrays.get(name))}
+    by_rank = {0: "", 1: "n", 4: "..n."}
+    axes = {name: by_rank[np.ndim(step.arrays.get(name))] for name in ("key_scale", "value_scale")}
     if step.arrays["key_pages"].shape[2] == 1:
         axes |= {"key_pages": "", "value_pages": ""}
     if "cu_seqlens" in step.arrays:

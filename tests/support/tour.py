@@ -15,6 +15,7 @@ def _problems():
     return [
         *(sample() for sample in (samples.softmax, samples.split_k, samples.dkv_chunks)),
         *(sample() for sample in (samples.pad, samples.merge, samples.paged)),
+        *(sample() for sample in (samples.norm_rope, samples.append)),
         attention_problem(random, *many, "bfloat16", mask=random.mask((130, 140))),
         attention_problem(random, *many, "float32", is_causal=True, reproducible=True),
         attention_problem(random, (140, 9, 2, 8), (140, 20, 2, 8), "bfloat16"),

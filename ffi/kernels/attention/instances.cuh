@@ -35,6 +35,7 @@ cudaError_t for_each_column_part(int columns, int& first_column, Launch launch) 
 struct MainKernel {
   const void* function;
   int shared_bytes;
+  int cluster = 1;
 
   template <Module kModule, typename Kernel, auto kFunction>
   static MainKernel built_in() {
@@ -49,8 +50,8 @@ struct MainKernel {
                      const Job& job, int used_bytes = INT32_MAX) const {
     const auto start = [&](const void* kernel, int bytes, const auto& argument) {
       const void* arguments[] = {&argument};
-      return launch_untyped(kernel, {blocks, dim3(threads), 1, lesser(bytes, used_bytes)}, stream,
-                            arguments);
+      return launch_untyped(kernel, {blocks, dim3(threads), cluster, lesser(bytes, used_bytes)},
+                            stream, arguments);
     };
     if (rule == nullptr) return start(function, shared_bytes, WithOperands<Job, NoOperands>{job});
     const WithOperands<Job, RuleOperands> argument = {job, rule->operands};

@@ -24,22 +24,38 @@ JF_DEVICE uint32_t float8_pair_as_f16(uint32_t word) {
   return pair;
 }
 
-template <typename T, bool kHigh>
-JF_DEVICE uint32_t widened_pair(uint32_t word) {
-  const uint32_t pair = float8_pair_as_f16<kHigh>(word);
-  if constexpr (std::is_same_v<T, f16>) return pair;
-  float low, high;
+// In the place of a pair of factors.
+struct Unscaled {};
+
+template <bool kHigh>
+JF_DEVICE float2 float8_pair(uint32_t word) {
+  float2 pair;
   asm("{ .reg .b16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b; }"
-      : "=f"(low), "=f"(high)
-      : "r"(pair));
-  return Pack<bf16, 2>::pair(low, high);
+      : "=f"(pair.x), "=f"(pair.y)
+      : "r"(float8_pair_as_f16<kHigh>(word)));
+  return pair;
 }
 
-// Eight entries as float16 or bfloat16.
-template <typename T>
-JF_DEVICE uint4 widened(uint32_t first, uint32_t second) {
-  return {widened_pair<T, false>(first), widened_pair<T, true>(first),
-          widened_pair<T, false>(second), widened_pair<T, true>(second)};
+template <typename T, bool kHigh>
+JF_DEVICE uint32_t widened_pair(uint32_t word, Unscaled) {
+  if constexpr (std::is_same_v<T, f16>) return float8_pair_as_f16<kHigh>(word);
+  // There is nothing to round, and a permutation is faster than a conversion.
+  const float2 pair = float8_pair<kHigh>(word);
+  return __byte_perm(__float_as_uint(pair.x), __float_as_uint(pair.y), 0x7632);
+}
+
+template <typename T, bool kHigh>
+JF_DEVICE uint32_t widened_pair(uint32_t word, float2 factors) {
+  const float2 pair = float8_pair<kHigh>(word);
+  return Pack<T, 2>::pair(pair.x * factors.x, pair.y * factors.y);
+}
+
+// Eight entries as float16 or bfloat16. Both pairs of a word take that word's factors.
+template <typename T, typename Factors = Unscaled>
+JF_DEVICE uint4 widened(uint32_t first, uint32_t second, Factors of_first = {},
+                        Factors of_second = {}) {
+  return {widened_pair<T, false>(first, of_first), widened_pair<T, true>(first, of_first),
+          widened_pair<T, false>(second, of_second), widened_pair<T, true>(second, of_second)};
 }
 
 }  // namespace jax_fused

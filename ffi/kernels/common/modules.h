@@ -16,6 +16,8 @@ enum class Module {
   kDkvChunks,
   kResizeRows,
   kMerge,
+  kNormRope,
+  kAppend,
   kTileMap,
   kHopperForward,
   kLightForward,

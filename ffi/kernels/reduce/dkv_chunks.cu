@@ -16,10 +16,13 @@ __global__ void __launch_bounds__(kSumThreads)
   Accumulator<T> dkv[2][SumSlice<T, kVector>::kWidth];
   slice.template sum<kInFlight>(static_cast<const T*>(params.chunks.data) + start,
                                 live ? params.parts : 0, params.hidden, dkv);
+  int64_t entry = row;
+  const int64_t token = params.tokens.take_remainder(entry);
+  const int head = params.size.quotient(slice.index(0));
+  // The slice counts its columns through all heads.
+  const int64_t first = (params.layout.row(entry, token, head) - head) * params.size.value();
   dispatch<f16, bf16, float, double>(params.dtype, [&](auto type) {
-    const auto row_of = [&](void* array) {
-      return static_cast<decltype(type)*>(array) + row * params.row_stride;
-    };
+    const auto row_of = [&](void* array) { return static_cast<decltype(type)*>(array) + first; };
     if (!live) slice.store(row_of(params.dq), dkv[0]);  // the sum of no chunks
     slice.store(row_of(params.dk), dkv[0]);
     slice.store(row_of(params.dv), dkv[1]);

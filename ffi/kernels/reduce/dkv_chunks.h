@@ -3,7 +3,7 @@
 
 #include <cuda_runtime_api.h>
 
-#include "kernels/common/operand.h"
+#include "kernels/common/row_layout.h"
 
 namespace jax_fused {
 
@@ -16,7 +16,11 @@ struct DkvChunksParams {
   void* dq;             // needed only with `live`
   void* dk;
   void* dv;
-  int64_t row_stride;  // of those three, a multiple of `hidden`
+  // Those three have so many `tokens` in an entry, and heads of this `size`, which divides
+  // `hidden`. There are several heads only if all sizes are whole vectors.
+  RowLayout layout;
+  Divisor tokens;
+  Divisor size;
   DType dtype;
 };
 

@@ -29,44 +29,54 @@ class Merged {
   // passes over NaN, so a part whose logits are all NaN differs from an empty one only in its
   // sum.
   JF_DEVICE void add(Real row_max, Real row_sum, const Real (&output)[kWidth]) {
-    if (row_max != -kInfinity<Real> || row_sum != row_sum)
-      add_sums(row_max, row_sum, output, row_sum);
+    if (!is_empty(row_max, row_sum)) add_sums(row_max, row_sum, output, row_sum);
   }
 
   // Several parts are asked for at once, as each would otherwise wait for the memory by itself.
+  // They also share one change of the maximum, as a short kernel's time is that of its
+  // instructions.
   template <int kInFlight, typename In>
   JF_DEVICE void add_parts(const Parts<In>& from, int64_t count) {
+    const bool has_remainders = kIsHalf<In> && from.remainders != nullptr;
+    const bool are_split = std::is_same_v<Real, float> && from.are_split;
+    const int64_t entries_apart = from.stride * from.size;
+    int64_t place = from.first_residual, entry = from.first_entry;
 #pragma unroll 1
-    for (int64_t done = 0; done < count; done += kInFlight) {
+    for (; count > 0; count -= kInFlight) {
+      const int here = lesser<int64_t>(count, kInFlight);
       Pack<In, kWidth> packs[kInFlight], remainders[kInFlight];
-      Real row_maxes[kInFlight];
+      Real row_maxes[kInFlight] = {};
       float log_sums[kInFlight] = {};
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        row_maxes[i] = -kInfinity<Real>;
-        if (done + i >= count) continue;
-        const int64_t down = (done + i) * from.stride, place = from.first_residual + down;
-        const int64_t entry = from.first_entry + down * from.size;
+      for (int i = 0; i < kInFlight; ++i, place += from.stride, entry += entries_apart) {
+        if (i >= here) break;
         packs[i].load(static_cast<const In*>(from.outputs) + entry);
-        if (kIsHalf<In> && from.remainders != nullptr)
-          remainders[i].load(static_cast<const In*>(from.remainders) + entry);
-        if (std::is_same_v<Real, float> && from.are_split) {
+        if (has_remainders) remainders[i].load(static_cast<const In*>(from.remainders) + entry);
+        if (are_split) {
           const SplitLse lse = static_cast<const SplitLse*>(from.residuals)[place];
           row_maxes[i] = lse.row_max, log_sums[i] = lse.log_sum;
         } else {
           row_maxes[i] = static_cast<const Real*>(from.residuals)[place];
         }
       }
+      Real highest = -kInfinity<Real>;
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i)
+        highest = i < here ? fmax(highest, row_maxes[i]) : highest;
+      const Real base = raise_to(highest);
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        Real output[kWidth];
+        if (i >= here) break;
+        const Real row_sum = fast_exp2(log_sums[i]);
+        const Real weight = power((row_maxes[i] - base) * unit_) * row_sum;
+        const bool counts = !is_empty(row_maxes[i], row_sum);
+        row_sum_ = counts ? row_sum_ + weight : row_sum_;
 #pragma unroll
         for (int e = 0; e < kWidth; ++e) {
-          output[e] = packs[i].template as<Real>(e);
-          if (kIsHalf<In>)
-            output[e] = with_remainder<In>(output[e], remainders[i].template as<Real>(e));
+          Real output = packs[i].template as<Real>(e);
+          if (kIsHalf<In>) output = with_remainder<In>(output, remainders[i].template as<Real>(e));
+          sums_[e] = counts ? sums_[e] + weight * output : sums_[e];
         }
-        add(row_maxes[i], fast_exp2(log_sums[i]), output);
       }
     }
   }
@@ -102,13 +112,26 @@ class Merged {
   static JF_DEVICE float power(float x) { return fast_exp2(x); }
   static JF_DEVICE double power(double x) { return exp2(x); }
 
-  JF_DEVICE void add_sums(Real row_max, Real row_sum, const Real (&sums)[kWidth], Real factor) {
+  static JF_DEVICE bool is_empty(Real row_max, Real row_sum) {
+    return row_max == -kInfinity<Real> && row_sum == row_sum;
+  }
+
+  // Makes the maximum at least this, and returns what the exponents now count from.
+  JF_DEVICE Real raise_to(Real row_max) {
     const Real higher = fmax(row_max_, row_max), base = exponent_base(higher);
-    const Real own = power((row_max_ - base) * unit_), other = power((row_max - base) * unit_);
+    const Real factor = power((row_max_ - base) * unit_);
     row_max_ = higher;
-    row_sum_ = own * row_sum_ + other * row_sum;
+    row_sum_ *= factor;
 #pragma unroll
-    for (int e = 0; e < kWidth; ++e) sums_[e] = own * sums_[e] + other * factor * sums[e];
+    for (Real& sum : sums_) sum *= factor;
+    return base;
+  }
+
+  JF_DEVICE void add_sums(Real row_max, Real row_sum, const Real (&sums)[kWidth], Real factor) {
+    const Real other = power((row_max - raise_to(row_max)) * unit_);
+    row_sum_ += other * row_sum;
+#pragma unroll
+    for (int e = 0; e < kWidth; ++e) sums_[e] += other * factor * sums[e];
   }
 
   const Real unit_;

@@ -20,6 +20,13 @@ JF_DEVICE void start_copy(float* to, const float* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(address), "l"(from) : "memory");
 }
 
+JF_DEVICE void start_copy(float* to, const float* from, bool is_live) {
+  const uint32_t address = __cvta_generic_to_shared(to);
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(address), "l"(from),
+               "r"(is_live ? 4 : 0)
+               : "memory");
+}
+
 JF_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits for all but the last kPending groups of this thread's copies.

@@ -45,6 +45,11 @@ class Mbarrier {
                  : "memory");
   }
 
+  // Keeps the phase open until those copies have ended, and counts as no arrival.
+  JF_DEVICE void await_copies() {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+  }
+
   JF_DEVICE void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
                  "r"(bytes)
@@ -61,6 +66,18 @@ class Mbarrier {
     while (!has_ended(parity)) {
     }
 #endif
+  }
+
+  // Whether `wait` would return at once. If so, this has the same effect.
+  JF_DEVICE bool test(uint32_t parity) {
+    uint32_t ended;
+    asm volatile(
+        "{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, "
+        "p; }"
+        : "=r"(ended)
+        : "r"(address()), "r"(parity)
+        : "memory");
+    return ended;
   }
 
   // Writes a word to another block, and counts its bytes on that block's copy of this barrier.

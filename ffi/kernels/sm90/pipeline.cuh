@@ -58,6 +58,8 @@ class Pipeline {
 
   JF_DEVICE void wait_full(Place at) { full_[at.stage()].wait(at.parity()); }
 
+  JF_DEVICE bool is_full(Place at) { return full_[at.stage()].test(at.parity()); }
+
   // For each reading warp, once it has finished with the stage.
   JF_DEVICE void release(Place at) {
     if (kReaders == Readers::kLanes || elect_one()) empty_[at.stage()].arrive();

@@ -1,6 +1,7 @@
 // The part of a row that one thread holds.
 #pragma once
 
+#include "kernels/common/cluster_limit.cuh"
 #include "kernels/common/launch.cuh"
 #include "kernels/common/pack.cuh"
 #include "kernels/common/row_reduce.cuh"
@@ -286,22 +287,6 @@ class RowSlice {
   Index first_;  // the key of this thread's first element
 };
 
-// The most blocks that a cluster of `kernel` can have. It has the code for clusters only if it was
-// compiled for sm_90 or newer, and a small GPU, or a small share of one, holds only small clusters.
-inline cudaError_t find_cluster_limit(const void* kernel, int* blocks) {
-  cudaFuncAttributes attributes = {};
-  JF_RETURN_IF_ERROR(cudaFuncGetAttributes(&attributes, kernel));
-  int most = 1;
-  if (attributes.ptxVersion >= 90) {
-    cudaLaunchConfig_t config = {};
-    config.gridDim = kMaxClusterBlocks;
-    config.blockDim = kMaxRowThreads;
-    JF_RETURN_IF_ERROR(cudaOccupancyMaxPotentialClusterSize(&most, kernel, &config));
-  }
-  *blocks = clamped(most, 1, kMaxClusterBlocks);
-  return cudaSuccess;
-}
-
 // `kernel` is the one with the most registers of those that may run the plan.
 template <typename T, typename Kernel>
 cudaError_t plan_rows_for(Kernel kernel, const RowsShape& shape, const Window& window,
@@ -309,7 +294,8 @@ cudaError_t plan_rows_for(Kernel kernel, const RowsShape& shape, const Window& w
   static PerDevice cluster_limits;
   int cluster_limit;
   JF_RETURN_IF_ERROR(cluster_limits.get(&cluster_limit, [&](int, int* blocks) {
-    return find_cluster_limit(reinterpret_cast<const void*>(kernel), blocks);
+    return find_cluster_limit(reinterpret_cast<const void*>(kernel), kMaxRowThreads,
+                              kMaxClusterBlocks, blocks);
   }));
   using Slice = RowSlice<T, false>;
   *plan = plan_rows(shape, window, {Slice::kWidth, Slice::kChunks},

@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 import math
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -11,20 +11,63 @@ import numpy as np
 
 from jax_fused._attention import dropout
 from jax_fused._attention.api import key_lists
+from jax_fused._attention.layout import DEFAULT, HEADS, Layout
 from jax_fused._attention.problem import Options
-from jax_fused._attention.rules import trace
+from jax_fused._attention.rules import bounds, trace
+from jax_fused._attention.rules import operands as rule_operands
 from jax_fused._core import checks, logits, sharding, static_sizes
 from jax_fused._core.primitive import Arrays
 
+type Implementation = Literal["cuda", "cudnn", "xla"] | None
+
 
 def check(
-    query: Any, key: Any, value: Any, *terms: Any, value_size: Any = None, **keywords: Any
+    query: Any,
+    key: Any,
+    value: Any,
+    *terms: Any,
+    value_size: Any = None,
+    heads_first: Any = False,
+    **keywords: Any,
 ) -> tuple[Options, Arrays]:
     """The operands are those of `Operands`. The other arguments go to `check_options`."""
-    x = check_inputs(query, key, key if value is None else value)
+    is_swapped = checks.flag("heads_first", heads_first)
+    layout = Layout(is_swapped, is_swapped)
+    x = check_inputs(query, key, key if value is None else value, layout)
     value_size = check_value_size(value_size, x["key"], value)
-    options, others = check_options(x["query"], *x["key"].shape[-3:-1], *terms, **keywords)
-    return dataclasses.replace(options, value_size=value_size), x | others
+    seen = as_seen(layout, x)
+    options, others = check_options(seen["query"], *seen["key"].shape[-3:-1], *terms, **keywords)
+    return dataclasses.replace(options, value_size=value_size, layout=layout), x | others
+
+
+def as_seen(layout: Layout, x: Arrays) -> Arrays:
+    """`x` with the types of its views, sharding included, in place of its heads."""
+    if layout.is_default:
+        return x
+    heads = {name: x[name] for name in (*HEADS, "qkv") if name in x}
+    others = {name: array for name, array in x.items() if name not in heads}
+    return others | dict(_types_of_views.eval_shape(layout, heads))
+
+
+_types_of_views = jax.jit(Layout.views, static_argnums=0)
+
+
+def with_rules(
+    options: Options,
+    x: Arrays,
+    score_mod: Any,
+    mask_mod: Any,
+    positions: bounds.Positions,
+    **paged: Any,
+) -> tuple[Options, Arrays]:
+    """`rule_operands.attach`, for any layout."""
+    if score_mod is None and mask_mod is None:
+        return options, x
+    heads = {name: x[name] for name in (*HEADS, "qkv") if name in x}
+    options, ruled = rule_operands.attach(
+        options, as_seen(options.layout, x), score_mod, mask_mod, positions, **paged
+    )
+    return options, heads | {name: array for name, array in ruled.items() if name not in HEADS}
 
 
 def check_options(
@@ -105,10 +148,11 @@ def shared(arguments: dict[str, Any]) -> dict[str, Any]:
     return {name: arguments[name] for name in OPTIONS if name in arguments}
 
 
-def check_inputs(query: Any, key: Any, value: Any) -> Arrays:
-    query = checks.main_array("query", query, "[*B, T, N, H]", rank=3)
-    key = checks.main_array("key", key, "[*B, S, K, H]", rank=3)
-    value = checks.main_array("value", value, "[*B, S, K, Hv]", rank=3)
+def check_inputs(query: Any, key: Any, value: Any, layout: Layout = DEFAULT) -> Arrays:
+    of_queries, of_keys = ("N, T", "K, S") if layout.keys_heads_first else ("T, N", "S, K")
+    query = checks.main_array("query", query, f"[*B, {of_queries}, H]", rank=3)
+    key = checks.main_array("key", key, f"[*B, {of_keys}, H]", rank=3)
+    value = checks.main_array("value", value, f"[*B, {of_keys}, Hv]", rank=3)
     for name, array in (("key", key), ("value", value)):
         if array.dtype != query.dtype:
             raise TypeError(
@@ -116,12 +160,14 @@ def check_inputs(query: Any, key: Any, value: Any) -> Arrays:
             )
     if key.shape[:-3] != query.shape[:-3] or key.shape[-1] != query.shape[-1]:
         raise ValueError(
-            f"key must be [*B, S, K, H] with the *B and H of query {query.shape}, got {key.shape}"
+            f"key must be [*B, {of_keys}, H] with the *B and H of query {query.shape}, "
+            f"got {key.shape}"
         )
-    check_groups("key", query, key)
+    axis = -3 if layout.keys_heads_first else -2
+    check_groups("key", query.shape[axis], key, axis)
     if value.shape[:-1] != key.shape[:-1]:
         raise ValueError(
-            f"value must be [*B, S, K, Hv] with the *B, S and K of key {key.shape}, "
+            f"value must be [*B, {of_keys}, Hv] with the *B, S and K of key {key.shape}, "
             f"got {value.shape}"
         )
     return {"query": query, "key": key, "value": value}
@@ -155,11 +201,12 @@ def check_grid(grid: Any, mask_mod: Any, keys: int) -> tuple[int, ...]:
     return sizes
 
 
-def check_groups(name: str, query: jax.Array, key: jax.Array) -> None:
-    heads, key_heads = query.shape[-2], key.shape[-2]
+def check_groups(name: str, heads: int, key: jax.Array, axis: int = -2) -> None:
+    key_heads = key.shape[axis]
     if heads != key_heads and (key_heads == 0 or heads % key_heads):
+        hint = ", whose heads come first" * (axis == -3)
         raise ValueError(
-            f"the heads of {name} must divide query's {heads}, got {key_heads} in {key.shape}"
+            f"the heads of {name} must divide query's {heads}, got {key_heads} in {key.shape}{hint}"
         )
 
 

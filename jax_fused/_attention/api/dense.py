@@ -2,20 +2,23 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any
 
 import jax
 from jax.typing import ArrayLike
 
 from jax_fused._attention import dispatch
 from jax_fused._attention.api import arguments, results
+from jax_fused._attention.problem import Options
 from jax_fused._attention.rules import bounds
-from jax_fused._attention.rules import operands as rule_operands
 from jax_fused._attention.rules.trace import MaskMod, ScoreMod
+from jax_fused._core.eager import compiled_when_eager
 from jax_fused._core.logits import WindowSize
+from jax_fused._core.sharding import Arrays
 
 
 @results.typed_by_flags
+@compiled_when_eager
 def dot_product_attention(
     query: ArrayLike,
     key: ArrayLike,
@@ -28,7 +31,7 @@ def dot_product_attention(
     query_seq_lengths: ArrayLike | None = None,
     key_value_seq_lengths: ArrayLike | None = None,
     local_window_size: WindowSize = None,
-    implementation: Literal["cuda", "xla"] | None = None,
+    implementation: arguments.Implementation = None,
     return_residual: bool = False,
     query_offset: ArrayLike = 0,
     segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
@@ -48,6 +51,7 @@ def dot_product_attention(
     return_key_weights: bool = False,
     value_size: int | None = None,
     grid: int | Sequence[int] | None = None,
+    heads_first: bool = False,
 ) -> results.Results:
     """Scaled dot-product attention: a drop-in for `jax.nn.dot_product_attention`.
 
@@ -69,7 +73,8 @@ def dot_product_attention(
       local_window_size: `(left, right)`, or one int for both. Hides the keys outside
         `[p - left, p + right]`; a side that is None is open.
       implementation: "cuda" runs this package's fused kernel or says why it can't, "xla" is plain
-        JAX, and None takes the fastest that fits, which on Blackwell may be cuDNN's.
+        JAX, and None takes the fastest that fits, which on Blackwell may be cuDNN's. "cudnn", for
+        code that was written for `jax.nn`, takes the fastest fused one or says why none can run.
       return_residual: also returns the log-sum-exp of the logits.
       query_offset: an int or integers `[*B]`, traced or not, and up to 2^30 in size with either
         sign. `S - T` makes the queries the last positions.
@@ -100,6 +105,8 @@ def dot_product_attention(
       grid: one to three sizes, such as `(frames, rows, columns)`. It says that the keys start with
         such a grid in row-major order, so that the tiles which `mask_mod` hides can be boxes. It
         changes only the speed. `mods.neighbourhood` brings its own.
+      heads_first: `query`, `key`, `value` and the output are then `[*B, heads, length, H]`, and the
+        log-sum-exp and the greatest logit `[*B, N, T]`. The kernels read them as they lie.
 
     Returns:
       The output `[*B, T, N, Hv]`, in the inputs' type. With `return_residual`, a pair of that and
@@ -109,11 +116,20 @@ def dot_product_attention(
       `[*B, T, K, C]`. These two have no gradient.
     """
     shared = arguments.shared(locals())
-    options, x = arguments.check(query, key, value, value_size=value_size, **shared)
-    wanted = results.wanted(return_residual, return_max_logit, return_key_weights)
-    options = dataclasses.replace(
-        options, grid=arguments.check_grid(grid, mask_mod, x["key"].shape[-3])
+    options, x = arguments.check(
+        query, key, value, value_size=value_size, heads_first=heads_first, **shared
     )
-    positions = bounds.dense_positions(query_offset, x)
-    options, x = rule_operands.attach(options, x, score_mod, mask_mod, positions)
+    wanted = results.wanted(return_residual, return_max_logit, return_key_weights)
+    options, x = with_grid_and_rules(options, x, query_offset, grid, score_mod, mask_mod)
     return results.returned(dispatch.attend(options, x, implementation), wanted)
+
+
+def with_grid_and_rules(
+    options: Options, x: Arrays, query_offset: Any, grid: Any, score_mod: Any, mask_mod: Any
+) -> tuple[Options, Arrays]:
+    seen = options.layout.types(x)
+    options = dataclasses.replace(
+        options, grid=arguments.check_grid(grid, mask_mod, seen["key"].shape[-3])
+    )
+    positions = bounds.dense_positions(query_offset, seen)
+    return arguments.with_rules(options, x, score_mod, mask_mod, positions)

@@ -1,7 +1,5 @@
 """`packed_attention`."""
 
-from typing import Literal
-
 import jax
 from jax.typing import ArrayLike
 
@@ -11,10 +9,12 @@ from jax_fused._attention.rules import bounds
 from jax_fused._attention.rules import operands as rule_operands
 from jax_fused._attention.rules.trace import MaskMod, ScoreMod
 from jax_fused._core import checks
+from jax_fused._core.eager import compiled_when_eager
 from jax_fused._core.logits import WindowSize
 
 
 @results.typed_by_flags
+@compiled_when_eager
 def packed_attention(
     query: ArrayLike,
     key: ArrayLike,
@@ -25,7 +25,7 @@ def packed_attention(
     scale: ArrayLike | None = None,
     is_causal: bool = False,
     local_window_size: WindowSize = None,
-    implementation: Literal["cuda", "xla"] | None = None,
+    implementation: arguments.Implementation = None,
     return_residual: bool = False,
     alibi_slopes: ArrayLike | None = None,
     logits_soft_cap: float | None = None,

@@ -7,13 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_fused._attention import packing
+from jax_fused._attention.api.page_format import PoolShape
 from jax_fused._attention.problem import reach_of_table
 from jax_fused._core import checks, logits, sharding
 from jax_fused._core.primitive import present
 
 
 class PageTable(NamedTuple):
-    """All int32. On a device, ids may name no page and `lengths` may pass `capacity`."""
+    """All int32. On a device, ids may name no page and lengths may be anything."""
 
     ids: jax.Array  # [*B, max_pages]
     lengths: jax.Array  # these two broadcast to [*B]
@@ -21,22 +22,27 @@ class PageTable(NamedTuple):
     starts: jax.Array | None  # of ragged rows, as `packing.check_starts` gives them
     capacity: int  # the most tokens that a sequence can have
 
-    def in_layer(self, layer: jax.Array, pages: jax.Array) -> "PageTable":
+    def in_layer(self, layer: jax.Array, pool: PoolShape) -> "PageTable":
         """The table for all layers' pages as one pool. An id that names no page stays one."""
-        layers, count = pages.shape[:2]
-        names_a_page = (self.ids >= 0) & (self.ids < count) & (layer < layers)
-        return self._replace(ids=jnp.where(names_a_page, self.ids + layer * count, -1))
+        is_page = (self.ids >= 0) & (self.ids < pool.pages) & (layer >= 0) & (layer < pool.layers)
+        return self._replace(ids=jnp.where(is_page, self.ids + layer * pool.pages, -1))
+
+    def new_tokens(self, rows: int) -> jax.Array | None:
+        """How many of each padded sequence's rows are new, unless all are."""
+        return None if self.new_lengths is None else _clamped(self.new_lengths, rows)
 
     def places(self, queries: int) -> dict[str, jax.Array]:
         """The operands that place so many queries, and their keys."""
-        lengths = jnp.minimum(self.lengths, reach_of_table(self.capacity, queries))
+        lengths = _clamped(self.lengths, reach_of_table(self.capacity, queries))
         if self.starts is not None:
             return self.ragged_operands(lengths)
+        new_lengths = self.new_tokens(queries)
         return present(
-            offset=lengths - (queries if self.new_lengths is None else self.new_lengths),
+            offset=lengths - (queries if new_lengths is None else new_lengths),
             key_lengths=lengths,
-            query_lengths=self.new_lengths,
+            query_lengths=new_lengths,
             block_tables=self.ids,
+            unclamped_lengths=self.lengths,
         )
 
     def ragged_operands(self, lengths: jax.Array) -> dict[str, jax.Array]:
@@ -51,12 +57,17 @@ class PageTable(NamedTuple):
         }
 
 
+def capacity_of(width: int, page_size: int) -> int:
+    capacity: int = jax.core.min_dim(width * page_size, logits.MAX_OFFSET)
+    return capacity
+
+
 def check(
     block_tables: Any,
     seq_lengths: Any,
     query_seq_lengths: Any,
     cu_seqlens: Any,
-    pages: jax.Array,
+    pool: PoolShape,
     rows: jax.Array,
     reach: int | None,
     lengths_name: str = "seq_lengths",
@@ -65,7 +76,7 @@ def check(
 
     The call uses the pages of the new tokens and of the `reach` tokens before them, or of all.
     """
-    batch, (count, page_size) = rows.shape[:-3], pages.shape[-4:-2]
+    batch, count, page_size = rows.shape[:-3], pool.pages, pool.page_size
     starts = None
     if cu_seqlens is not None:
         if query_seq_lengths is not None:
@@ -85,10 +96,9 @@ def check(
         raise ValueError(f"block_tables must be {wanted}, got shape {ids.shape}")
     if count == 0:
         ids = ids[..., :0]  # No id can name a page.
-    capacity = jax.core.min_dim(ids.shape[-1] * page_size, logits.MAX_OFFSET)
+    capacity = capacity_of(ids.shape[-1], page_size)
 
-    limit = capacity if checks.on_host(seq_lengths) else checks.INT32_MAX
-    lengths = _lengths(lengths_name, seq_lengths, batch, limit)
+    lengths = _lengths(lengths_name, seq_lengths, batch, capacity)
     new_lengths = None
     if query_seq_lengths is not None:
         new_lengths = _lengths("query_seq_lengths", query_seq_lengths, batch, rows.shape[-3])
@@ -121,7 +131,11 @@ def check_rows(name: str, rows: jax.Array, cu_seqlens: Any, heads: str) -> None:
 
 
 def _lengths(name: str, lengths: Any, batch: tuple[int, ...], limit: int) -> jax.Array:
-    return checks.broadcastable(name, checks.within(name, lengths, 0, limit), batch, "[*B]")
+    return checks.broadcastable(name, checks.unclamped(name, lengths, limit), batch, "[*B]")
+
+
+def _clamped(lengths: jax.Array, most: int) -> jax.Array:
+    return jnp.clip(lengths, 0, jnp.asarray(most, jnp.int32))
 
 
 def _counted(name: str, ends: np.ndarray, new_lengths: Any, source: str) -> Any:

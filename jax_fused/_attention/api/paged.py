@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from typing import Any, Literal, NoReturn
+import itertools
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +11,15 @@ from jax.typing import ArrayLike
 
 from jax_fused._attention import dispatch
 from jax_fused._attention.api import arguments, key_lists, page_format, page_table, results
+from jax_fused._attention.api.page_format import PoolShape
+from jax_fused._attention.layout import DEFAULT, LIKE_KEYS, ROW_SCALES, Layout
 from jax_fused._attention.operands import Operands
 from jax_fused._attention.problem import Options, reach_of_table
 from jax_fused._attention.rules import bounds
 from jax_fused._attention.rules import operands as rule_operands
 from jax_fused._attention.rules.trace import MaskMod, ScoreMod
 from jax_fused._core import checks, logits
+from jax_fused._core.eager import compiled_when_eager
 from jax_fused._core.logits import WindowSize
 from jax_fused._core.primitive import Arrays, present
 
@@ -37,33 +41,42 @@ _attend_without_derivative.defjvp(_refuse_derivative)
 
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
 def _attend_to_pages(options: Options, implementation: Any, x: Arrays) -> Arrays:
-    """`key` and `value` are still pages."""
-    pools = {n: page_format.as_rows(x[n], x["query"].ndim) for n in ("key", "value") if n in x}
+    """The pools still have the caller's shapes."""
+    rank, heads_first = x["query"].ndim, options.layout.keys_heads_first
+    pools = {n: page_format.as_operand(x[n], rank, heads_first) for n in LIKE_KEYS if n in x}
     pools.setdefault("value", pools["key"])
     attend = _attend if implementation == "xla" else _attend_without_derivative
     out: Arrays = attend(options, implementation, x | pools)
     return out
 
 
-def _check_scales(key_scale: Any, value_scale: Any, x: Arrays) -> Arrays:
-    query, key_heads = x["query"], x["key"].shape[-2]
-
-    def of_query_heads(name: str, scale: Any) -> jax.Array | None:
-        if scale is None:
-            return None
-        each = page_format.check_scale(name, scale, key_heads, checks.compute_dtype(query.dtype))
-        if each.size > 1:
-            each = jax.lax.collapse(jnp.tile(each[:, None], (1, query.shape[-2] // key_heads)), 0)
-        return checks.with_rank(each[:, None, None], query.ndim)
-
-    of_keys = of_query_heads("key_scale", key_scale)
-    # A latent cache's values are the same stored numbers as its keys.
-    is_shared = value_scale is None and Operands(x).value is None
-    of_values = of_keys if is_shared else of_query_heads("value_scale", value_scale)
-    return present(key_scales=of_keys, value_scales=of_values)
+def _check_scales(key_scale: Any, value_scale: Any, x: Arrays, heads_first: bool) -> Arrays:
+    query, key = x["query"], x["key"]
+    key_heads, real = PoolShape.of(key, heads_first).heads, checks.compute_dtype(query.dtype)
+    each_token = (*key.shape[:-1], 1)
+    axes = page_format.axes_of_pool(heads_first, "1", has_layers=key.ndim == 5)
+    scales = {}
+    for role, scale in present(key=key_scale, value=value_scale).items():
+        name = f"{role}_scale"
+        own = page_format.check_scale(name, scale, key_heads, real, each_token, axes)
+        if own.ndim > 1:
+            scales[f"{role}_row_scales"] = page_format.with_whole_pages(name, own, heads_first)
+            continue
+        if own.size > 1:
+            own = jax.lax.collapse(jnp.tile(own[:, None], (1, query.shape[-2] // key_heads)), 0)
+        scales[f"{role}_scales"] = checks.with_rank(own[:, None, None], query.ndim)
+    if value_scale is None and Operands(x).value is None:
+        # A latent cache's values are the same stored numbers as its keys.
+        return scales | present(value_scales=scales.get("key_scales"))
+    # The kernels take a pool of scales for both, or for neither.
+    for name, other in itertools.permutations(ROW_SCALES):
+        if name in scales and other not in scales:
+            scales[other] = jnp.ones_like(scales[name])
+    return scales
 
 
 @results.typed_by_flags
+@compiled_when_eager
 def paged_attention(
     query: ArrayLike,
     key_pages: ArrayLike,
@@ -85,7 +98,7 @@ def paged_attention(
     score_mod: ScoreMod | None = None,
     mask_mod: MaskMod | None = None,
     return_residual: bool = False,
-    implementation: Literal["cuda", "xla"] | None = None,
+    implementation: arguments.Implementation = None,
     precision: jax.lax.PrecisionLike = None,
     reproducible: bool = False,
     layer: ArrayLike | None = None,
@@ -93,15 +106,16 @@ def paged_attention(
     key_indices: ArrayLike | None = None,
     block_size: int | tuple[int, int] = 1,
     return_key_weights: bool = False,
+    heads_first: bool = False,
 ) -> results.Results:
     """Attention of each sequence's newest tokens over a paged cache, for inference.
 
     Key `j` of sequence `b` is `key_pages[block_tables[b, j // page_size], j % page_size]`. Write
     the new tokens' keys and values with `append_pages` first. Slots and table entries past a
     sequence's end, or wholly behind its window, may hold anything. A key whose entry names no page,
-    or that lies beyond the table, reads as NaN for the rows that see it. Only
-    `implementation="xla"` has derivatives. The keywords not listed here are those of
-    `dot_product_attention`.
+    or that lies beyond the table, reads as NaN for the rows that see it. Leading pages that
+    sequences share are found from the tables, and read once. Only `implementation="xla"` has
+    derivatives. The keywords not listed here are those of `dot_product_attention`.
 
     Args:
       query: `[*B, T, N, H]`: each sequence's last `T` positions. Under causality those before
@@ -118,17 +132,18 @@ def paged_attention(
         end, which mixes prefill with decoding without padding. `*B` is then `B`. The offsets, the
         rows past them, a rule's `batch` and `alibi_slopes` are as in `packed_attention`.
       is_causal: false lets every query see its whole sequence.
-      key_scale: a scalar or `[K]`, traced or not. A true key is the stored one times this, in
-        pages of any type.
+      key_scale: a scalar, `[K]`, or a float32 pool `[pages, page_size, K, 1]` with one for each
+        token, traced or not. A true key is the stored one times this, in pages of any type.
       value_scale: the same for the values. A latent cache's default is `key_scale`.
       value_size: with `value_pages=None`, the values are the keys' first `value_size` entries,
         from 1 to `H` of them.
       reproducible: a decoded token's bits then don't depend on the rest of the batch, the batch's
         size or the table's width. `implementation="xla"` can't promise that, and ignores it.
-      layer: an integer, traced or not. The pools are then `[layers, pages, page_size, K, H]`, and
+      layer: an integer, traced or not. Every pool then has a leading axis of layers, and
         this layer is read, with no copy. A traced one that is out of range names no page.
       key_indices: `[*B, T, K or 1, C]` or `[total, K or 1, C]`, which count positions within the
         sequence. `block_size` is then `(1, keys)`, and `reproducible` needs the fused kernels.
+      heads_first: every pool is `[pages, K, page_size, H]`. The query and the results are as above.
 
     Returns:
       The output `[*B, T, N, Hv]` or `[total, N, Hv]`, in the query's type. With `return_residual`,
@@ -138,22 +153,30 @@ def paged_attention(
     shared = arguments.shared(locals()) | {"query_seq_lengths": None}  # The table takes those.
     wanted = results.wanted(return_residual, return_max_logit, return_key_weights)
     key_lists.require_single_queries("paged_attention", block_size)
-    x = page_format.check_inputs(query, {"key": key_pages} | present(value=value_pages), layer)
+    heads_first = checks.flag("heads_first", heads_first)
+    pools = {"key": key_pages} | present(value=value_pages)
+    x = page_format.check_inputs(query, pools, layer, heads_first)
+    pool = PoolShape.of(x["key"], heads_first)
     value_size = arguments.check_value_size(value_size, x["key"], value_pages, "_pages")
     page_table.check_rows("query", x["query"], cu_seqlens, "N")
     reach = logits.check_window(is_causal, local_window_size).left
     table = page_table.check(
-        block_tables, seq_lengths, query_seq_lengths, cu_seqlens, x["key"], x["query"], reach
+        block_tables, seq_lengths, query_seq_lengths, cu_seqlens, pool, x["query"], reach
     )
-    if (layer := page_format.check_layer(layer, x["key"])) is not None:
-        table = table.in_layer(layer, x["key"])
-    key_heads = x["key"].shape[-2]
-    options, others = arguments.check_options(x["query"], table.capacity, key_heads, **shared)
-    options = dataclasses.replace(options, page_size=x["key"].shape[-3], value_size=value_size)
-    x |= others | table.places(x["query"].shape[-3]) | _check_scales(key_scale, value_scale, x)
+    if (layer := page_format.check_layer(layer, pool.layers)) is not None:
+        table = table.in_layer(layer, pool)
+    options, others = arguments.check_options(x["query"], table.capacity, pool.heads, **shared)
+    options = dataclasses.replace(
+        options,
+        page_size=pool.page_size,
+        value_size=value_size,
+        layout=Layout(keys_heads_first=True, is_paged=True) if heads_first else DEFAULT,
+    )
+    x |= others | table.places(x["query"].shape[-3])
+    x |= _check_scales(key_scale, value_scale, x, heads_first)
     keys = reach_of_table(table.capacity, x["query"].shape[-3])
     options, x = rule_operands.attach(
         options, x, score_mod, mask_mod, bounds.Positions(), paged_keys=keys
     )
     dispatch.check_implementation(implementation)
-    return results.returned(_attend_to_pages(options, implementation, x), wanted)
+    return results.returned(_attend_to_pages(dispatch.reusable(options), implementation, x), wanted)

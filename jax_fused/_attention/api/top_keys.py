@@ -112,8 +112,9 @@ def choose(
     )
     x, keys = others | x, key.shape[-3]
     if is_paged:
+        pool = page_format.PoolShape.of(key)
         table = page_table.check(
-            block_tables, lengths, None, cu_seqlens, key, query, None, "key_value_seq_lengths"
+            block_tables, lengths, None, cu_seqlens, pool, query, None, "key_value_seq_lengths"
         )
         x |= table.places(query.shape[-3])
         keys = reach_of_table(table.capacity, query.shape[-3])
@@ -147,7 +148,7 @@ def _top_keys(
     options: Options, count: int, keys: int | None, x: Arrays
 ) -> tuple[jax.Array, jax.Array]:
     if x.keys() & {"block_tables", "sequence_tables"}:
-        x = x | {"key": page_format.as_rows(x["key"], x["query"].ndim)}
+        x = x | {"key": page_format.as_operand(x["key"], x["query"].ndim)}
     rows, key_heads = places.of_queries(x), x["key"].shape[-2]
     reach = rows.keys if options.window.is_open else jnp.minimum(rows.keys, rows.position + 1)
     scored = {"grouped_query": _in_groups("query", x["query"], -2, key_heads)}

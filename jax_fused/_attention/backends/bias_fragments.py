@@ -35,7 +35,7 @@ def rearranged(problem: Problem) -> Problem:
     bias, results = in_fragments(problem.x["bias"]), dict(problem.results)
     if (like := results.get("d_bias")) is not None:
         results["d_bias"] = like.update(shape=(*like.shape[:-2], *bias.shape[-2:]))
-    return Problem(problem.options, problem.x | {"bias": bias}, results)
+    return problem.but(x=problem.x | {"bias": bias}, results=results)
 
 
 def in_fragments(bias: jax.Array) -> jax.Array:

@@ -1,7 +1,10 @@
 """The kernel of ffi/kernels/attention/portable/decode.cuh, for a few queries over many keys."""
 
+from typing import Any
+
 from jax_fused._attention.backends.base import (
     BLOCK_OVERHEAD,
+    Launch,
     ceil_div,
     keys_in_reach,
     time_in_tiles,
@@ -15,10 +18,12 @@ from jax_fused._core.target import Target
 _MEMORY_RATE = 24_000  # each multiprocessor's share
 _MULTIPROCESSOR_RATE = 25_500  # the most that one reads, as when it has the L2 cache's help
 _MERGE_OVERHEAD = 2.5
+_CLUSTER_OVERHEAD = 1.3  # where the blocks of a cluster merge in shared memory
 
 
 class Decode(FusedBackend):
     name = "decode"
+    places_queries = True
 
     def refusal(self, problem: Problem, target: Target) -> str | None:
         if reason := super().refusal(problem, target):
@@ -46,12 +51,24 @@ class Decode(FusedBackend):
         )
         return min(range(1, most + 1), key=lambda splits: self._time(problem, target, splits))
 
+    def attributes_of(self, problem: Problem, plan: Launch, target: Target) -> dict[str, Any]:
+        is_clustered = self._is_clustered(problem, target, plan.splits)
+        return {"splits": plan.splits, "clustered_splits": is_clustered}
+
     def row_tiles(self, problem: Problem) -> int:
         sizes = problem.sizes
         return ceil_div(sizes.queries * sizes.heads // sizes.key_heads, self.tile(problem).queries)
 
     def _units(self, problem: Problem) -> int:
         return problem.sizes.batch * problem.sizes.key_heads * self.row_tiles(problem)
+
+    def _is_clustered(self, problem: Problem, target: Target, splits: int) -> bool:
+        # A cluster lies within one group of multiprocessors, so some of those stay idle.
+        fit_at_once = self._units(problem) * splits <= 1.7 * target.multiprocessors
+        has_clusters = not (target.why_not_hopper or target.is_exported)
+        return (
+            has_clusters and fit_at_once and 1 < splits <= extension.module().max_clustered_splits
+        )
 
     def _time(self, problem: Problem, target: Target, splits: int) -> float:
         # How much of the cache is live is then known only on the device.
@@ -68,4 +85,7 @@ class Decode(FusedBackend):
         total = max(in_memory, rounds * block_bytes / _MULTIPROCESSOR_RATE)
         if is_ragged and problem.sizes.batch > 1:
             total += block_bytes / _MULTIPROCESSOR_RATE / 24  # A long sequence may end by itself.
-        return total + rounds * BLOCK_OVERHEAD + _MERGE_OVERHEAD * (splits > 1)
+        merging = (
+            _CLUSTER_OVERHEAD if self._is_clustered(problem, target, splits) else _MERGE_OVERHEAD
+        )
+        return total + rounds * BLOCK_OVERHEAD + merging * (splits > 1)

@@ -1,5 +1,6 @@
 """What the CUDA back ends share: what they all refuse, and how their handlers are called."""
 
+import dataclasses
 import functools
 import math
 from typing import Any, ClassVar
@@ -17,6 +18,7 @@ from jax_fused._attention.backends.base import (
     ceil_div,
     keys_in_reach,
 )
+from jax_fused._attention.layout import DEFAULT, ROW_SCALES, Views
 from jax_fused._attention.operands import operand
 from jax_fused._attention.problem import Problem, Types
 from jax_fused._attention.rules import launch as rule_launch
@@ -132,6 +134,15 @@ def why_not_hopper(problem: Problem, target: Target) -> str | None:
     return "the Hopper kernel takes float16 and bfloat16, not float32"
 
 
+def _why_no_row_scales(problem: Problem) -> str | None:
+    given, dtype = problem.given, problem.x["key"].dtype
+    if given.key_row_scales is not None and dtype.itemsize > 1:
+        return f"the fused kernel takes a scale for each token with float8 pages, not {dtype}"
+    if problem.options.value_size and given.value_row_scales is not None:
+        return "the fused kernel takes a latent cache's scales for each token from key_scale alone"
+    return None
+
+
 def _why_no_tangents(problem: Problem) -> str | None:
     if not problem.tangents:
         return None
@@ -152,12 +163,18 @@ class FusedBackend(Backend):
     is_fused = True
     log_of_base = math.log(2)
     takes_wide_heads: ClassVar[bool] = False
+    # If not, only the keys, the values and a projection are read where they lie.
+    takes_any_layout: ClassVar[bool] = True
+    # Whether it can place a paged call's queries from the caller's lengths. A short step would
+    # notice the launch with which XLA does that.
+    places_queries: ClassVar[bool] = False
 
     def refusal(self, problem: Problem, target: Target) -> str | None:
         return (
             why_unsuited(problem)
             or target.why_no_kernels
             or self.why_wrong_heads(problem)
+            or _why_no_row_scales(problem)
             or _why_no_tangents(problem)
             or why_too_large(problem)
             or self.why_unordered(problem)
@@ -214,12 +231,24 @@ class FusedBackend(Backend):
         tile, window = self.tile(problem), problem.options.window
         return chunks.choose(problem.sizes, window, tile.queries, tile.keys, target.multiprocessors)
 
+    def shares_prefixes(self, problem: Problem) -> bool:
+        """Whether the kernel is to look for leading pages that sequences share."""
+        return False
+
+    def attributes_of(self, problem: Problem, plan: Launch, target: Target) -> dict[str, Any]:
+        """For a pass that gives no gradients."""
+        return {"splits": plan.splits}
+
     def launch(self, problem: Problem, target: Target) -> Launch:
         kernel, is_forward = self.kernel(problem), not (problem.is_backward or problem.tangents)
         splits = self.splits(problem, target) if is_forward else 1
         parts = self.chunks(problem, target) if problem.is_backward else Chunks()
         workspace = extension.module().workspace_bytes(
-            kernel, problem.sizes, splits, problem.options.reproducible
+            kernel,
+            problem.sizes,
+            splits,
+            problem.options.reproducible,
+            self.shares_prefixes(problem),
         )
         return Launch(kernel, self.tile(problem), splits, parts, workspace)
 
@@ -232,13 +261,15 @@ class FusedBackend(Backend):
         problem = tuning.tuned(problem)
         if not problem.is_backward:
             plan = self.launch(problem, target)
-            return self.call(problem, target, plan, problem.results, splits=plan.splits)
+            return self.call(
+                problem, target, plan, problem.results, **self.attributes_of(problem, plan, target)
+            )
         others = {name: like for name, like in problem.results.items() if name not in _TERMS}
         grads = self.backward(problem, target)
         if problem.options.soft_cap is None or others == problem.results:
             return grads
         # One launch can't give the gradients on both sides of the cap.
-        return grads | self.backward(Problem(problem.options, problem.x, others), target)
+        return grads | self.backward(problem.but(results=others), target)
 
     def backward(
         self,
@@ -287,12 +318,35 @@ class FusedBackend(Backend):
             results = results | {"workspace": _floats(ceil_div(plan.workspace_bytes, 4))}
         if problem.options.rules or problem.has_lists:
             attributes |= program.attributes(instance or self.instance(problem), target)
-        return call_by_name(
-            _HANDLERS.get(plan.kernel, plan.kernel),
-            _laid_out(problem) | rule_launch.operands(problem),
-            results,
-            problem.options.attributes() | attributes,
+        x, views, layout = (
+            _laid_out(problem, self.places_queries),
+            _readable_views(problem),
+            DEFAULT,
         )
+        if views:
+            layout = views.layout
+            if self.takes_any_layout:
+                results = views.result_types(results)
+            else:
+                layout = dataclasses.replace(layout, queries_heads_first=False)
+            x = views.stored(x, layout)
+        out = call_by_name(
+            _HANDLERS.get(plan.kernel, plan.kernel),
+            broadcast.batch_indexable(_batched_alike(x, len(problem.batch)), problem.batch)
+            | rule_launch.operands(problem),
+            results,
+            problem.options.attributes() | layout.attributes() | attributes,
+        )
+        return views.of(out) if views and self.takes_any_layout else out
+
+
+def _readable_views(problem: Problem) -> Views | None:
+    """A projection has more rows than any of its parts, and may have too many for the kernels."""
+    projection = problem.views.projection if problem.views else None
+    if projection is None:
+        return problem.views
+    rows = problem.sizes.batch * math.prod(projection.shape[-4:-1])
+    return problem.views if rows <= extension.module().max_rows else None
 
 
 def gradient_buffers(problem: Problem) -> Types:
@@ -343,7 +397,7 @@ def _floats(*shape: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, jnp.float32)
 
 
-def _laid_out(problem: Problem) -> Arrays:
+def _laid_out(problem: Problem, places_queries: bool) -> Arrays:
     """The operands as the kernels read them, with the query first."""
     x = {"query": problem.x["query"]}
     x |= {name: array for name, array in problem.x.items() if not name.startswith("rule_")}
@@ -352,6 +406,9 @@ def _laid_out(problem: Problem) -> Arrays:
         x["bias"] = _in_groups(given.bias)
     if given.is_packed:
         del x["offset"]
+    if (lengths := x.pop("unclamped_lengths", None)) is not None and places_queries:
+        x["key_lengths"] = lengths
+        del x["offset"]
     if problem.options.value_size:
         del x["value"]
     x |= {theirs: x.pop(ours) for ours, theirs in _BY_SEQUENCE.items() if ours in given.arrays}
@@ -359,7 +416,16 @@ def _laid_out(problem: Problem) -> Arrays:
         padded = tile_map.in_whole_tiles(x[f"{side}_segments"], 1, "edge")
         ids = padded.reshape(*padded.shape[:-1], -1, tile_map.TILE)
         x |= {f"{side}_segments": ids, f"{side}_ranges": jnp.stack([ids.min(-1), ids.max(-1)], -1)}
-    return broadcast.batch_indexable(x, problem.batch)
+    return x
+
+
+def _batched_alike(x: Arrays, rank: int) -> Arrays:
+    """A kernel finds a row's scale by the row's own number, so the two need the same batch."""
+    for pool, scales in zip(("key", "value"), ROW_SCALES, strict=True):
+        if scales in x:
+            batch = jnp.broadcast_shapes(x[pool].shape[:rank], x[scales].shape[:rank])
+            x = x | {n: jnp.broadcast_to(x[n], batch + x[n].shape[rank:]) for n in (pool, scales)}
+    return x
 
 
 def _in_groups(bias: jax.Array) -> jax.Array:

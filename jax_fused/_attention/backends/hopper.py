@@ -50,7 +50,7 @@ class Hopper(TiledBackend):
         plan = self.launch(boxed, target)._replace(kernel="hopper_grid_forward")
         in_place = boxed.x | {name: problem.x[name] for name in ("query", "key", "value")}
         return self.call(
-            dataclasses.replace(boxed, x=in_place),
+            boxed.but(x=in_place),
             target,
             plan,
             boxed.results,

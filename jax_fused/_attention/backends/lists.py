@@ -32,6 +32,7 @@ class Lists(fused.FusedBackend):
     resident_blocks: ClassVar[int] = 2  # of a forward pass, on each multiprocessor
     takes_wide_heads = True
     is_for_lists = True
+    takes_any_layout = False
 
     def refusal(self, problem: Problem, target: Target) -> str | None:
         if problem.tangents:
@@ -131,7 +132,7 @@ class Lists(fused.FusedBackend):
             results["d_value"] = like.update(shape=(*like.shape[:-1], problem.sizes.value_size))
         ordered = problem.x | {"key_indices": list_order.entries(problem, order.chunk)}
         return self.call(
-            dataclasses.replace(problem, x=ordered),
+            problem.but(x=ordered),
             target,
             self.launch(problem, target),
             results,

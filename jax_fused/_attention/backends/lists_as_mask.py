@@ -124,7 +124,7 @@ def _masked(problem: Problem, mask: dict[str, Any]) -> Problem:
     """Its mask has a plane for each key head, or one."""
     others = {name: array for name, array in problem.x.items() if name != "key_indices"}
     options = dataclasses.replace(problem.options, block_size=(1, 1))
-    return Problem(options, others | mask, problem.results)
+    return problem.but(options=options, x=others | mask)
 
 
 def _mapped(problem: Problem) -> Arrays:

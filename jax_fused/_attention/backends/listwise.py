@@ -12,7 +12,7 @@ from collections.abc import Collection
 import jax
 import jax.numpy as jnp
 
-from jax_fused._attention import places, slabs, tile_map
+from jax_fused._attention import paging, places, slabs, tile_map
 from jax_fused._attention.backends import composed, plain
 from jax_fused._attention.backends.base import QUERY_TILE, Backend, ceil_div
 from jax_fused._attention.backends.plain import split_axis
@@ -174,14 +174,15 @@ class _Slab:
     def _keys_and_values(self, where: places.KeyPlaces, is_listed: jax.Array) -> Arrays:
         """A zero weight would not keep a NaN out of a product, so padding reads as zeros."""
         is_read = is_listed if where.is_missing is None else is_listed & ~where.is_missing
+        dtype = self.x["query"].dtype
 
         def read(name: str) -> jax.Array:
             rows = self._gathered(name, jnp.expand_dims(self.x[name], self.tile_axis), where.rows)
-            return jnp.where(is_read[..., None, None], rows.astype(self.x["query"].dtype), 0)
+            rows = rows.astype(dtype) if rows.dtype.itemsize == 1 else rows
+            return jnp.where(is_read[..., None, None], rows, 0)
 
-        key, size = read("key"), self.options.value_size
-        value = key[..., :size] if size else read("value")
-        return present(key=key, value=value, missing_keys=where.is_missing)
+        own = paging.keys_and_values(self.options, self.x, read, dtype)
+        return own | present(missing_keys=where.is_missing)
 
     def _as_dense(self, own: Arrays, position: jax.Array, is_listed: jax.Array) -> Arrays:
         """The operands as `plain.unpacked` leaves them."""

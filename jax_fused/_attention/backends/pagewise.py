@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from jax_fused._attention import paging
 from jax_fused._attention.backends import plain, running
 from jax_fused._attention.backends.base import Backend
 from jax_fused._attention.operands import Operands
@@ -269,8 +270,8 @@ class _Loops:
         count = x["key"].shape[-3] // options.page_size
         is_missing = (entries >= tables.shape[-1]) | (pages < 0) | (pages >= count)
 
-        def rows(pool: jax.Array) -> jax.Array:
-            stored = pool.dtype
+        def rows(name: str) -> jax.Array:
+            pool, stored = x[name], x[name].dtype
             pool = pool.reshape(*pool.shape[:-3], -1, options.page_size, *pool.shape[-2:])
             if stored.itemsize == 1:
                 # XLA's CPU back end widens all of a float8 array to gather from it, so integers are
@@ -280,9 +281,7 @@ class _Loops:
             read = self._read(tile, pool, pages, slots).view(stored).astype(self.compute)
             return jnp.where(is_missing[:, None, None], 0, read)
 
-        key = rows(x["key"])
-        value = key[..., : options.value_size] if options.value_size else rows(x["value"])
-        return {"key": key, "value": value, "missing_keys": is_missing}
+        return paging.keys_and_values(options, x, rows, self.compute) | {"missing_keys": is_missing}
 
 
 def _ceil_div(counts: jax.Array, size: int) -> jax.Array:

@@ -6,6 +6,8 @@ It is then evaluated once in each mixed tile, where each head's kernel would eva
 import dataclasses
 import math
 
+import jax.numpy as jnp
+
 from jax_fused._attention import tile_map
 from jax_fused._attention.backends import fused
 from jax_fused._attention.problem import Problem
@@ -41,17 +43,17 @@ def pays(problem: Problem) -> bool:
 
 def masked(problem: Problem, target: Target) -> Problem:
     options, sizes, x = problem.options, problem.sizes, problem.x
-    of_mask = tuning.tuned(
-        dataclasses.replace(problem, options=dataclasses.replace(options, score_rule=None))
-    )
+    of_mask = tuning.tuned(problem.but(options=dataclasses.replace(options, score_rule=None)))
     instance = launch.instance("map", of_mask, 0, 0)
     # Nothing else matters to this kernel, so calls that differ in it share one.
     lean = Instance("map", instance.is_backward, "float32", 0, 0, mask=instance.mask)
+    # The handler reads only the shapes of these, and the true arrays may be views.
+    lengths = {name: jnp.zeros((x[name].shape[-3], 1, 1), jnp.uint8) for name in ("query", "key")}
     mask = fused.call_by_name(
         "rule_map",
-        {name: x[name] for name in ("query", "key", "offset")} | launch.operands(of_mask),
+        lengths | {"offset": x["offset"]} | launch.operands(of_mask),
         tile_map.types((1,) * len(problem.batch), 1, sizes.queries, sizes.keys),
         program.attributes(lean, target),
     )
     others = {name: array for name, array in x.items() if not name.startswith("rule_mask")}
-    return Problem(dataclasses.replace(options, mask_rule=None), others | mask, problem.results)
+    return problem.but(options=dataclasses.replace(options, mask_rule=None), x=others | mask)

@@ -1,6 +1,7 @@
 """The kernels over pages whose work is planned on the device: ffi/kernels/attention/work/step.h."""
 
 import dataclasses
+import math
 from typing import ClassVar
 
 from jax_fused._attention.backends.base import BLOCK_OVERHEAD, ceil_div, keys_in_reach
@@ -9,6 +10,7 @@ from jax_fused._attention.backends.fused import FusedBackend, is_wide, why_not_h
 from jax_fused._attention.backends.hopper import Hopper
 from jax_fused._attention.backends.portable import Portable
 from jax_fused._attention.backends.tiled import TiledBackend
+from jax_fused._attention.layout import LIKE_KEYS
 from jax_fused._attention.problem import Problem
 from jax_fused._attention.rules import tuning
 from jax_fused._attention.rules.instance import Instance
@@ -20,11 +22,13 @@ from jax_fused._core.target import Target
 # reckoned to pay for them from about the keys and values that an H100 reads in 40.
 _PLAN_OVERHEAD = 8.0
 _LEAST_BYTES_TO_PLAN = 128 << 20
+_COMMON = (*LIKE_KEYS, "scale", "key_scales", "value_scales")
 
 
 class Serving(FusedBackend):
     family: ClassVar[TiledBackend]
     takes_wide_heads = True
+    places_queries = True
 
     def is_offered(self, problem: Problem, target: Target) -> bool:
         return problem.is_paged
@@ -57,10 +61,33 @@ class Serving(FusedBackend):
         instance = super().instance(problem)
         return dataclasses.replace(instance, family=self.family.name, is_paged=True)
 
+    def shares_prefixes(self, problem: Problem) -> bool:
+        sizes, options, rank = problem.sizes, problem.options, len(problem.batch)
+        # Sequences can share a tile only if they read the same pools, with the same factors.
+        is_alike = all(
+            math.prod(problem.x[name].shape[:rank]) == 1 for name in _COMMON if name in problem.x
+        )
+        # Sharing pays only for a sequence whose own rows leave its tile part empty.
+        rows = sizes.queries * sizes.heads // sizes.key_heads
+        has_room = problem.given.is_ragged or problem.given.query_lengths is not None
+        return (
+            is_alike
+            and (has_room or rows < self.tile(problem).queries)
+            and sizes.batch * max(sizes.sequences - 1, 1) > 1
+            and sizes.keys - sizes.queries > extension.module().prefix_granule
+            and not (options.reproducible or options.mask_rule)
+        )
+
     def solve(self, problem: Problem, target: Target) -> Arrays:
         problem = tuning.tuned(problem)
-        plan, reproducible = self.launch(problem, target), problem.options.reproducible
-        return self.call(problem, target, plan, problem.results, reproducible=reproducible)
+        return self.call(
+            problem,
+            target,
+            self.launch(problem, target),
+            problem.results,
+            reproducible=problem.options.reproducible,
+            shares_prefixes=self.shares_prefixes(problem),
+        )
 
 
 class HopperServing(Serving):

@@ -65,7 +65,7 @@ class TiledBackend(FusedBackend):
         summed = ordered_sums.names(problem)
         others = {name: like for name, like in problem.results.items() if name not in summed}
         launch = functools.partial(self.backward, target=target, split=Chunks())
-        out = super().solve(Problem(problem.options, problem.x, others), target)
+        out = super().solve(problem.but(results=others), target)
         return out | {name: ordered_sums.gradient(name, problem, launch) for name in summed}
 
     def cost(self, problem: Problem, target: Target) -> float:

@@ -36,5 +36,5 @@ def as_rule(problem: Problem, target: Target) -> Problem | None:
         like = results.pop("d_slopes")
         results[GRADIENT] = like.update(shape=like.shape[:-1])
     rule = Rule("score", logit, (_SLOPE,), None)
-    ruled = Problem(dataclasses.replace(options, score_rule=rule), x, results)
+    ruled = problem.but(options=dataclasses.replace(options, score_rule=rule), x=x, results=results)
     return None if launch.refusal(ruled) else ruled

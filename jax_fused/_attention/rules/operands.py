@@ -113,20 +113,19 @@ def hoisted_values(traced: Traced, x: Arrays, in_order: bool, keys: int | None =
         return {}
     keys = x["key"].shape[-3] if keys is None else keys
     places = {name: x[name] for name in _PLACES if name in x}
-    values: Arrays = _hoisted_values(
-        traced.rules, keys, in_order, traced.arrays, places, x["query"]
-    )
+    query = jax.typeof(x["query"])
+    values: Arrays = _hoisted_values(traced.rules, keys, in_order, query, traced.arrays, places)
     return values
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3), inline=True)
 def _hoisted_values(
     rules: tuple[Hoisted, ...],
     keys: int,
     in_order: bool,
+    query: Any,
     arrays: list[jax.Array],
     places: Arrays,
-    query: jax.Array,
 ) -> Arrays:
     def compute(arrays: list[jax.Array], places: Arrays) -> Arrays:
         values = {}

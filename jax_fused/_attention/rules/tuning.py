@@ -35,8 +35,8 @@ def tuned(problem: Problem) -> Problem:
         mask, pools = _with_pools(mask, problem)
         x = x | pools
     mask, score = (rule and _with_repeats(rule, problem) for rule in (mask, options.score_rule))
-    better = Problem(
-        dataclasses.replace(options, mask_rule=mask, score_rule=score), x, problem.results
+    better = problem.but(
+        options=dataclasses.replace(options, mask_rule=mask, score_rule=score), x=x
     )
     return problem if launch.refusal(better) else better
 

@@ -144,7 +144,7 @@ def zeros(*shape):
         ("cu_seqlens_kv", [0, 5, 6, 13], r"\[0, 12\], got 13"),
         ("cu_seqlens_kv", [0, 5, 10], "as many offsets.*4, got 3"),
         ("alibi_slopes", zeros(3, 4), r"\(3, 4\)"),
-        ("implementation", "cudnn", "'cuda'"),
+        ("implementation", "triton", "'cuda'"),
         *((name, 0, "") for name in ("bias", "mask", "segment_ids", "query_offset")),
     ],
 )

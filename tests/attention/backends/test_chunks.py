@@ -51,7 +51,10 @@ def handler_for(sizes, runs_hopper):
 
 
 def workspace_words(sizes, runs_hopper):
-    return extension.module().workspace_bytes(handler_for(sizes, runs_hopper), sizes, 1, False) / 4
+    return (
+        extension.module().workspace_bytes(handler_for(sizes, runs_hopper), sizes, 1, False, False)
+        / 4
+    )
 
 
 def words_needed(sizes, runs_hopper, count):

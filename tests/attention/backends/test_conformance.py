@@ -6,7 +6,7 @@ import functools
 import jax
 import numpy as np
 import pytest
-from support import serving
+from support import layouts, serving
 from support.arrays import Random
 from support.problem import with_tangents
 from support.strategies import attention_problem, offsets_of, packed_problem
@@ -231,3 +231,35 @@ def test_pages(backend, form, length):
     is_blind = np.ones(step.arrays["query"].shape[:-2], bool)
     is_blind.flat[STEPS[form]["new"][0] - 1] = False
     check_blind_rows(jax.jit(step.call)(step.arrays | pools), step.expected, is_blind)
+
+
+def self_attention_for(shape, option):
+    dtype, queries, keys, size, _ = shape
+    length = min(queries, keys)
+    return problem_for(
+        (dtype, length, length, size, size), options_for(option, length, length, 3)[0]
+    )
+
+
+@each_backend(
+    "backend, option, shape",
+    dense_cases(["causal"], slice(None)) + dense_cases(["lengths", "bias"]),
+)
+@pytest.mark.parametrize("layout", layouts.LAYOUTS)
+def test_other_layouts(backend, layout, option, shape):
+    if layout == "heads_first":
+        problem = problem_for(shape, options_for(option, *shape[1:3], 3)[0])
+    else:
+        problem = self_attention_for((*shape[:3], min(shape[3], 512), 0), option)
+    backend(layouts.through(layout, problem), problem.arrays)
+    problem.check(layouts.through(layout, problem))
+
+
+@each_backend(
+    "backend, option, shape",
+    [case(name, "causal", DENSE[name][0]) for name in ("hopper", "portable", "blockwise")],
+)
+@pytest.mark.parametrize("layout", layouts.LAYOUTS)
+def test_tangents_in_other_layouts(backend, layout, option, shape):
+    problem = self_attention_for(shape, option)
+    problem.check_tangents(problem.tangents(layouts.HEADS), layouts.through(layout, problem))

@@ -57,7 +57,7 @@ def choose_splits(sizes, window, target, is_ragged):
 
 
 def workspace_bytes(sizes, splits):
-    return extension.module().workspace_bytes("decode_forward", sizes, splits, False)
+    return extension.module().workspace_bytes("decode_forward", sizes, splits, False, False)
 
 
 @each_kind

@@ -50,7 +50,7 @@ void check_fixed_parts_fit_the_workspace() {
       const int parts = demand_of(queries, keys).fixed_parts(kTiling);
       const AttentionShape shape = {1, queries, keys, kHeads, kKeyHeads, 128, 128};
       const int64_t rows = parts > 1 ? parts * queries * kHeads : 0;
-      CHECK(rows <= serving::partial_rows(shape, 1, true).rows, queries, keys);
+      CHECK(rows <= Workspace(shape, 1, true, false).partials.rows, queries, keys);
     }
 }
 
@@ -63,7 +63,7 @@ double imbalance(const std::vector<Demand>& demands) {
   float best_time = 1e37f;
   for (int candidate = 0; candidate < kCandidates; ++candidate) {
     const int steps = candidate_steps(candidate, total, kTiling);
-    Estimate estimate;
+    Estimate estimate = {};
     for (const Demand& demand : demands) estimate.add(demand, demand.parts(steps), kHeads, kTiling);
     if (estimate.time(kTiling) >= best_time) continue;
     best_steps = steps, best_time = estimate.time(kTiling);

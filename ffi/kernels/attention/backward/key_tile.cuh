@@ -89,19 +89,22 @@ struct KeyTiles {
     const AttentionBackwardParams& params = job.params;
     const AttentionShape& shape = params.inputs.shape;
     const int key = tile.index * kKeys + row;
-    const int64_t key_index = tile.sequence.batch * shape.keys + tile.sequence.keys.start + key;
-    const auto visit_at = [&](auto* array, int slots, int slot, int size) {
-      const int64_t stride = int64_t{slots} * size;
+    const int batch = tile.sequence.batch, token = tile.sequence.keys.start + key;
+    const auto visit_at = [&](auto* array, int64_t first_row, int token_rows, int size) {
       visit(RowsTarget<std::remove_pointer_t<decltype(array)>>{
-          array + key_index * stride + int64_t{slot} * size + column, stride,
+          array + first_row * size + column, int64_t{token_rows} * size,
           tile.sequence.keys.size - key, size - column});
     };
     if (params.chunks != nullptr) {
-      visit_at(params.chunks, 2 * job.chunks.template value<int>() * shape.key_heads,
-               (2 * tile.chunk + is_dv) * shape.key_heads + tile.key_head, shape.larger_size());
+      const int slots = 2 * job.chunks.template value<int>() * shape.key_heads;
+      const int slot = (2 * tile.chunk + is_dv) * shape.key_heads + tile.key_head;
+      visit_at(params.chunks, int64_t{batch * shape.keys + token} * slots + slot, slots,
+               shape.larger_size());
     } else {
-      visit_at(static_cast<T*>(is_dv ? params.d_value : params.d_key), shape.key_heads,
-               tile.key_head, is_dv ? shape.value_size : shape.head_size);
+      const RowLayout& layout = params.of_d_key;
+      visit_at(static_cast<T*>(is_dv ? params.d_value : params.d_key),
+               layout.row_in_slot(layout.token(batch, token), tile.key_head), layout.token_rows,
+               is_dv ? shape.value_size : shape.head_size);
     }
   }
 

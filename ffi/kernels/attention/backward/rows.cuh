@@ -38,8 +38,16 @@ struct BlockRows {
     dq = workspace.place(inputs.shape, sequence, head, tile * Traits::kQueries);
   }
 
-  JF_DEVICE int64_t row_index(const AttentionShape& shape, int own_batch, int row) const {
-    return (own_batch * shape.queries + first + row) * shape.heads + head;
+  // In an array that lies as the forward results do.
+  JF_DEVICE int64_t row_index(const AttentionInputs& inputs, int own_batch, int row) const {
+    return inputs.result_row(own_batch, first + row, head);
+  }
+
+  // In the queries' gradient.
+  template <typename T>
+  JF_DEVICE RowsTarget<T> target(const AttentionBackwardParams& params, int row) const {
+    return {params.d_query_at<T>(batch, first + row, head), params.d_query_stride(), existing - row,
+            params.inputs.shape.head_size};
   }
 };
 
@@ -61,12 +69,7 @@ JF_DEVICE void for_own_dq_parts(const AttentionShape& shape, Visit visit) {
 template <typename T, typename Traits>
 JF_DEVICE void clear_d_query(const AttentionBackwardParams& params, const BlockRows<Traits>& rows) {
   constexpr int kRows = Traits::kQueries / Traits::kWarps;
-  const AttentionShape& shape = params.inputs.shape;
-  const int row = threadIdx.x / kWarpSize * kRows;
-  RowsTarget<T>{
-      static_cast<T*>(params.d_query) + rows.row_index(shape, rows.batch, row) * shape.head_size,
-      int64_t{shape.heads} * shape.head_size, rows.existing - row, shape.head_size}
-      .clear(kRows);
+  rows.template target<T>(params, threadIdx.x / kWarpSize * kRows).clear(kRows);
 }
 
 // For a whole block: zeroes the counters, the sums, and the results that nothing will reach.
@@ -80,7 +83,7 @@ JF_DEVICE void clear_for_main_kernel(const AttentionBackwardParams& params,
     workspace.late_counters[blockIdx.x] = 0;
   if (params.delta != nullptr && greater(rows.live, 0) <= threadIdx.x &&
       static_cast<int>(threadIdx.x) < lesser(rows.existing, Traits::kQueries)) {
-    params.delta[rows.row_index(shape, rows.batch, threadIdx.x)] = 0;
+    params.delta[rows.row_index(params.inputs, rows.batch, threadIdx.x)] = 0;
   }
   if (plan.is_direct) {
     if (!plan.reaches_all_rows) clear_d_query<T>(params, rows);
@@ -115,10 +118,11 @@ __global__ void __launch_bounds__(Traits::kWarps* kWarpSize)
   const BlockRows<Traits> rows(params.inputs, workspace);
 
   const auto index_in = [&](const BatchOperand& operand, int row) {
-    return rows.row_index(shape, operand.batch(rows.batch), row);
+    return rows.row_index(params.inputs, operand.batch(rows.batch), row);
   };
   const int lane = threadIdx.x % kLanes, first_row = threadIdx.x / kLanes, column = lane * kWidth;
-  const int64_t pass_stride = int64_t{kRowsAtOnce} * shape.heads * shape.value_size;
+  const int64_t pass_stride =
+      int64_t{kRowsAtOnce} * params.inputs.results.token_rows * shape.value_size;
   const auto load = [&](Pack<T, kWidth>(&packs)[kPasses][kPieces], const BatchOperand& operand) {
     const T* address =
         static_cast<const T*>(operand.data) + index_in(operand, first_row) * shape.value_size;
@@ -169,7 +173,7 @@ __global__ void __launch_bounds__(Traits::kWarps* kWarpSize)
   stats.lse[row] = own.lse;
   stats.delta[row] = row == 0 ? stats.first_delta(own.delta, has_huge_logits) : own.delta;
   if (params.delta != nullptr && is_live)
-    params.delta[rows.row_index(shape, rows.batch, row)] = own.delta;
+    params.delta[rows.row_index(params.inputs, rows.batch, row)] = own.delta;
 }
 
 // Scales the summed dQ, rounds it and puts it in rows.
@@ -187,13 +191,10 @@ __global__ void __launch_bounds__(Traits::kWarps* kWarpSize)
         params.unscaled_d_query ? 1 : entry_of<float>(params.inputs.scale, rows.batch);
     const int group = warp / Traits::kDqGroupWarps;
     const int row = Traits::dq_row(group), column = Traits::dq_column(group);
-    Out* first = static_cast<Out*>(params.d_query) +
-                 rows.row_index(shape, rows.batch, row) * shape.head_size + column;
     // Rows beyond the length are zero even if the scale is NaN.
     const auto factor = [&](int r) { return row + dq.row(r) < rows.live ? scale : 0; };
     store_rows<Out>(dq, {factor(0), factor(1)},
-                    {first, int64_t{shape.heads} * shape.head_size, rows.existing - row,
-                     shape.head_size - column});
+                    rows.template target<Out>(params, row).from_column(column));
   });
 }
 
@@ -211,7 +212,10 @@ inline cudaError_t sum_chunks(const AttentionBackwardParams& params, cudaStream_
   DkvChunksParams sum = {};
   sum.rows = int64_t{shape.batch} * shape.keys;
   sum.parts = params.head_chunks * params.query_chunks;
-  sum.hidden = sum.row_stride = int64_t{shape.key_heads} * shape.larger_size();
+  sum.hidden = int64_t{shape.key_heads} * shape.larger_size();
+  sum.layout = params.of_d_key;
+  sum.tokens = Divisor(shape.keys);
+  sum.size = Divisor(shape.larger_size());
   sum.chunks = {params.chunks, {Divisor(1), Divisor(sum.rows)}, DType::kF32};
   sum.dk = params.d_key;
   sum.dv = params.d_value;

@@ -206,13 +206,13 @@ struct BackwardWorkspace {
             shape.queries - query};
   }
 
-  // The inverse of `place`, where sequences aren't packed: the row's index in [batch, queries,
-  // heads].
-  JF_DEVICE int64_t row_index(const AttentionShape& shape, DqPlace place, int row) const {
+  // The inverse of `place`, where sequences aren't packed: a row's place in the queries' gradient.
+  template <typename T>
+  JF_DEVICE T* d_query_at(const AttentionBackwardParams& params, DqPlace place, int row) const {
     int batch = place.strip;
     const int query = strips.take_remainder(batch) * kStripRows + row;
     const int head = heads.take_remainder(batch);
-    return (batch * shape.queries + query) * shape.heads + head;
+    return params.d_query_at<T>(batch, query, head);
   }
 
   // `warp` counts among those that make dQ.

@@ -16,6 +16,8 @@ struct Span {
     return begin <= from && from + count <= end;
   }
 
+  JF_HOST_DEVICE Span from(int first) const { return {greater(begin, first), end}; }
+
   // The tiles of `size` indices that it touches.
   JF_HOST_DEVICE Span tiles(int size) const {
     return is_empty() ? Span{0, 0} : Span{begin / size, ceil_div(end, size)};

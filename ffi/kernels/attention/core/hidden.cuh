@@ -72,9 +72,10 @@ class CarefulRows {
     if (number < 0 || at >= rows.width) return {};
     const void* const address = rows.at(number) + at;
     if constexpr (kIsHalf<Input>) {
-      return Pack<Input, 2>::widened(
-          is_float8 ? widened_pair<Input, false>(__ldg(static_cast<const uint16_t*>(address)))
-                    : __ldg(static_cast<const uint32_t*>(address)));
+      if (!is_float8) return Pack<Input, 2>::widened(__ldg(static_cast<const uint32_t*>(address)));
+      const float2 pair = float8_pair<false>(__ldg(static_cast<const uint16_t*>(address)));
+      const float scale = rows.scale(number);
+      return {pair.x * scale, pair.y * scale};
     } else {
       const float2 pair = __ldg(static_cast<const float2*>(address));
       return {sm80::as_multiplied(pair.x), sm80::as_multiplied(pair.y)};

@@ -4,7 +4,7 @@
 #include "kernels/attention/core/options.h"
 #include "kernels/attention/policy/tile_map.h"
 #include "kernels/common/logits.h"
-#include "kernels/common/operand.h"
+#include "kernels/common/row_layout.h"
 
 namespace jax_fused {
 
@@ -75,6 +75,9 @@ struct Pages {
   Divisor size;
   int count;
   int width;
+  // Null, or for float8 pages a factor for each row. Then both are given, and lie as the pools do.
+  const float* key_scales;
+  const float* value_scales;
 
   // A sequence may be longer than this, by as many keys as there are queries.
   JF_HOST_DEVICE int capacity() const { return width * size.value<int>(); }
@@ -93,12 +96,14 @@ struct AttentionInputs {
   AttentionShape shape;
   AttentionOptions options;
   Window window;
-  BatchOperand query;  // [batch, queries, heads, head_size]
-  BatchOperand key;    // [batch, keys, key_heads, head_size]
-  BatchOperand value;  // [batch, keys, key_heads, value_size]
+  HeadsOperand query;  // [batch, queries, heads, head_size]
+  HeadsOperand key;    // [batch, keys, key_heads, head_size]
+  HeadsOperand value;  // [batch, keys, key_heads, value_size]
+  // That of the output, of the log-sum-exp and of all that is shaped like either. It has no gaps.
+  RowLayout results;
   BatchOperand scale;  // [batch] of float32
-  // [batch] of int32. With packed sequences it is [batch, sequences], or null to make each
-  // sequence's queries its last positions.
+  // [batch] of int32. With packed sequences it is [batch, sequences]. With those or with pages
+  // it may be null, to make each sequence's queries its last positions.
   BatchOperand offset;
   AttentionSide queries;
   AttentionSide keys;
@@ -114,6 +119,10 @@ struct AttentionInputs {
   RowsOperand sinks;
   Dropout dropout;
   Pages pages;  // with them, `key` and `value` have pages.count * pages.size rows
+
+  JF_HOST_DEVICE int result_row(int batch, int query, int head) const {
+    return results.row_in_slot(results.token(batch, query), head);
+  }
 
   JF_HOST_DEVICE bool is_latent() const {
     return value.data == key.data && value_stride == shape.head_size;
@@ -179,21 +188,24 @@ struct PartialRows {
   }
 };
 
+inline constexpr int kMostClusteredSplits = 8;
+
 struct AttentionParams : Results {
   AttentionInputs inputs;
-  int splits;  // of the keys, between blocks
+  int splits;         // of the keys, between blocks
+  bool is_clustered;  // Those blocks then merge their parts themselves. Only in the decode kernel.
   void* workspace;
   int64_t workspace_bytes;
 };
 
-// Each is shaped like what it is the tangent of.
+// Each is shaped, and lies, like what it is the tangent of.
 struct Tangents {
   static constexpr int kMaxHeadSize = 256;
 
   // One that is known to be zero is null.
-  BatchOperand query;
-  BatchOperand key;
-  BatchOperand value;
+  HeadsOperand query;
+  HeadsOperand key;
+  HeadsOperand value;
   void* output;
   float* lse;  // may be null
 };
@@ -208,11 +220,13 @@ struct AttentionBackwardParams {
   BatchOperand output_remainder;  // may be null
   BatchOperand lse;
   BatchOperand split_lse;  // may be null, at some cost in accuracy for huge logits
-  BatchOperand d_output;
+  HeadsOperand d_output;
   BatchOperand d_lse;  // may be null
   void* d_query;
   void* d_key;  // with chunks, it and d_value both have the larger head size
   void* d_value;
+  RowLayout of_d_query;
+  RowLayout of_d_key;  // and of d_value
   // Float32, and null if not wanted. The first two are added to, in no fixed order.
   BiasTable d_bias;
   RowsOperand d_slopes;
@@ -225,6 +239,16 @@ struct AttentionBackwardParams {
   float* chunks;  // workspace, [batch, keys, chunks, 2, key_heads, larger head size]; or null
   void* workspace;
   int64_t workspace_bytes;
+
+  // A tile's place in the queries' gradient.
+  template <typename T>
+  JF_HOST_DEVICE T* d_query_at(int batch, int query, int head) const {
+    return static_cast<T*>(d_query) +
+           int64_t{of_d_query.row(batch, query, head)} * inputs.shape.head_size;
+  }
+  JF_HOST_DEVICE int64_t d_query_stride() const {
+    return int64_t{of_d_query.token_rows} * inputs.shape.head_size;
+  }
 
   // Bias and slopes come after the cap, and there are no registers for gradients on both sides of
   // it. So with a cap, a launch that gives theirs gives no true dQ and dK.

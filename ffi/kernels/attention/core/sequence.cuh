@@ -99,7 +99,9 @@ JF_DEVICE Sequence paged_sequence(const AttentionInputs& inputs, int batch, int 
   const auto own = [&](const BatchOperand& operand) {
     return __ldg(entries_of<int>(operand, batch, count) + index);
   };
-  Sequence sequence = {batch, index, own(inputs.offset), {0, shape.queries}, {0, shape.keys}};
+  const bool has_offset = inputs.offset.data != nullptr;
+  Sequence sequence = {
+      batch, index, has_offset ? own(inputs.offset) : 0, {0, shape.queries}, {0, shape.keys}};
   const int keys = clamped(own(inputs.keys.lengths), 0, shape.keys);
   int queries = shape.queries;
   if (inputs.sequences > 0) {
@@ -110,6 +112,7 @@ JF_DEVICE Sequence paged_sequence(const AttentionInputs& inputs, int batch, int 
   } else if (inputs.queries.lengths.data != nullptr) {
     queries = clamped(own(inputs.queries.lengths), 0, shape.queries);
   }
+  if (!has_offset) sequence.offset = keys - queries;
   sequence.band = Band::of(inputs.window, sequence.offset, queries, keys);
   return sequence;
 }

@@ -18,7 +18,7 @@ inline PartialRows partial_rows(const AttentionShape& shape, int splits) {
 template <typename LaunchMain>
 cudaError_t with_split_keys(const AttentionParams& params, cudaStream_t stream,
                             LaunchMain launch_main) {
-  if (params.splits == 1) return launch_main(params);
+  if (params.splits == 1 || params.is_clustered) return launch_main(params);
   const AttentionShape& shape = params.inputs.shape;
   const DType dtype = params.inputs.query.dtype;
   const PartialRows partials = partial_rows(shape, params.splits);

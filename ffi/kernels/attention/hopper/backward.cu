@@ -31,15 +31,17 @@ MainKernel choose_kernel(const AttentionInputs& inputs) {
   }
 }
 
-// The maps take each of a head's `parts` for a head of its own.
+// A block loads one of a head's `parts`.
 template <typename T, typename Traits>
 cudaError_t make_job(const AttentionBackwardParams& params, int parts, int blocks,
                      BackwardJob<Traits>& job) {
   const AttentionInputs& in = params.inputs;
   const auto [batch, queries, keys, heads, key_heads, head_size, value_size] = in.shape;
-  const auto describe = [parts](TmaRows& rows, const BatchOperand& array, int length, int count,
+  const auto describe = [parts](TmaRows& rows, const HeadsOperand& array, int length, int count,
                                 int size, int tile_rows) {
-    return describe_rows(rows, array, length, count * parts, size / parts, tile_rows);
+    const cudaError_t status = describe_rows(rows, array, length, count, size, tile_rows);
+    rows.slabs /= parts;
+    return status;
   };
   JF_RETURN_IF_ERROR(describe(job.query, in.query, queries, heads, head_size, Traits::kQueries));
   JF_RETURN_IF_ERROR(describe(job.key, in.key, keys, key_heads, head_size, Traits::kKeys));

@@ -306,11 +306,10 @@ struct Backward : BackwardBlock<T, Traits, Policy> {
     JF_DEVICE void store_dq(const Dq& dq, DqPlace place, float scale) const {
       const AttentionShape& shape = inputs().shape;
       const int row = Traits::dq_row(group_), column = Traits::dq_column(group_);
-      T* const first = static_cast<T*>(job_.params.d_query) +
-                       job_.workspace.row_index(shape, place, row) * shape.head_size + column;
-      store_rows<T>(dq, {scale, scale},
-                    {first, int64_t{shape.heads} * shape.head_size, place.rows - row,
-                     shape.head_size - column});
+      T* const first = job_.workspace.template d_query_at<T>(job_.params, place, row) + column;
+      store_rows<T>(
+          dq, {scale, scale},
+          {first, job_.params.d_query_stride(), place.rows - row, shape.head_size - column});
       __syncwarp();
     }
 

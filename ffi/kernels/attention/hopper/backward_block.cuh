@@ -158,12 +158,14 @@ struct BackwardBlock {
    private:
     JF_DEVICE const KeyTile& next() const { return shared_.next_tile; }
 
-    // The tensor maps take each part for a head of its own.
-    static JF_DEVICE int part_of_head(int head) { return head * Traits::kBlocks + own_part(); }
+    static JF_DEVICE RowsPlace in_own_part(RowsPlace place) {
+      place.first_slab = own_part() * Keys::kSlabs;
+      return place;
+    }
 
     JF_DEVICE RowsPlace keys_place() const {
-      return RowsPlace::of_keys(next().sequence, part_of_head(next().key_head),
-                                next().index * kKeys);
+      return in_own_part(
+          RowsPlace::of_keys(next().sequence, next().key_head, next().index * kKeys));
     }
 
     JF_DEVICE void load_keys() {
@@ -184,7 +186,7 @@ struct BackwardBlock {
             job_.workspace.row_maxes + int64_t{step.index} * kQueries + 8 * lane_index();
         asm volatile("prefetch.global.L1 [%0];" ::"l"(row_maxes));
       }
-      const RowsPlace place = RowsPlace::of_queries(sequence, part_of_head(head), query);
+      const RowsPlace place = in_own_part(RowsPlace::of_queries(sequence, head, query));
       shared_.queries.wait_empty(query_at_);
       const int stage = query_at_.stage();
       const int left = job_.query.template copy_or_count<kBanded>(shared_.query[stage], place);

@@ -34,6 +34,8 @@ cudaError_t encode(CUtensorMap& map, CUtensorMapDataType type, const void* origi
   return encode<4>(map, type, origin, sizes, strides, {box_columns, box_rows, 1, 1});
 }
 
+cuuint64_t count_slots(const RowLayout& layout, int heads) { return layout.slot(heads - 1) + 1; }
+
 }  // namespace
 
 cudaError_t describe_boxes(TmaBoxes& rows, const BatchOperand& array, const Boxes& boxes, int heads,
@@ -60,32 +62,38 @@ cudaError_t describe_bias(CUtensorMap& map, const BiasTable& bias) {
                 {row_bytes, row_bytes, row_bytes}, sm90::kSlabRowBytes / entry_bytes, kBiasTile);
 }
 
-cudaError_t describe_array(CUtensorMap& map, const BatchOperand& array, const ArrayShape& shape,
+cudaError_t describe_array(CUtensorMap& map, const HeadsOperand& array, const ArrayShape& shape,
                            Box box, int columns) {
+  const RowLayout& layout = array.layout;
   const int entry_bytes = array.dtype == DType::kF8E4M3 ? 1 : 2;
-  const cuuint64_t head_bytes = entry_bytes * shape.size, row_bytes = shape.heads * head_bytes;
+  const cuuint64_t head_bytes = entry_bytes * shape.size;
+  const cuuint64_t token_bytes = layout.token_rows * head_bytes;
   const cuuint64_t sizes[] = {cuuint64_t(lesser(shape.size, columns)), cuuint64_t(shape.rows),
-                              cuuint64_t(shape.heads), cuuint64_t(shape.batch)};
+                              count_slots(layout, shape.heads), cuuint64_t(shape.batch)};
   return encode(map,
                 entry_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16,
-                array.data, sizes, {row_bytes, head_bytes, shape.rows * row_bytes},
+                array.data, sizes,
+                {token_bytes, layout.slot_rows * head_bytes, layout.entry_tokens * token_bytes},
                 box.row_bytes / entry_bytes, box.rows);
 }
 
-cudaError_t describe_rows(TmaRows& rows, const BatchOperand& array, int length, int heads, int size,
+cudaError_t describe_rows(TmaRows& rows, const HeadsOperand& array, int length, int heads, int size,
                           int tile_rows) {
+  const RowLayout& layout = array.layout;
   rows.data = static_cast<const char*>(array.data);
   rows.batch = array.batch;
-  rows.rows = length;
-  rows.heads = heads;
+  rows.layout = layout;
   rows.head_bytes = 2 * size;
   rows.window = lesser(tile_rows, length);
   rows.slabs = ceil_div(size, sm90::kSlabColumns);
-  const uint64_t head_bytes = rows.head_bytes, row_bytes = heads * head_bytes;
-  const uint64_t slides = array.batch.run.value() * length - rows.window + 1;
-  const cuuint64_t sizes[] = {cuuint64_t(size), cuuint64_t(rows.window), cuuint64_t(heads), slides};
+  const uint64_t head_bytes = rows.head_bytes, token_bytes = layout.token_rows * head_bytes;
+  const uint64_t slides =
+      layout.token<int64_t>(array.batch.run.value() - 1, length - rows.window) + 1;
+  const cuuint64_t sizes[] = {cuuint64_t(size), cuuint64_t(rows.window), count_slots(layout, heads),
+                              slides};
   return encode(rows.map, CU_TENSOR_MAP_DATA_TYPE_UINT16, array.data, sizes,
-                {row_bytes, head_bytes, row_bytes}, sm90::kSlabColumns, tile_rows);
+                {token_bytes, layout.slot_rows * head_bytes, token_bytes}, sm90::kSlabColumns,
+                tile_rows);
 }
 
 }  // namespace jax_fused::hopper

@@ -8,9 +8,10 @@
 
 namespace jax_fused::hopper {
 
-cudaError_t describe_rows(TmaRows& rows, const BatchOperand& array, int length, int heads, int size,
+cudaError_t describe_rows(TmaRows& rows, const HeadsOperand& array, int length, int heads, int size,
                           int tile_rows);
 
+// Only for an array [batch, tokens, heads, size].
 cudaError_t describe_boxes(TmaBoxes& rows, const BatchOperand& array, const Boxes& boxes, int heads,
                            int size);
 
@@ -28,9 +29,9 @@ struct Box {
   int row_bytes = sm90::kSlabRowBytes;
 };
 
-// For an array as it lies, with the coordinates (column, row, head, batch). Only the first
+// For an array as it lies, with the coordinates (column, token, slot, batch). Only the first
 // `columns` of a head are read, if that is given.
-cudaError_t describe_array(CUtensorMap& map, const BatchOperand& array, const ArrayShape& shape,
+cudaError_t describe_array(CUtensorMap& map, const HeadsOperand& array, const ArrayShape& shape,
                            Box box, int columns = INT32_MAX);
 
 // For a BiasRing.

@@ -199,7 +199,8 @@ class LightForward {
   }
 
   JF_DEVICE void load_queries() const {
-    load(shared_.query, job_.query, first_, head_, inputs().shape.head_size, shared_.has_query);
+    load(shared_.query, job_.query, first_, inputs().query.layout.slot(head_),
+         inputs().shape.head_size, shared_.has_query);
   }
 
   JF_DEVICE void load_keys(int step) const {
@@ -259,7 +260,7 @@ cudaError_t launch_kernel(const AttentionParams& params, cudaStream_t stream) {
   const AttentionInputs& in = params.inputs;
   const auto [batch, queries, keys, heads, key_heads, head_size, value_size] = in.shape;
   typename Kernel::Job job;
-  const auto describe = [](CUtensorMap& map, const BatchOperand& array, const ArrayShape& shape,
+  const auto describe = [](CUtensorMap& map, const HeadsOperand& array, const ArrayShape& shape,
                            int rows) {
     return describe_array(map, array, shape, {rows, Kernel::box_row_bytes(shape.size)});
   };

@@ -15,16 +15,16 @@ cudaError_t describe_keys(const AttentionInputs& in, int run, Job& job) {
   const AttentionShape& shape = in.shape;
   const bool is_paged = in.pages.tables.data != nullptr;
   const int page_size = in.pages.size.value();
-  const int rows = is_paged ? in.pages.count * page_size : shape.keys;
   job.box_rows = is_paged ? std::gcd(page_size, run) : run;
   if (job.box_rows < kSwizzledRows) {
     job.box_rows = 0;
     return cudaSuccess;
   }
   // The pools of all batch entries count as one.
-  const auto describe = [&](CUtensorMap& map, const BatchOperand& pool, int stored, int size) {
-    const int all_rows = pool.batch.run.value() * rows;
-    return describe_array(map, pool, {1, all_rows, shape.key_heads, stored}, {job.box_rows}, size);
+  const auto describe = [&](CUtensorMap& map, const HeadsOperand& pool, int stored, int size) {
+    const int entries = pool.batch.run.value() * (is_paged ? in.pages.count : 1);
+    const int tokens = pool.layout.token(entries - 1, is_paged ? page_size : shape.keys);
+    return describe_array(map, pool, {1, tokens, shape.key_heads, stored}, {job.box_rows}, size);
   };
   JF_RETURN_IF_ERROR(describe(job.keys, in.key, shape.head_size, shape.head_size));
   return describe(job.values, in.value, in.value_stride, shape.value_size);

@@ -48,30 +48,33 @@ struct ServingLoop : ServingBlock<Rows> {
 
     JF_DEVICE void run() {
       shared_.spoilt.clear();
+      ask_for_queries(0);
       for (uint32_t count = 0;; ++count) {
-        // An item's description comes with its first slot.
-        shared_.ring.wait_full(at_);
         const Item& item = shared_.items[count % Block::kDescriptions];
         const int rows = uniform(item.rows);
         if (rows == 0) break;
-        if (Block::has_few_rows(job_, rows)) {
-          if constexpr (Block::kHasFewRows) take_few_rows(item);
-          continue;
-        }
-        if (rows <= first_row()) {
-          pass_over_item();
+        if (!has_own_rows(rows)) {
+          if constexpr (Block::kHasFewRows) {
+            Block::has_few_rows(job_, rows) ? take_few_rows(item) : pass_over_item();
+          } else {
+            pass_over_item();
+          }
+          ask_for_queries(count + 1);
           continue;
         }
         takes_turns_ = rows > kGroupRows;
-        load_queries(item);
+        factor_ = item.factor;
         softmax_.clear();
         speculates_ = false;
         output_ = {};
+        wait_for_queries();
         if constexpr (Traits::kIsWide) {
           group_ == 0 ? lead_steps(item) : follow_steps();
         } else {
           take_steps_overlapped(item);
         }
+        // The next queries come while the results leave.
+        ask_for_queries(count + 1);
         if (uniform(item.misses_pages))
           spoil_missing<Rows, Output::kWarps>(job_, item, first_row(), softmax_);
         const bool needs_redo = is_spoilt(checksum(softmax_, output_));
@@ -91,9 +94,19 @@ struct ServingLoop : ServingBlock<Rows> {
       return Traits::kIsWide ? group_ * Traits::kOwnColumns : 0;
     }
 
-    JF_DEVICE Cursor take_slot() {
+    // Whether this warpgroup takes an item's rows through its own products.
+    JF_DEVICE bool has_own_rows(int rows) const {
+      return rows > first_row() && !Block::has_few_rows(job_, rows);
+    }
+
+    JF_DEVICE Cursor pass_slot() {
       const Cursor at = at_;
       at_.advance();
+      return at;
+    }
+
+    JF_DEVICE Cursor take_slot() {
+      const Cursor at = pass_slot();
       shared_.ring.wait_full(at);
       return at;
     }
@@ -115,17 +128,31 @@ struct ServingLoop : ServingBlock<Rows> {
       };
       const auto meet = [] { sm90::meet<kConsumerWarps * kWarpSize>(Block::kMergeBarrier); };
       const typename Block::Factors factors(Rows::queries(job_, item, 0));
+      // This lane's keys are two among the warp's first 8, and two among its last.
+      const auto scales_in = [&](Cursor at, int half) {
+        const int row = warp * kWarpRows + 8 * half + lane_index() % 4 * 2;
+        return *reinterpret_cast<const float2*>(Block::scale_of(shared_, at, row));
+      };
+      const bool is_scaled = Block::Place::is_scaled(job_.params.inputs);
       typename Block::Few few(job_, item, warp);
       for (bool is_last = false; !is_last;) {
         const Cursor keys = take_narrow_slot();
         const KeyBlock step = step_in(keys);
         is_last = step.is_last();
+        float2 scales[2] = {{1, 1}, {1, 1}};
+        if (is_scaled) scales[0] = scales_in(keys, 0), scales[1] = scales_in(keys, 1);
         Sums<kWarpRows> scores = {};
         factors.add_scores(scores, own_rows(keys), [&] { shared_.ring.release_after_loads(keys); });
+        scores.for_each(
+            [&](float& score, int, int c) { score *= c % 2 ? scales[c / 2].y : scales[c / 2].x; });
         few.weigh(scores, step.key, step.flags, step.is_edge());
         const Cursor values = take_narrow_slot();
-        factors.add_output(few.output, sm80::rounded<typename Block::T>(&scores)(0, 0),
-                           own_rows(values), [&] { shared_.ring.release_after_loads(values); });
+        const auto add_output = [&](auto... scales) {
+          factors.add_output(
+              few.output, sm80::rounded<typename Block::T>(&scores)(0, 0), own_rows(values),
+              [&] { shared_.ring.release_after_loads(values); }, scales...);
+        };
+        is_scaled ? add_output(scales_in(values, 0), scales_in(values, 1)) : add_output();
       }
       const bool is_spoilt =
           few.write(uniform(item.misses_pages), shared_.few_outputs, shared_.few_notes, meet);
@@ -145,26 +172,35 @@ struct ServingLoop : ServingBlock<Rows> {
       }
     }
 
-    JF_DEVICE void load_queries(const Item& item) {
+    JF_DEVICE void meet_readers_of_queries() const {
+      sm90::meet<Traits::kColumnParts * sm90::kWarpgroupSize>(Block::kFirstQueryBarrier +
+                                                              (Traits::kIsWide ? 0 : group_));
+    }
+
+    // Waits for an item's description, which comes with its first slot.
+    JF_DEVICE void ask_for_queries(uint32_t count) {
       constexpr int kOwnRows = Traits::kQueries / kConsumerWarps;
-      const auto meet_readers = [&] {
-        sm90::meet<Traits::kColumnParts * sm90::kWarpgroupSize>(Block::kFirstQueryBarrier +
-                                                                (Traits::kIsWide ? 0 : group_));
-      };
+      shared_.ring.wait_full(at_);
+      const Item& item = shared_.items[count % Block::kDescriptions];
+      if (!has_own_rows(uniform(item.rows))) return;
       const int first = (4 * group_ + sm90::warp_in_group()) * kOwnRows;
-      meet_readers();
-      gather<kOwnRows>(shared_.query, first).start(Rows::queries(job_, item, first));
+      const SourceRows rows = Rows::queries(job_, item, first);
+      meet_readers_of_queries();
+      gather<kOwnRows>(shared_.query, first).start(rows);
       sm80::commit_copies();
+    }
+
+    JF_DEVICE void wait_for_queries() const {
       sm80::wait_copies<0>();
       sm90::fence_shared_proxies();
-      meet_readers();
+      meet_readers_of_queries();
     }
 
     // The warpgroups start their products in turns, so that one's softmax overlaps the other's.
     // The fence for the producer's stores is here, as there it could wait for later copies.
     template <typename Start>
-    JF_DEVICE void in_turn(Start start) {
-      sm90::fence_shared_proxies();
+    JF_DEVICE void in_turn(bool is_boxed, Start start) {
+      if (!is_boxed || Block::Place::is_float8(job_.params.inputs)) sm90::fence_shared_proxies();
       if (takes_turns_) ping_pong_.wait();
       start();
       if (takes_turns_) ping_pong_.pass();
@@ -181,12 +217,13 @@ struct ServingLoop : ServingBlock<Rows> {
     }
 
     JF_DEVICE void make_logits(const Item& item, KeyBlock step) {
-      Rows::make_logits(job_, item, first_row(), step.key, step.flags, step.is_edge(), scores_);
+      if (!step.is_plain())
+        Rows::make_logits(job_, item, first_row(), step.key, step.flags, step.is_edge(), scores_);
     }
 
-    JF_DEVICE void weigh(const Item& item) {
+    JF_DEVICE void weigh() {
       weights_.correction =
-          Policy(job_).weigh(softmax_, scores_, item.factor, weights_.rounded, speculates_);
+          Policy(job_).weigh(softmax_, scores_, factor_, weights_.rounded, speculates_);
       if (Rows::kMayKeepRemainder && Rows::Epilogue::sums_rounded_weights(job_.params))
         softmax_.add_rounded(weights_.rounded.row_sums());
     }
@@ -226,7 +263,7 @@ struct ServingLoop : ServingBlock<Rows> {
         sm90::finish_products<0>(scores_);
         release_keys();
         make_logits(item, step);
-        weigh(item);
+        weigh();
         shared_.handoff.give(weights_, ping_pong_);
       });
       shared_.handoff.give(softmax_, ping_pong_);
@@ -244,25 +281,35 @@ struct ServingLoop : ServingBlock<Rows> {
     // A step's scores start together with the previous step's output.
     JF_DEVICE void take_steps_overlapped(const Item& item) {
       const Cursor first = take_slot();
-      in_turn([&] { start_scores(first); });
-      KeyBlock step = step_in(first);
+      KeyBlock step = step_in(first), next;
+      in_turn(step.is_boxed(), [&] { start_scores(first); });
       sm90::finish_products<0>(scores_);
       shared_.ring.release(first);
       make_logits(item, step);
-      weigh(item);
-      while (!step.is_last()) {
-        const Cursor values = take_slot(), keys = take_slot();
-        in_turn([&] {
+      weigh();
+      for (bool is_ready = false; !step.is_last();) {
+        const Cursor values = pass_slot(), keys = pass_slot();
+        if (!is_ready) {
+          shared_.ring.wait_full(values);
+          shared_.ring.wait_full(keys);
+          next = step_in(keys);
+        }
+        in_turn(step.is_boxed() && next.is_boxed(), [&] {
           start_scores(keys);
           start_output(values);
         });
-        step = step_in(keys);
+        step = next;
+        // The wait for the scores hides a look at the next two slots.
+        Cursor later_keys = at_;
+        later_keys.advance();
+        is_ready = __all_sync(~0u, shared_.ring.is_full(at_) & shared_.ring.is_full(later_keys));
+        if (is_ready) next = step_in(later_keys);
         sm90::finish_products<1>(scores_);
         shared_.ring.release(keys);
         make_logits(item, step);
         sm90::finish_products<0>(output_, scores_);
         shared_.ring.release(values);
-        weigh(item);
+        weigh();
         correct_output();
       }
       add_output(take_slot());
@@ -275,6 +322,7 @@ struct ServingLoop : ServingBlock<Rows> {
     Cursor at_;
     bool takes_turns_;
     bool speculates_;
+    float factor_;
     typename Rows::Softmax softmax_;
     sm90::Accumulator<kKeys> scores_;
     typename Block::Weights weights_;

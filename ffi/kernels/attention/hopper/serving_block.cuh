@@ -1,8 +1,8 @@
 // The main serving kernel on Hopper: its shared memory and its producer. serving.cuh has the
 // consumers.
 //
-// A whole warpgroup loads. The TMA takes the steps whose keys are all seen, in boxes of up to a
-// page. Other steps and small pages go row by row with cp.async. Float8 is then widened in place.
+// A whole warpgroup loads. The TMA takes the steps whose keys some row each sees, in boxes of up to
+// a page. Other steps and small pages go row by row with cp.async. Float8 is then widened in place.
 // Keys and values take turns in one ring of slots, and in a wide latent cache one slot is both.
 #pragma once
 
@@ -28,13 +28,20 @@ struct WithKeyMaps : Work {
 // One step of an item. An item that sees no key gets one hidden step, so that no loop needs a case
 // for it.
 struct alignas(8) KeyBlock {
-  enum Flag : int { kIsEdge = kClassBits + 1, kIsLast = 2 * kIsEdge };
+  enum Flag : int {
+    kIsEdge = kClassBits + 1,
+    kIsLast = 2 * kIsEdge,
+    kIsPlain = 4 * kIsEdge,  // Its logits are its scaled scores, and none is hidden.
+    kIsBoxed = 8 * kIsEdge,  // The TMA loads it.
+  };
 
   int key;
   int flags;  // a TileClass and any Flags
 
   JF_DEVICE bool is_edge() const { return flags & kIsEdge; }
   JF_DEVICE bool is_last() const { return flags & kIsLast; }
+  JF_DEVICE bool is_plain() const { return flags & kIsPlain; }
+  JF_DEVICE bool is_boxed() const { return flags & kIsBoxed; }
 };
 
 template <typename Rows>
@@ -48,7 +55,7 @@ struct ServingBlock {
 
   static constexpr int kKeys = Traits::kKeys;
   // Each item takes a slot, so a description this far back is no longer read.
-  static constexpr int kDescriptions = Traits::kIsWide ? 4 : 16;
+  static constexpr int kDescriptions = Traits::kIsWide ? 4 : Traits::kSlots > 6 ? 16 : 8;
   static_assert(kDescriptions >= Traits::kSlots + 2);
 
   // Named barriers. Those before them are the block's and the ping-pong's.
@@ -60,6 +67,9 @@ struct ServingBlock {
   static constexpr bool kHasFewRows = Traits::kLargerSize <= 128;
   using Factors = Float8Factors<T, lesser(Traits::kLargerSize, 128)>;
   using Few = portable::FewRows<Rows, typename Factors::Output, kConsumerWarps, kWarpRows / 2>;
+
+  // Float8 leaves a slot's second slab free until it is widened.
+  static constexpr bool kHasSpareSlab = Traits::kLargerSize > sm90::kSlabColumns;
 
   struct Weights {
     sm90::Rounded<T, kKeys> rounded;
@@ -74,6 +84,7 @@ struct ServingBlock {
     sm90::SharedTile<T, kKeys, Traits::kLargerSize> slots[Traits::kSlots];
     Handoff<Traits::kIsWide ? sizeof(Weights) : 0> handoff;
     std::conditional_t<kHasFewRows, typename Few::Notes, char> few_notes;
+    alignas(8) float scales[kHasSpareSlab ? 1 : Traits::kSlots * kKeys];
     Item items[kDescriptions];
     KeyBlock steps[Traits::kSlots];  // with each slot
     sm90::Pipeline<Traits::kSlots, sm90::Readers::kLanes> ring;
@@ -81,6 +92,15 @@ struct ServingBlock {
     SpoiltTiles<Rows, kConsumerWarps, 4> spoilt;
   };
   static_assert(sizeof(Shared) <= kMaxSharedBytes);
+
+  // The scale of one of a slot's rows. It lies among the rows of the warp that widens it.
+  static JF_DEVICE float* scale_of(Shared& shared, Cursor at, uint32_t row) {
+    if constexpr (kHasSpareSlab) {
+      const uint32_t within = row % Traits::kWarpKeys;
+      return reinterpret_cast<float*>(shared.slots[at.stage()].slabs[1][row - within]) + within;
+    }
+    return shared.scales + at.stage() * kKeys + row;
+  }
 
   static JF_DEVICE bool shares_slots(const Job& job) {
     return Traits::kIsWide && job.params.inputs.is_latent();
@@ -149,27 +169,54 @@ struct ServingBlock {
     JF_DEVICE void load_item(Item& item) {
       is_for_few_rows_ = kIsFloat8 && has_few_rows(job_, uniform(item.rows));
       if (is_for_few_rows_) widen_all();
+      // The tensor cores keep shared memory busy, so what each step needs is read from it only
+      // once.
+      const KeySource keys = item.keys;
+      const Span inner = item.inner;
+      // Float8 asks for half the bytes, and tiles that share their keys mostly find them in L2.
+      const bool is_throttled = !kIsFloat8 && item.is_only_tile;
       StepWalker walker = Rows::walk(item);
       const auto look_up = [&](int step) {
-        const int key = (step & ~kClassBits) + warp_ * kOwnKeys + lane_index() % kOwnKeys;
-        return step == 0 ? Place() : Place(inputs(), item.keys, Rows::position(job_, item, key));
+        const int key = (step & ~kClassBits) + own_row();
+        return step == 0 ? Place() : Place(inputs(), keys, Rows::position(job_, item, key));
       };
       int next = Rows::next_step(job_, item, walker);
       Place next_place = look_up(next);
       do {
-        KeyBlock step = {next & ~kClassBits, next & kClassBits};
-        if (next == 0 || next & Rows::kMaps || !item.inner.holds(step.key, kKeys))
-          step.flags |= KeyBlock::kIsEdge;
+        KeyBlock step = describe_step(next, keys.seen, inner);
         const Place place = next_place;
         if (place.is_missing(inputs())) item.misses_pages = true;
-        next_place = look_up(next = Rows::next_step(job_, item, walker));
-        if (next == 0) {
+        if ((next = Rows::next_step(job_, item, walker)) == 0) {
           step.flags |= KeyBlock::kIsLast;
           ask();
         }
-        feed<false, kIsFloat8>(place, item, step);
-        if (!shares_slots(job_)) feed<true, kIsFloat8>(place, item, step);
+        start_loading<false, kIsFloat8>(place, keys, step, is_throttled);
+        next_place = look_up(next);
+        if (kIsFloat8) {
+          pass_on([&] {
+            // With no slot to spare, the next load can start only when it is needed.
+            if (Traits::kWideningLag == 0)
+              next_place.template rows<false>(inputs(), keys).prefetch();
+          });
+        }
+        if (shares_slots(job_)) continue;
+        start_loading<true, kIsFloat8>(place, keys, step, is_throttled);
+        if (kIsFloat8) pass_on([] {});
       } while (next != 0);
+    }
+
+    JF_DEVICE int own_row() const { return warp_ * kOwnKeys + lane_index() % kOwnKeys; }
+
+    JF_DEVICE KeyBlock describe_step(int step, Span seen, Span inner) const {
+      const int key = step & ~kClassBits;
+      const bool is_mixed = step == 0 || step & Rows::kMaps;
+      const bool is_edge = is_mixed || !inner.holds(key, kKeys);
+      const bool is_plain = !is_edge && Rows::is_plain(job_, step);
+      // A box may bring keys that some rows don't see, but none that no row does.
+      const bool is_boxed =
+          job_.box_rows > 0 && (!is_edge || (!is_mixed && seen.holds(key, kKeys)));
+      return {key, (step & kClassBits) | is_edge * KeyBlock::kIsEdge |
+                       is_plain * KeyBlock::kIsPlain | is_boxed * KeyBlock::kIsBoxed};
     }
 
     JF_DEVICE void claim_slot(KeyBlock step) {
@@ -182,26 +229,38 @@ struct ServingBlock {
     }
 
     template <bool kValues, bool kIsFloat8>
-    JF_DEVICE void feed(const Place& place, const Item& item, KeyBlock step) {
+    JF_DEVICE void start_loading(const Place& place, const KeySource& keys, KeyBlock step,
+                                 bool is_throttled) {
       constexpr int kColumns = kValues ? Traits::kValueSize : Traits::kHeadSize;
       claim_slot(step);
-      // Float8 asks for half the bytes, and tiles that share their keys mostly find them in L2.
-      if (!kIsFloat8 && item.is_only_tile) shared_.ring.wait_full(at_.behind(job_.slots_in_flight));
+      if (is_throttled) shared_.ring.wait_full(at_.behind(job_.slots_in_flight));
       sm90::Mbarrier& barrier = kIsFloat8 ? shared_.narrow[at_.stage()] : shared_.ring.full(at_);
-      if (job_.box_rows > 0 && !step.is_edge()) {
+      if (kIsFloat8 && Place::is_scaled(inputs())) {
+        const SourceRows rows = place.template rows<kValues>(inputs(), keys);
+        float* const scale = scale_of(shared_, at_, own_row());
+        if (lane_index() < kOwnKeys)
+          sm80::start_copy(scale, rows.scales + greater(rows.own, 0), rows.own >= 0);
+        barrier.await_copies();
+        __syncwarp();
+      }
+      if (step.is_boxed()) {
         load_boxes<kColumns, kIsFloat8>(kValues ? job_.values : job_.keys,
-                                        place.template row<kValues>(inputs(), item.keys),
-                                        item.keys.head, barrier);
+                                        place.template token<kValues>(inputs(), keys), keys.head,
+                                        barrier);
       } else {
-        copy_to<kColumns>(at_).start(place.template rows<kValues>(inputs(), item.keys), kIsFloat8);
+        copy_to<kColumns>(at_).start(place.template rows<kValues>(inputs(), keys), kIsFloat8);
         barrier.arrive_after_copies();
       }
       at_.advance();
-      if (!kIsFloat8) return;
+    }
+
+    // After a load of float8. `meanwhile` runs between a slot's landing and its widening.
+    template <typename Meanwhile>
+    JF_DEVICE void pass_on(Meanwhile meanwhile) {
       if (is_for_few_rows_) {
         shared_.ring.full(at_.behind(1)).arrive();
       } else if (++narrow_slots_ > Traits::kWideningLag) {
-        widen_oldest();
+        widen_oldest(meanwhile);
       }
     }
 
@@ -230,16 +289,20 @@ struct ServingBlock {
       __syncwarp();
     }
 
-    JF_DEVICE void widen_oldest() {
+    template <typename Meanwhile>
+    JF_DEVICE void widen_oldest(Meanwhile meanwhile) {
       const Cursor oldest = at_.behind(narrow_slots_--);
       shared_.narrow[oldest.stage()].wait(oldest.parity());
-      copy_to<Traits::kLargerSize>(oldest).settle(true);
+      meanwhile();
+      const auto copy = copy_to<Traits::kLargerSize>(oldest);
+      Place::is_scaled(inputs()) ? copy.settle_scaled(*scale_of(shared_, oldest, own_row()))
+                                 : copy.settle(true);
       shared_.ring.full(oldest).arrive();
     }
 
     JF_DEVICE void widen_all() {
 #pragma unroll 1
-      while (narrow_slots_ > 0) widen_oldest();
+      while (narrow_slots_ > 0) widen_oldest([] {});
     }
 
     const Job& job_;

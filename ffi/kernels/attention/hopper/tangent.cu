@@ -5,7 +5,7 @@
 namespace jax_fused::hopper {
 namespace {
 
-cudaError_t describe_both(DualRows& rows, const BatchOperand& primal, const BatchOperand& tangent,
+cudaError_t describe_both(DualRows& rows, const HeadsOperand& primal, const HeadsOperand& tangent,
                           int length, int heads, int size, int tile_rows) {
   rows.moves = tangent.data != nullptr;
   if (rows.moves)

@@ -10,20 +10,23 @@ namespace jax_fused::portable {
 
 // One head's rows from `query` on: of the queries, or of an array like them with `size` entries.
 template <typename T>
-JF_DEVICE sm80::StridedRows<T> query_rows(const AttentionShape& shape, const BatchOperand& array,
-                                          int size, const Sequence& sequence, int head, int query) {
-  const uint32_t row = array.batch(sequence.batch) * shape.queries + sequence.queries.start + query;
-  return {static_cast<const T*>(array.data), size, row * shape.heads + head,
-          static_cast<uint32_t>(shape.heads), sequence.band.rows - query};
+JF_DEVICE sm80::StridedRows<T> query_rows(const HeadsOperand& array, int size,
+                                          const Sequence& sequence, int head, int query) {
+  const uint32_t first =
+      array.layout.row(array.batch(sequence.batch), sequence.queries.start + query, head);
+  return {static_cast<const T*>(array.data), size, first,
+          static_cast<uint32_t>(array.layout.token_rows), sequence.band.rows - query};
 }
 
 // The same for keys or values.
 template <typename T>
-JF_DEVICE sm80::StridedRows<T> key_rows(const AttentionShape& shape, const BatchOperand& array,
-                                        int size, const Sequence& sequence, int key_head, int key) {
-  const uint32_t row = array.batch(sequence.batch) * shape.keys + sequence.keys.start + key;
-  return {static_cast<const T*>(array.data), size, row * shape.key_heads + key_head,
-          static_cast<uint32_t>(shape.key_heads), sequence.band.columns - key};
+JF_DEVICE sm80::StridedRows<T> key_rows(const HeadsOperand& array, int size,
+                                        const Sequence& sequence, int key_head, int key) {
+  const RowLayout& layout = array.layout;
+  const uint32_t first = layout.row_in_slot(
+      layout.token(array.batch(sequence.batch), sequence.keys.start + key), key_head);
+  return {static_cast<const T*>(array.data), size, first, static_cast<uint32_t>(layout.token_rows),
+          sequence.band.columns - key};
 }
 
 // For a warp: the part of a wide head's scores whose columns aren't in shared memory. Adds the

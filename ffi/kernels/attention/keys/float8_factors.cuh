@@ -49,12 +49,14 @@ class Float8Factors {
     });
   }
 
-  template <typename Release>
-  static JF_DEVICE void add_output(Output& output, uint4 weights, const T* rows, Release release) {
+  // `early` and `late` are the factors of this lane's two keys among the first and the last 8.
+  template <typename Release, typename Factors = Unscaled>
+  static JF_DEVICE void add_output(Output& output, uint4 weights, const T* rows, Release release,
+                                   Factors early = {}, Factors late = {}) {
     for_each_piece<true>(rows, release, [&](int piece, uint32_t early_keys, uint32_t late_keys) {
       // A word is two columns of one key and of the next, and a product wants the keys in pairs.
       const auto by_column = [](uint32_t word) { return __byte_perm(word, 0, 0x3120); };
-      const uint4 words = widened<T>(by_column(early_keys), by_column(late_keys));
+      const uint4 words = widened<T>(by_column(early_keys), by_column(late_keys), early, late);
       sm80::multiply_add<T>(output.values + 8 * piece, weights, words.x, words.z);
       sm80::multiply_add<T>(output.values + 8 * piece + 4, weights, words.y, words.w);
     });

@@ -20,13 +20,18 @@ struct SourceRows {
   uint32_t stride;  // in bytes, like the next
   int width;
   int own;
+  const float* scales = nullptr;  // of float8 rows, if each has one
+
+  JF_DEVICE float scale(int number) const {
+    return scales == nullptr || number < 0 ? 1 : __ldg(scales + number);
+  }
 
   JF_DEVICE const char* at(int number) const {
     return first + uint64_t{static_cast<uint32_t>(number)} * stride;
   }
 
   JF_DEVICE SourceRows from_byte(int byte) const {
-    return {first + byte, stride, width - byte, own};
+    return {first + byte, stride, width - byte, own, scales};
   }
 
   // Brings the rows into the L2 cache.
@@ -41,11 +46,12 @@ struct SourceRows {
 template <typename Input>
 JF_DEVICE SourceRows query_source(const AttentionInputs& inputs, const Sequence& sequence, int head,
                                   int query, bool exists) {
-  const AttentionShape& shape = inputs.shape;
-  const int width = shape.head_size * sizeof(Input);
-  const int first = inputs.query.batch(sequence.batch) * shape.queries + sequence.queries.start;
-  return {static_cast<const char*>(inputs.query.data), static_cast<uint32_t>(width), width,
-          exists ? (first + query) * shape.heads + head : -1};
+  const HeadsOperand& array = inputs.query;
+  const int width = inputs.shape.head_size * sizeof(Input);
+  const int own =
+      array.layout.row(array.batch(sequence.batch), sequence.queries.start + query, head);
+  return {static_cast<const char*>(array.data), static_cast<uint32_t>(width), width,
+          exists ? own : -1};
 }
 
 // One warp's kOwnRows rows of a tile, in their first kColumns.
@@ -66,15 +72,19 @@ class WarpCopy {
   // Readies the entries for the tensor cores, once the warp's copies have ended.
   JF_DEVICE void settle(bool is_float8 = false) const {
     if constexpr (kIsHalf<T>) {
-      if (!is_float8) return;
-      __syncwarp();
-#pragma unroll
-      for (int slab = 0; slab + 1 < kSlabs; slab += 2) widen<2>(slab);
-      if (kSlabs % 2 == 1) widen<1>(kSlabs - 1);
+      if (is_float8) widen([](int) { return Unscaled(); });
     } else {
       __syncwarp();
       tile_.template settle<kOwnRows>(first_row_);
     }
+  }
+
+  // The same for float8 whose rows have scales. Each lane has that of the row that it named.
+  JF_DEVICE void settle_scaled(float own_scale) const {
+    widen([&](int row) {
+      const float scale = __shfl_sync(~0u, own_scale, row);
+      return float2{scale, scale};
+    });
   }
 
  private:
@@ -111,11 +121,25 @@ class WarpCopy {
     }
   }
 
-  // Fills kCount slabs from the float8 in the first of them. A row is read before it is written.
-  template <int kCount>
-  JF_DEVICE void widen(int slab) const {
+  template <typename FactorsOf>
+  JF_DEVICE void widen(FactorsOf factors_of) const {
+    // A read of shared memory waits long beside the tensor cores' own, so many go at once.
+    constexpr int kPairsAtOnce = kOwnRows >= 32 ? 1 : 2;
+    constexpr int kPairs = kSlabs / 2, kLeft = kPairs % kPairsAtOnce;
+    __syncwarp();
+#pragma unroll
+    for (int pair = 0; pair < kPairs - kLeft; pair += kPairsAtOnce)
+      widen<2, kPairsAtOnce>(2 * pair, factors_of);
+    if constexpr (kLeft == 1) widen<2, 1>(2 * kPairs - 2, factors_of);
+    if constexpr (kSlabs % 2 == 1) widen<1, 1>(kSlabs - 1, factors_of);
+  }
+
+  // Fills kGroups groups of kCount slabs, each from the float8 in its first. A row is read before
+  // it is written.
+  template <int kCount, int kGroups, typename FactorsOf>
+  JF_DEVICE void widen(int slab, FactorsOf factors_of) const {
     constexpr int kLanes = kCount * kRowPieces, kRowsAtOnce = kWarpSize / kLanes;
-    constexpr int kRun = lesser(kOwnRows, 16);  // rows whose reads overlap
+    constexpr int kGroupStride = kCount * kSlabStride;
     const uint32_t lane = lane_index(), piece = lane % kLanes, row = first_row_ + lane / kLanes;
     const uint32_t from =
         slab * kSlabStride + offset_of(row, piece / 2) + piece % 2 * sizeof(uint2);
@@ -125,17 +149,22 @@ class WarpCopy {
     const auto moved = [](uint32_t offset, int down) {
       return (offset ^ down % 8 * kVectorBytes) + down * Tile::kRowStride;
     };
+    uint2 narrow[kOwnRows / kRowsAtOnce][kGroups];
 #pragma unroll
-    for (int first = 0; first < kOwnRows; first += kRun) {
-      uint2 narrow[kRun / kRowsAtOnce];
+    for (int down = 0; down < kOwnRows; down += kRowsAtOnce) {
 #pragma unroll
-      for (int down = 0; down < kRun; down += kRowsAtOnce)
-        narrow[down / kRowsAtOnce] = at<uint2>(moved(from, first + down));
-      __syncwarp();
+      for (int group = 0; group < kGroups; ++group)
+        narrow[down / kRowsAtOnce][group] = at<uint2>(moved(from, down) + group * kGroupStride);
+    }
+    __syncwarp();
 #pragma unroll
-      for (int down = 0; down < kRun; down += kRowsAtOnce) {
-        const uint2 words = narrow[down / kRowsAtOnce];
-        at<uint4>(moved(to, first + down)) = widened<T>(words.x, words.y);
+    for (int down = 0; down < kOwnRows; down += kRowsAtOnce) {
+      const auto factors = factors_of(down + lane / kLanes);
+#pragma unroll
+      for (int group = 0; group < kGroups; ++group) {
+        const uint2 words = narrow[down / kRowsAtOnce][group];
+        at<uint4>(moved(to, down) + group * kGroupStride) =
+            widened<T>(words.x, words.y, factors, factors);
       }
     }
   }

@@ -20,8 +20,8 @@ JF_DEVICE bool is_paged(const AttentionInputs& inputs) {
 struct KeySource {
   const int* table;
   int head;
-  int first_key_row;  // of the sequence or of its pool, like the next
-  int first_value_row;
+  int first_key_token;  // of the sequence or of its pool, like the next
+  int first_value_token;
   Span seen;  // No other key is read, and neither is the id of its page.
 
   template <Cache kCache>
@@ -29,21 +29,23 @@ struct KeySource {
                                 Span seen) {
     const Pages& pages = inputs.pages;
     const int batch = sequence.batch, tables = greater(inputs.sequences - 1, 1);
-    const int rows =
-        is_paged<kCache>(inputs) ? pages.count * pages.size.value<int>() : inputs.shape.keys;
+    const auto first_in = [&](const HeadsOperand& array) {
+      const int entry = array.batch(batch) * (is_paged<kCache>(inputs) ? pages.count : 1);
+      return array.layout.token(entry, sequence.keys.start);
+    };
     return {static_cast<const int*>(pages.tables.data) +
                 (int64_t{pages.tables.batch(batch)} * tables + sequence.index) * pages.width,
-            head, inputs.key.batch(batch) * rows + sequence.keys.start,
-            inputs.value.batch(batch) * rows + sequence.keys.start, seen};
+            head, first_in(inputs.key), first_in(inputs.value), seen};
   }
 
   // Contiguous keys or values, from `key` on.
   template <typename T, bool kValues>
   JF_DEVICE sm80::StridedRows<T> from(const AttentionInputs& inputs, int key) const {
-    const uint32_t heads = inputs.shape.key_heads;
-    return {static_cast<const T*>((kValues ? inputs.value : inputs.key).data),
+    const HeadsOperand& array = kValues ? inputs.value : inputs.key;
+    const uint32_t token = (kValues ? first_value_token : first_key_token) + key;
+    return {static_cast<const T*>(array.data),
             kValues ? inputs.shape.value_size : inputs.shape.head_size,
-            ((kValues ? first_value_row : first_key_row) + key) * heads + head, heads,
+            array.layout.row_in_slot(token, head), static_cast<uint32_t>(array.layout.token_rows),
             seen.end - key};
   }
 };
@@ -56,6 +58,10 @@ class KeyPlace {
 
   static JF_DEVICE bool is_float8(const AttentionInputs& inputs) {
     return kCache >= Cache::kPaged && kIsHalf<Input> && inputs.key.dtype == DType::kF8E4M3;
+  }
+
+  static JF_DEVICE bool is_scaled(const AttentionInputs& inputs) {
+    return kCache >= Cache::kPaged && kIsHalf<Input> && inputs.pages.key_scales != nullptr;
   }
 
   KeyPlace() = default;
@@ -73,24 +79,25 @@ class KeyPlace {
     return is_paged<kCache>(inputs) && slot_ >= 0 && !inputs.pages.has(page_);
   }
 
-  // Among the rows of the keys or of the values, which have all key heads. Negative for zeros.
+  // Its coordinate in the RowLayout of the keys or of the values. Negative for zeros.
   template <bool kValues>
-  JF_DEVICE int row(const AttentionInputs& inputs, const KeySource& source) const {
-    const int first = kValues ? source.first_value_row : source.first_key_row;
+  JF_DEVICE int token(const AttentionInputs& inputs, const KeySource& source) const {
+    const int first = kValues ? source.first_value_token : source.first_key_token;
     if (!is_paged<kCache>(inputs)) return slot_ >= 0 ? first + slot_ : kNoRow;
-    return inputs.pages.has(page_) ? first + page_ * inputs.pages.size.value<int>() + slot_
-                                   : kNoRow;
+    return inputs.pages.has(page_) ? first + inputs.key.layout.token(page_, slot_) : kNoRow;
   }
 
   template <bool kValues>
   JF_DEVICE SourceRows rows(const AttentionInputs& inputs, const KeySource& source) const {
     const AttentionShape& shape = inputs.shape;
     const int entry_bytes = is_float8(inputs) ? 1 : sizeof(Input);
-    const int own = row<kValues>(inputs, source);
-    return {static_cast<const char*>((kValues ? inputs.value : inputs.key).data),
+    const HeadsOperand& array = kValues ? inputs.value : inputs.key;
+    const int own = token<kValues>(inputs, source);
+    return {static_cast<const char*>(array.data),
             static_cast<uint32_t>((kValues ? inputs.value_stride : shape.head_size) * entry_bytes),
             (kValues ? shape.value_size : shape.head_size) * entry_bytes,
-            own < 0 ? own : own * shape.key_heads + source.head};
+            own < 0 ? own : array.layout.row_in_slot(own, source.head),
+            kValues ? inputs.pages.value_scales : inputs.pages.key_scales};
   }
 
  private:

@@ -1,4 +1,4 @@
-// Loads tiles of one head from an array [batch, rows, heads, size], with zeros beyond a length.
+// Loads tiles of one head from an array in any RowLayout, with zeros beyond a length.
 #pragma once
 
 #include "kernels/attention/core/sequence.cuh"
@@ -16,6 +16,7 @@ struct RowsPlace {
   int row;    // within the sequence
   int start;  // of the sequence
   int length;
+  int first_slab = 0;  // for a block that takes only a part of the columns
 
   static JF_DEVICE RowsPlace of_queries(const Sequence& sequence, int head, int query) {
     return {sequence.batch, head, query, sequence.queries.start, sequence.band.rows};
@@ -36,8 +37,7 @@ struct TmaRows {
   sm90::TensorMap map;
   const char* data;
   BroadcastIndex batch;
-  int rows;
-  int heads;
+  RowLayout layout;
   int head_bytes;
   int window;
   int slabs;  // that hold some of a head. The others keep their zeros from `clear`.
@@ -91,12 +91,13 @@ struct TmaRows {
     for (int slab = 0; slab < count; ++slab) {
       // Such a tile is the only one of a sequence in the first batch entry.
       int row = lane / kPieces;
-      const int byte = (first_slab + slab) * sm90::kSlabRowBytes + piece * kVectorBytes;
+      const int byte =
+          (place.first_slab + first_slab + slab) * sm90::kSlabRowBytes + piece * kVectorBytes;
       const int live = byte < head_bytes ? place.length : 0;
       const char* from =
-          data + (int64_t{place.start + row} * heads + place.head) * head_bytes + byte;
+          data + int64_t{layout.row(0, place.start + row, place.head)} * head_bytes + byte;
 #pragma unroll 2
-      for (; row < kRows; row += kDown, from += int64_t{kDown} * heads * head_bytes) {
+      for (; row < kRows; row += kDown, from += int64_t{kDown} * layout.token_rows * head_bytes) {
         sm80::start_copy(
             sm90::shared_address(tile.slabs[slab][row]) + (piece ^ row % 8) * kVectorBytes, from,
             row < live);
@@ -150,8 +151,8 @@ struct TmaRows {
  private:
   JF_DEVICE int4 coordinates(const RowsPlace& place, int slab) const {
     const int missing = greater(place.row + window - place.length, 0);
-    return {slab * sm90::kSlabColumns, missing, place.head,
-            batch(place.batch) * rows + place.start + place.row - missing};
+    return {(place.first_slab + slab) * sm90::kSlabColumns, missing, layout.slot(place.head),
+            layout.token(batch(place.batch), place.start + place.row - missing)};
   }
 };
 

@@ -58,8 +58,8 @@ class Backward {
       int turn = blockIdx.x;
       if (params().reproducible && threadIdx.x == 0) turn = atomicAdd(work_.workspace.counter, 1);
       const KeyTile described = Keys::describe(work_, work_.scheduler.at(uniform(turn)));
-      const auto first_of = [&](const BatchOperand& array) {
-        return query_rows<T>(inputs().shape, array, 0, described.sequence, 0, 0).first;
+      const auto first_of = [&](const HeadsOperand& array) {
+        return query_rows<T>(array, 0, described.sequence, 0, 0).first;
       };
       if (threadIdx.x == 0) {
         shared_.tile = described;
@@ -139,10 +139,12 @@ class Backward {
     const int head = Keys::take_head(work_, tile(), query);
     Stage& stage = shared_.stages[step % 2];
     const int row = warp_ * kWarpQueries, own = query + row;
-    const auto rows = [&](const BatchOperand& array, int size, uint32_t of_first) {
-      const uint32_t heads = shape.heads;
+    const auto rows = [&](const HeadsOperand& array, int size, uint32_t of_first) {
+      const RowLayout& layout = array.layout;
       return sm80::StridedRows<T>{static_cast<const T*>(array.data), size,
-                                  of_first + own * heads + head, heads, sequence.band.rows - own};
+                                  of_first + layout.row_in_slot(own, layout.slot(head)),
+                                  static_cast<uint32_t>(layout.token_rows),
+                                  sequence.band.rows - own};
     };
     stage.query.template load<kWarpQueries>(
         row, rows(inputs().query, shape.head_size, shared_.first_query), first_column());
@@ -217,12 +219,12 @@ class Backward {
 
   JF_DEVICE void add_other_scores(Scores& p, Scores& ds, const QueryStep& step) const {
     const AttentionShape& shape = inputs().shape;
-    const auto add = [&](Scores& sums, const BatchOperand& of_keys, const BatchOperand& of_queries,
+    const auto add = [&](Scores& sums, const HeadsOperand& of_keys, const HeadsOperand& of_queries,
                          int size) {
       add_other_columns(sums,
-                        key_rows<T>(shape, of_keys, size, tile().sequence, tile().key_head,
+                        key_rows<T>(of_keys, size, tile().sequence, tile().key_head,
                                     tile().index * kKeys + own_row()),
-                        query_rows<T>(shape, of_queries, size, tile().sequence, step.head,
+                        query_rows<T>(of_queries, size, tile().sequence, step.head,
                                       step.query_and_class & ~kClassBits),
                         first_column());
     };

@@ -19,8 +19,9 @@ cudaError_t launch_decode(const AttentionParams& params, const RuleKernel* rule,
       work.row_tiles = Divisor(ceil_div(shape.queries * work.group.value(), Traits::kQueries));
       work.splits = Divisor(split.splits);
       const int64_t items = work.row_tiles.value() * shape.batch * split.splits * shape.key_heads;
-      return MainKernel::built_in<Module::kDecode, Kernel, run_block<Kernel>>().launch(
-          rule, items, Kernel::kWarps * kWarpSize, stream, work);
+      MainKernel kernel = MainKernel::built_in<Module::kDecode, Kernel, run_block<Kernel>>();
+      if (split.is_clustered) kernel.cluster = split.splits;
+      return kernel.launch(rule, items, Kernel::kWarps * kWarpSize, stream, work);
     });
   });
 }

@@ -50,6 +50,8 @@ class DecodeLoop {
     if (warp_ == 0) {
       const Item described = Job::template describe<Rows>(job_, blockIdx.x);
       if (threadIdx.x == 0) shared_.item = described;
+    } else if constexpr (Job::kMayBeClustered) {
+      if (warp_ == 1) job_.prefetch_table(blockIdx.x);
     }
     __syncthreads();
     Few few(job_, item, warp_);
@@ -81,14 +83,32 @@ class DecodeLoop {
       for (int i = 0; i < kStages; ++i) loading[i] = i + 1 < kStages ? loading[i + 1] : ahead;
       look_ahead();
     }
-    const auto meet = [] { __syncthreads(); };
-    if (!few.write(__any_sync(~0u, misses_pages), shared_.outputs, shared_.notes, meet)) return;
+    if (!write(few, __any_sync(~0u, misses_pages))) return;
     constexpr int kShare = greater(Traits::kValueSize / kWarps, kCarefulColumns);
-    meet();
+    __syncthreads();
     redo_rows<Rows>(job_, item, 0, warp_ * kShare, kShare);
   }
 
  private:
+  // Returns whether this block is to make its item again. A cluster's first takes all of the keys.
+  JF_DEVICE bool write(Few& few, bool misses_pages) {
+    const auto meet = [] { __syncthreads(); };
+#if __CUDA_ARCH__ >= 900
+    if constexpr (Job::kMayBeClustered) {
+      const bool is_clustered = job_.params.is_clustered;
+      const bool is_spoilt =
+          few.write(misses_pages, shared_.outputs, shared_.notes, meet, is_clustered);
+      if (!is_clustered) return is_spoilt;
+      if (!few.write_with_cluster(job_.params.splits, shared_.outputs, shared_.notes) ||
+          sm90::block_in_cluster() != 0)
+        return false;
+      if (threadIdx.x == 0) shared_.item = Job::template describe<Rows>(job_, blockIdx.x, true);
+      return true;
+    }
+#endif
+    return few.write(misses_pages, shared_.outputs, shared_.notes, meet);
+  }
+
   JF_DEVICE void load_queries(const Item& item) {
     if constexpr (Traits::kHoldsQueries) {
       query_.load(Rows::queries(job_, item, 0));

@@ -121,8 +121,9 @@ class MainLoop {
     const int row = warp() * kWarpKeys;
     if constexpr (Place::kMayMiss) {
       if (!kValues && place_.is_missing(inputs())) shared_.tile.misses_pages = true;
-      gather<kWarpKeys>(to, row).start(place_.template rows<kValues>(inputs(), shared_.source),
-                                       Place::is_float8(inputs()));
+      const SourceRows from = place_.template rows<kValues>(inputs(), shared_.source);
+      gather<kWarpKeys>(to, row).start(from, Place::is_float8(inputs()));
+      if (Place::is_scaled(inputs())) scale_ = from.scale(from.own);
     } else {
       to.template load<kWarpKeys>(row,
                                   shared_.source.template from<T, kValues>(inputs(), own_key(step)),
@@ -134,7 +135,13 @@ class MainLoop {
   template <typename To>
   JF_DEVICE void wait_for(To& keys_or_values) {
     sm80::wait_copies<0>();
-    gather<kWarpKeys>(keys_or_values, warp() * kWarpKeys).settle(Place::is_float8(inputs()));
+    const auto copy = gather<kWarpKeys>(keys_or_values, warp() * kWarpKeys);
+    if constexpr (kIsHalf<T> && Place::kMayMiss) {
+      Place::is_scaled(inputs()) ? copy.settle_scaled(scale_)
+                                 : copy.settle(Place::is_float8(inputs()));
+    } else {
+      copy.settle();
+    }
     __syncthreads();
   }
 
@@ -167,8 +174,8 @@ class MainLoop {
             scores, shared_.query.left_rows(own_row()), shared_.key.right_rows(0));
         if constexpr (kHeadSize < Traits::kHeadSize) {
           add_other_columns(scores[0],
-                            query_rows<T>(inputs().shape, inputs().query, inputs().shape.head_size,
-                                          tile().sequence, tile().head, tile().row + own_row()),
+                            query_rows<T>(inputs().query, inputs().shape.head_size, tile().sequence,
+                                          tile().head, tile().row + own_row()),
                             shared_.source.template from<T, false>(inputs(), key), 0);
         }
       }
@@ -212,6 +219,7 @@ class MainLoop {
   const Job& job_;
   Shared& shared_;
   Place place_;  // of this lane's key in the step that is loading
+  float scale_;  // of that key or its value, if each has one
   typename Rows::Softmax softmax_[kParts];
   Output output_[kParts];
 };

@@ -36,7 +36,7 @@ class Tangent {
 
     // rows_of(array, first) gives an array's rows from the tile's row `first` on.
     template <typename RowsOf>
-    JF_DEVICE void load(int warp, const BatchOperand& array, const BatchOperand& d_array,
+    JF_DEVICE void load(int warp, const HeadsOperand& array, const HeadsOperand& d_array,
                         RowsOf rows_of) {
       const int first = warp * kShare;
       primal.template load<kShare>(first, rows_of(array, first));
@@ -94,8 +94,8 @@ class Tangent {
 
   // For DualTile::load: a step's keys or values, which have `size` entries.
   JF_DEVICE auto key_rows(int step, int size) const {
-    return [this, step, size](const BatchOperand& array, int first) {
-      return portable::key_rows<T>(inputs().shape, array, size, tile().sequence, tile().key_head,
+    return [this, step, size](const HeadsOperand& array, int first) {
+      return portable::key_rows<T>(array, size, tile().sequence, tile().key_head,
                                    (step & ~kClassBits) + first);
     };
   }
@@ -108,9 +108,9 @@ class Tangent {
   JF_DEVICE void take_steps() {
     const AttentionShape& shape = inputs().shape;
     shared_.query.load(warp_, inputs().query, job_.tangents.query,
-                       [&](const BatchOperand& array, int first) {
-                         return query_rows<T>(shape, array, shape.head_size, tile().sequence,
-                                              tile().head, tile().row + first);
+                       [&](const HeadsOperand& array, int first) {
+                         return query_rows<T>(array, shape.head_size, tile().sequence, tile().head,
+                                              tile().row + first);
                        });
     StepWalker walker(tile().steps.span);
     int step = next_step(walker);

@@ -14,13 +14,8 @@ struct BoxRows : Slots {
   using typename Slots::QueryTile;
 
   static JF_DEVICE KeySource keys(const Job& job, const QueryTile& tile) {
-    const AttentionInputs& inputs = job.params.inputs;
-    const int batch = tile.sequence.batch, tokens = job.key.boxes.tokens();
-    return {nullptr,
-            tile.key_head,
-            inputs.key.batch(batch) * tokens,
-            inputs.value.batch(batch) * tokens,
-            {0, tokens}};
+    return KeySource::of<Cache::kContiguous>(job.params.inputs, tile.sequence, tile.key_head,
+                                             {0, job.key.boxes.tokens()});
   }
 
   static JF_DEVICE int position(const Job& job, const QueryTile&, int key) {
@@ -29,12 +24,9 @@ struct BoxRows : Slots {
 
   // This lane's row, counted from `first`.
   static JF_DEVICE SourceRows queries(const Job& job, const QueryTile& tile, int first) {
-    const AttentionInputs& inputs = job.params.inputs;
     const int own = job.query.boxes.position(tile.row + first + lane_index());
-    const int row = inputs.query.batch(tile.sequence.batch) * job.query.boxes.tokens() + own;
-    SourceRows rows = Slots::queries(job, tile, first);
-    rows.own = own < 0 ? -1 : row * inputs.shape.heads + tile.head;
-    return rows;
+    return query_source<typename Slots::Types::Input>(job.params.inputs, tile.sequence, tile.head,
+                                                      own, own >= 0);
   }
 };
 

@@ -32,12 +32,21 @@ struct RowOf {
   }
 };
 
-struct Item {
+// One of the queries that read a shared prefix together.
+struct alignas(16) SharedQuery {
   Sequence sequence;
+  int query;
+};
+
+struct Item {
+  // With `sharers`, this stands for all of their queries, and shows each of them every key.
+  Sequence sequence;
+  const SharedQuery* sharers;
   KeySource keys;
   int first_row;  // among the sequence's queries times the group's heads
   int rows;       // 0 marks the end of the work
   Span steps;
+  int stride;         // between the key tiles of two steps, in the decode kernel
   Span inner;         // the keys that need no masking by the band
   int first_result;   // the row of the results that has the sequence's first query and head
   bool is_partial;    // Its results are then the job's `partials`.
@@ -57,6 +66,9 @@ JF_DEVICE float scale_in(const RowsOperand& scales, int batch, int head) {
 
 // What every kernel over such tiles is given.
 struct GroupWork {
+  static constexpr bool kSharesPrefixes = false;
+  static constexpr bool kMayBeClustered = false;
+
   AttentionParams params;
   Results partials;
   Divisor group;
@@ -106,6 +118,14 @@ struct GroupRows {
     return {query, item.keys.head * job.group.template value<int>() + member};
   }
 
+  // Makes a row's query count within its own sequence, and gives that.
+  static JF_DEVICE Sequence enter(const Item& item, Row& row) {
+    if (!Work::kSharesPrefixes || item.sharers == nullptr) return item.sequence;
+    const SharedQuery& own = item.sharers[row.query];
+    row.query = own.query;
+    return own.sequence;
+  }
+
   // An item with all of its keys, whose results are final. Its rows end before query `end`.
   static JF_DEVICE Item describe(const Job& job, const Sequence& sequence, int key_head,
                                  int first_row, int end, float scale) {
@@ -120,8 +140,7 @@ struct GroupRows {
     item.keys = KeySource::of<Work::kCache>(inputs, sequence, key_head,
                                             sequence.band.seen_by_any(first, queries));
     item.steps = item.keys.seen.tiles(kKeys);
-    item.first_result =
-        (sequence.batch * inputs.shape.queries + sequence.queries.start) * inputs.shape.heads;
+    item.first_result = inputs.result_row(sequence.batch, sequence.queries.start, 0);
     item.scale = scale;
     item.value_scale = 1;
     // The factor and the sign are the same for all heads.
@@ -149,9 +168,10 @@ struct GroupRows {
   // This lane's row, counted from `first`.
   static JF_DEVICE SourceRows queries(const Job& job, const Item& item, int first) {
     const int own = first + lane_index();
-    const Row row = row_at(job, item, own);
-    return query_source<typename Types::Input>(job.params.inputs, item.sequence, row.head,
-                                               row.query, own < item.rows);
+    Row row = row_at(job, item, own);
+    const Sequence sequence = enter(item, row);
+    return query_source<typename Types::Input>(job.params.inputs, sequence, row.head, row.query,
+                                               own < item.rows);
   }
 
   // How many of the rows from `first` on have results.
@@ -175,27 +195,33 @@ struct GroupRows {
     make_logits(job, item, first, step, scores);
   }
 
+  // Whether the logits of a step that is no edge are its scaled scores.
+  static JF_DEVICE bool is_plain(const Job& job, int step) {
+    return !(Policy::Mask::kHasRule && step & kMixedRule) && Policy(job).logits.is_plain();
+  }
+
   // A step that isn't kVisible must be an edge.
   template <typename Fragment>
   static JF_DEVICE void make_logits(const Job& job, const Item& item, int first, int key,
                                     int step_class, bool is_edge, Fragment& scores) {
     const Policy policy(job);
     const int by_rule = Policy::Mask::kHasRule ? step_class & kMixedRule : 0;
-    if (!is_edge && !by_rule && policy.logits.is_plain()) return;
+    if (!is_edge && is_plain(job, step_class)) return;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       RowOf<Fragment> logits = {scores, r};
-      const Row row = row_at(job, item, first + Fragment::row(r));
-      const auto constants = constants_of(job, item, row.head);
+      Row row = row_at(job, item, first + Fragment::row(r));
+      const Sequence sequence = enter(item, row);
+      const auto constants =
+          policy.template describe<Pass::kForward>(sequence, row.head, item.scale);
       const int own_class = step_class & kMaps
-                                ? policy.mask.classify(item.sequence, row.head, row.query, key)
+                                ? policy.mask.classify(sequence, row.head, row.query, key)
                                 : (step_class & kVisible) | by_rule;
-      policy.logits.apply(logits, constants.logits, {item.sequence, row.head, row.query, key},
-                          [] {});
+      policy.logits.apply(logits, constants.logits, {sequence, row.head, row.query, key}, [] {});
       // A hidden row is masked as if its keys lay beyond the last.
-      const int column = own_class & kVisible ? key : item.sequence.band.columns;
-      policy.finish_logits(logits, constants, {item.sequence, row.head, row.query, column},
-                           own_class, is_edge);
+      const int column = own_class & kVisible ? key : sequence.band.columns;
+      policy.finish_logits(logits, constants, {sequence, row.head, row.query, column}, own_class,
+                           is_edge);
     }
   }
 
@@ -210,7 +236,7 @@ struct GroupRows {
   }
 
   static JF_DEVICE int result_row(const Job& job, const Item& item, Row row) {
-    return item.first_result + row.query * job.params.inputs.shape.heads + row.head;
+    return item.first_result + job.params.inputs.results.row_in_slot(row.query, row.head);
   }
 
   static JF_DEVICE typename Epilogue::Target output_of(const Job& job, const Item& item, int row,

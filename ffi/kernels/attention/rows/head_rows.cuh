@@ -164,17 +164,16 @@ struct HeadRows {
 
   // The index of a row of the output, and of the log-sum-exp.
   static JF_DEVICE int row_index(const Job& job, const QueryTile& tile, int row) {
-    const AttentionShape& shape = job.params.inputs.shape;
     const int query = tile.sequence.queries.start + tile.row + row;
-    return (tile.plane * shape.queries + query) * shape.heads + tile.head;
+    return job.params.inputs.result_row(tile.plane, query, tile.head);
   }
 
   static JF_DEVICE typename Epilogue::Target output_of(const Job& job, const QueryTile& tile,
                                                        int row, int column = 0) {
-    const AttentionShape& shape = job.params.inputs.shape;
+    const int size = job.params.inputs.shape.value_size;
     return {static_cast<typename Types::Output*>(job.params.output) +
-                int64_t{row_index(job, tile, row)} * shape.value_size + column,
-            int64_t{shape.heads} * shape.value_size, count(tile, row), shape.value_size - column};
+                int64_t{row_index(job, tile, row)} * size + column,
+            int64_t{job.params.inputs.results.token_rows} * size, count(tile, row), size - column};
   }
 
   static JF_DEVICE float sink_of(const QueryTile& tile, int row) {

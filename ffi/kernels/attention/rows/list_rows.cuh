@@ -31,6 +31,10 @@ struct ListRows : GroupRows<Types, Traits, Policy, Work> {
     return listed_position(job.lists, item.list, key);
   }
 
+  static JF_DEVICE bool is_plain(const Job& job, int step) {
+    return !Work::kKeepsLogits && Base::is_plain(job, step);
+  }
+
   // For a whole warp: the first key plus the TileClass, or 0 after the last step.
   static JF_DEVICE int next_step(const Job& job, const ListItem& item, StepWalker& walker) {
 #pragma unroll 1

@@ -107,10 +107,6 @@ class Backward : public Block<T, Policy, AttentionBackwardParams, BackwardStep> 
     return *reinterpret_cast<StagedStats<kQueries>*>(shared(task.queries_at + layout().stats));
   }
 
-  JF_DEVICE int row_index(int batch, int query, int head) const {
-    return (batch * shape().queries + query) * shape().heads + head;
-  }
-
   JF_DEVICE BackwardStep describe(const HeadStep& step) const {
     const Schedule& schedule = job_.plan.schedule;
     const auto first_in = [&](const BatchOperand& array) { return this->first_in(array, step); };
@@ -133,18 +129,20 @@ class Backward : public Block<T, Policy, AttentionBackwardParams, BackwardStep> 
   JF_DEVICE void load(const Task& task) const {
     const Band band = task.sequence.band;
     const BackwardStep first = task.extra;
-    this->load_rows(query(task), layout().of_keys, inputs().query, task.first_query, band);
-    this->load_rows(d_output(task), layout().of_values, params().d_output, first.d_output, band);
-    this->load_rows(output(task), layout().of_values, params().output, first.output, band);
-    if (has_remainder()) {
-      this->load_rows(remainder(task), layout().of_values, params().output_remainder,
-                      first.remainder, band);
-    }
+    const auto load_like_output = [&](const Tile& to, const BatchOperand& array, uint32_t row) {
+      this->load_rows(to, layout().of_values, array.data, inputs().results, row, band);
+    };
+    this->load_queries(task);
+    load_like_output(d_output(task), params().d_output, first.d_output);
+    load_like_output(output(task), params().output, first.output);
+    if (has_remainder())
+      load_like_output(remainder(task), params().output_remainder, first.remainder);
     StagedStats<kQueries>& to = stats(task);
 #pragma unroll 1
     for (int row = threadIdx.x; row < band.rows; row += blockDim.x) {
       const auto source = [&](const BatchOperand& array, uint32_t of_first, int floats) {
-        return static_cast<const float*>(array.data) + (of_first + row * shape().heads) * floats;
+        return static_cast<const float*>(array.data) +
+               (of_first + row * inputs().results.token_rows) * floats;
       };
       sm80::start_copy(to.lse + row, source(params().lse, first.lse, 1));
       if (params().d_lse.data != nullptr)
@@ -189,7 +187,7 @@ class Backward : public Block<T, Policy, AttentionBackwardParams, BackwardStep> 
       own.delta[row] = query.delta;
       has_huge_logits |= query.is_huge;
       if (params().delta != nullptr && row < shape().queries)
-        params().delta[row_index(task.step.batch, row, task.step.head)] = query.delta;
+        params().delta[inputs().result_row(task.step.batch, row, task.step.head)] = query.delta;
     }
     return has_huge_logits;
   }
@@ -242,10 +240,11 @@ class Backward : public Block<T, Policy, AttentionBackwardParams, BackwardStep> 
   // dK or dV, which is `left` times `right`, summed over the group.
   JF_DEVICE void write_by_keys(const Task& task, const Held& left, const Tile& right, void* array,
                                int size, int sums_offset, float factor) const {
-    const int heads = shape().key_heads;
-    const int64_t first = (task.step.batch * shape().keys + own_row()) * heads + task.step.key_head;
-    const RowsTarget<T> target = {static_cast<T*>(array) + first * size, int64_t{heads} * size,
-                                  shape().keys - own_row(), size};
+    const RowLayout& rows = params().of_d_key;
+    const int64_t first =
+        rows.row_in_slot(rows.token(task.step.batch, own_row()), task.step.key_head);
+    const RowsTarget<T> target = {static_cast<T*>(array) + first * size,
+                                  int64_t{rows.token_rows} * size, shape().keys - own_row(), size};
 #pragma unroll 1
     for (int column = 0; column < size; column += kChunkColumns) {
       Chunk sums = {};
@@ -271,16 +270,16 @@ class Backward : public Block<T, Policy, AttentionBackwardParams, BackwardStep> 
       const Chunk sums = sm80::product<T, kChunkColumns>(
           layout().key_rows / sm80::kStepDepth<T>, exchanged(task).from(0, row).left_columns(),
           key(task).from(0, column).right_columns());
-      const auto write = [&](auto* array, float factor) {
+      const auto write = [&](auto type, float factor) {
+        using Out = decltype(type);
         // Rows beyond the length are zero even if the scale is NaN.
         const auto of_row = [&](int r) { return row + sums.row(r) < live_rows ? factor : 0; };
-        const RowsTarget<std::remove_pointer_t<decltype(array)>> target = {
-            array + int64_t{row_index(task.step.batch, row, task.step.head)} * size,
-            int64_t{shape().heads} * size, shape().queries - row, size};
+        const RowsTarget<Out> target = {
+            params().template d_query_at<Out>(task.step.batch, row, task.step.head),
+            params().d_query_stride(), shape().queries - row, size};
         store_rows(sums, {of_row(0), of_row(1)}, target.from_column(column));
       };
-      params().unscaled_d_query ? write(static_cast<float*>(params().d_query), 1)
-                                : write(static_cast<T*>(params().d_query), scale);
+      params().unscaled_d_query ? write(float(), 1) : write(T(), scale);
     }
   }
 };

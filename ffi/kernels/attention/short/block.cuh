@@ -82,16 +82,22 @@ class Block {
     }
   }
 
-  // The number of a step's first row in the queries, or in an array like them.
+  // The number of a step's first row in an array that lies as the forward results do.
   JF_DEVICE uint32_t first_in(const BatchOperand& array, const HeadStep& step) const {
-    return array.batch(step.batch) * shape().queries * shape().heads + step.head;
+    return inputs().result_row(array.batch(step.batch), 0, step.head);
   }
 
-  // Starts to fill a tile from such an array. With no key to see, not even a NaN in it counts.
-  JF_DEVICE void load_rows(const Tile& to, const sm80::RowFormat& format, const BatchOperand& array,
-                           uint32_t first, const Band& band) const {
-    to.load(format, layout().query_rows, array.data, first, shape().heads,
+  // Starts to fill a tile of queries, or one like it. With no key to see, not even a NaN in it
+  // counts.
+  JF_DEVICE void load_rows(const Tile& to, const sm80::RowFormat& format, const void* array,
+                           const RowLayout& rows, uint32_t first, const Band& band) const {
+    to.load(format, layout().query_rows, array, first, rows.token_rows,
             band.columns == 0 ? 0 : band.rows);
+  }
+
+  JF_DEVICE void load_queries(const Task& task) const {
+    load_rows(query(task), layout().of_keys, inputs().query.data, inputs().query.layout,
+              task.first_query, task.sequence.band);
   }
 
   JF_DEVICE const Params& params() const { return job_.params; }
@@ -127,8 +133,8 @@ class Block {
       tile_class = policy().mask.classify(sequence, step.head, 0, 0);
     // A step with nothing to see still has zeros to write, so it goes on with no keys.
     if (tile_class == 0) sequence.band.columns = 0;
-    const auto first_key_in = [&](const BatchOperand& array) -> uint32_t {
-      return array.batch(step.batch) * shape().keys * shape().key_heads + step.key_head;
+    const auto first_row = [&](const HeadsOperand& array, int head) -> uint32_t {
+      return array.layout.row(array.batch(step.batch), 0, head);
     };
     constexpr Pass kPass = kIsBackward ? Pass::kBackward : Pass::kForward;
     task = {policy().template describe<kPass>(sequence, step.head, scale),
@@ -140,9 +146,9 @@ class Block {
             scale,
             layout().queries_at(step.query_stage),
             layout().keys_at(step.key_stage),
-            first_in(inputs().query, step),
-            first_key_in(inputs().key),
-            first_key_in(inputs().value),
+            first_row(inputs().query, step.head),
+            first_row(inputs().key, step.key_head),
+            first_row(inputs().value, step.key_head),
             describe(step)};
   }
 
@@ -150,10 +156,12 @@ class Block {
 
  private:
   JF_DEVICE void load_keys(const Task& task) const {
-    const int rows = layout().key_rows, heads = shape().key_heads;
-    key(task).load(layout().of_keys, rows, inputs().key.data, task.first_key, heads, task.keys);
-    value(task).load(layout().of_values, rows, inputs().value.data, task.first_value, heads,
-                     task.keys);
+    const auto load = [&](const Tile& to, const sm80::RowFormat& format, const HeadsOperand& array,
+                          uint32_t first) {
+      to.load(format, layout().key_rows, array.data, first, array.layout.token_rows, task.keys);
+    };
+    load(key(task), layout().of_keys, inputs().key, task.first_key);
+    load(value(task), layout().of_values, inputs().value, task.first_value);
   }
 };
 

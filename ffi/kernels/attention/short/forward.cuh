@@ -32,11 +32,7 @@ class Forward : public Block<typename Types::Product, Policy, AttentionParams, f
     Spoilt spoilt;
     spoilt.clear();
     this->for_each_task(
-        sink,
-        [&](const Task& task) {
-          this->load_rows(query(task), layout().of_keys, inputs().query, task.first_query,
-                          task.sequence.band);
-        },
+        sink, [&](const Task& task) { this->load_queries(task); },
         [&](const Task& task) { attend(task, spoilt); });
     spoilt.redo(job_, own_row(), 0, inputs().shape.value_size, [&](int turn) -> auto& {
       // The tasks' slots are free by now, and spare the registers.

@@ -1,12 +1,12 @@
 // The work of a step over pages, which is divided on the device, in three launches:
 //
-//   plan    divides the step into items, from the live lengths                   step_plan.cu
+//   plan    divides the step into items, from the lengths and tables             step_plan.cu
 //   main    persistent blocks take the items from a counter                      step_items.cuh
 //   finish  merges the parts of split sequences, and fills the rows of no item   step_finish.cu
 #pragma once
 
 #include "kernels/attention/core/params.h"
-#include "kernels/attention/work/step_plan.h"
+#include "kernels/attention/work/prefixes.h"
 
 namespace jax_fused::serving {
 
@@ -20,20 +20,45 @@ struct Scales {
 // lengths are [batch, sequences].
 struct Params : AttentionParams {
   Scales scales;
+  bool shares_prefixes;
 };
 
-// The workspace holds the counter, each sequence's plan, and the results of split sequences' parts.
-inline constexpr int kPlansAt = sizeof(SequencePlan);
+struct alignas(16) Counts {
+  int turns;  // that the main kernel's blocks have taken
+  int prefixes;
+};
 
-// `shape.keys` are those that a table holds.
-inline PartialRows partial_rows(const AttentionShape& shape, int sequences, bool reproducible) {
-  constexpr int64_t kMostBytes = 32 << 20;  // The plan splits less where more would be needed.
-  const int64_t queries = int64_t{shape.batch} * shape.queries;
-  return {kPlansAt + (sequences + int64_t{1}) * int{sizeof(SequencePlan)},
-          reproducible ? lesser<int64_t>(sequences, queries) * kMostFixedPartials * shape.heads
-                       : lesser(kMostBytes / (shape.value_size * PartialRows::kEntryBytes),
-                                queries * shape.heads * ceil_div(shape.keys, kLeastPartKeys)),
-          shape.value_size};
-}
+// Where each list lies in the workspace, after the Counts. Offsets count bytes.
+struct Workspace {
+  static constexpr int kPlansAt = sizeof(Counts);
+
+  PartialRows partials;
+  // These three are empty unless prefixes are shared. There are no more of those than sequences.
+  int64_t prefixes;
+  int64_t sharers;
+  int64_t shared_queries;
+  int64_t end;
+
+  // `shape.keys` are those that a table holds.
+  Workspace(const AttentionShape& shape, int sequences, bool reproducible, bool shares_prefixes) {
+    constexpr int64_t kMostBytes = 32 << 20;  // The plan splits less where more would be needed.
+    const int64_t queries = int64_t{shape.batch} * shape.queries;
+    const int64_t decoded_rows = lesser<int64_t>(sequences, queries) * shape.heads;
+    int64_t rows = lesser(kMostBytes / (shape.value_size * PartialRows::kEntryBytes),
+                          queries * shape.heads * ceil_div(shape.keys, kLeastPartKeys));
+    // However large the batch, a decoded token has room for two prefixes beside its own keys.
+    if (shares_prefixes) rows = greater(rows, lesser(3 * decoded_rows, AttentionShape::kMaxRows));
+    if (reproducible) rows = decoded_rows * kMostFixedPartials;
+    partials = {kPlansAt + (sequences + int64_t{1}) * int{sizeof(SequencePlan)}, rows,
+                shape.value_size};
+    prefixes = sharers = shared_queries = end = partials.end();
+    if (!shares_prefixes) return;
+    prefixes = round_up(end, 16);
+    sharers = prefixes + int64_t{sequences} * sizeof(Prefix);
+    shared_queries = sharers + int64_t{sequences} * sizeof(Sharer);
+    end = shared_queries +
+          lesser(rows / shape.heads, queries * kMostNestedPrefixes) * kSharedQueryBytes;
+  }
+};
 
 }  // namespace jax_fused::serving

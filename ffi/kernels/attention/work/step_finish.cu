@@ -1,9 +1,9 @@
-// Writes the rows of the output that the main kernel leaves, one for each warp at a time. A split
-// sequence's parts are merged in their order:
+// Writes the rows of the output that the main kernel leaves, one for each warp at a time. The parts
+// of a sequence's own keys and of its prefixes are merged in their order:
 //
 //   lse = log sum exp(lse_part);  O = sum exp(lse_part - lse) * O_part
 //
-// Padding and the queries of a sequence with no keys have no parts, which gives zeros.
+// The queries of a sequence with no keys have no parts, which gives zeros. Padding goes in runs.
 #include "kernels/attention/work/step_launch.cuh"
 #include "kernels/reduce/merged.cuh"
 
@@ -15,33 +15,66 @@ constexpr int kBlocksOnMultiprocessor = 5;  // as many as the registers allow
 constexpr int kWidth = 4;
 constexpr int kPartsInFlight = 8;  // A long sequence has a hundred.
 
+// So many rows from `first` on.
+template <typename T>
+JF_DEVICE void fill_blank(const Work& work, int first, int rows) {
+  const int size = work.params.inputs.shape.value_size;
+  uint4* const pieces =
+      reinterpret_cast<uint4*>(static_cast<T*>(work.params.output) + int64_t{first} * size);
+  for (int piece = lane_index(); piece < rows * size * int{sizeof(T)} / kVectorBytes;
+       piece += kWarpSize)
+    pieces[piece] = {};
+  static_assert(kBlankRows <= kWarpSize);
+  if (lane_index() < rows)
+    write_lse(work.params, first + lane_index(), {-kInfinity<float>, -kInfinity<float>});
+}
+
 template <typename T>
 JF_DEVICE void finish_row(const Work& work, int leftover) {
   const AttentionInputs& inputs = work.params.inputs;
   const AttentionShape& shape = inputs.shape;
   const int number = sequence_holding<&SequencePlan::first_leftover>(work, leftover);
   const SequencePlan plan = work.plans[number];
+  const int prefixes = work.sharers == nullptr ? 0 : work.sharers[number].count;
   const Sequence sequence = sequence_at(work, number);
-  const int live_rows = sequence.band.rows * shape.heads;
-  const int own = leftover - plan.first_leftover + (plan.parts == 1 ? live_rows : 0);
-  const int parts = own < live_rows ? plan.parts : 0;
+  const int first_row = inputs.result_row(sequence.batch, sequence.queries.start, 0);
+  const int live_rows = sequence.band.rows * shape.heads, own = leftover - plan.first_leftover;
+  if (const int run = own - (plan.parts == 1 && prefixes == 0 ? 0 : live_rows); run >= 0) {
+    const int first = live_rows + run * kBlankRows;
+    return fill_blank<T>(work, first_row + first,
+                         lesser(sequence.queries.size * shape.heads - first, kBlankRows));
+  }
+  // Each of the first lanes finds where the parts of one prefix lie, and the next has the own ones.
+  int first = plan.first_partial + own, stride = live_rows, parts = plan.parts;
+  if (lane_index() < prefixes) {
+    const auto membership = work.sharers[number].memberships[lane_index()];
+    const Prefix& prefix = work.prefixes[membership.prefix];
+    first = prefix.plan.first_partial + membership.first_query * shape.heads + own;
+    stride = prefix.queries * shape.heads, parts = prefix.plan.parts;
+  }
   int query = own;
   const int head = work.heads.take_remainder(query);
-  const int row =
-      (sequence.batch * shape.queries + sequence.queries.start + query) * shape.heads + head;
 #pragma unroll 1
-  for (int column = lane_index() * kWidth; column < shape.value_size;
-       column += kWarpSize * kWidth) {
+  for (int done = 0; done < shape.value_size; done += kWarpSize * kWidth) {
+    const int column = done + lane_index() * kWidth;
+    const bool exists = column < shape.value_size;
     Merged<float, kWidth> merged(1);
-    // Where there are parts, the first has taken in the sink.
-    if (parts == 0 && own < live_rows) merged.add(sink_of(inputs, sequence.batch, head), 1, {});
-    const int64_t first = plan.first_partial + own, entry = first * shape.value_size + column;
-    const Results& from = work.partials;
-    merged.add_parts<kPartsInFlight>(Parts<T>{from.output, from.output_remainder, from.split_lse,
-                                              true, first, entry, live_rows, shape.value_size},
-                                     parts);
-    merged.store<T>(work.params.output, nullptr, int64_t{row} * shape.value_size + column);
-    if (column == 0) write_lse(work.params, row, merged.split_lse());
+    // Where there are parts, the first of the own ones has taken in the sink.
+    if (plan.parts == 0) merged.add(sink_of(inputs, sequence.batch, head), 1, {});
+#pragma unroll 1
+    for (int source = 0; source <= prefixes; ++source) {
+      const auto of = [&](int value) -> int64_t { return __shfl_sync(~0u, value, source); };
+      const int64_t row = of(first), apart = of(stride), count = of(parts);
+      const Results& from = work.partials;
+      merged.add_parts<kPartsInFlight>(
+          Parts<T>{from.output, from.output_remainder, from.split_lse, true, row,
+                   row * shape.value_size + column, apart, shape.value_size},
+          exists ? count : 0);
+    }
+    if (exists)
+      merged.store<T>(work.params.output, nullptr,
+                      int64_t{first_row + own} * shape.value_size + column);
+    if (column == 0) write_lse(work.params, first_row + own, merged.split_lse());
   }
 }
 
@@ -49,9 +82,11 @@ template <typename T>
 __global__ void __launch_bounds__(kWarps* kWarpSize, kBlocksOnMultiprocessor)
     finish(const __grid_constant__ Work work) {
   const int leftovers = work.plans[work.sequences()].first_leftover;
-  // Neighbouring rows go to different blocks, as a few long rows may be all that there is.
-  for (int leftover = threadIdx.x / kWarpSize * gridDim.x + blockIdx.x; leftover < leftovers;
-       leftover += kWarps * gridDim.x)
+  // A warp's rows are neighbours, which find their sequence in the L1 cache. Neighbouring warps are
+  // in different blocks, as a few long rows may be all that there is.
+  const int each = ceil_div<int>(leftovers, kWarps * gridDim.x);
+  const int first = (threadIdx.x / kWarpSize * gridDim.x + blockIdx.x) * each;
+  for (int leftover = first; leftover < lesser(first + each, leftovers); ++leftover)
     finish_row<T>(work, leftover);
 }
 

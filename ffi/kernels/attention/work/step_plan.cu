@@ -1,103 +1,155 @@
-// One block plans a step. Each of its warps estimates the time for one length of a part, and the
-// best of those is laid out by prefix sums over the sequences.
+// One block plans a step. It finds the shared prefixes, and estimates the time for several lengths
+// of a part. The best of those is laid out by prefix sums, over the prefixes and then the
+// sequences.
+#include "kernels/attention/work/find_prefixes.cuh"
 #include "kernels/attention/work/step_launch.cuh"
+#include "kernels/common/cluster_limit.cuh"
 #include "kernels/common/row_reduce.cuh"
 
 namespace jax_fused::serving {
 namespace {
 
-constexpr int kThreads = kCandidates * kWarpSize;
-// Every warp needs every sequence's demand, so this many are worked out once and shared.
+constexpr int kLeastThreads = kCandidates * kWarpSize;
+// Tables with more entries than these are compared by a cluster of so many blocks.
+constexpr int kEntriesOfABlock = 4096;
+constexpr int kMostBlocks = 8;
+// Every candidate needs every demand, so this many are worked out once and shared.
 constexpr int kKeptDemands = 1024;
 
 JF_DEVICE float warp_sum(float value) { return Sum<float>{value}.across(kWarpSize).value; }
 
-JF_DEVICE Demand demand_of(const Work& work, const Sequence& sequence) {
-  return Demand::of(sequence.band, work.group.value<int>(), work.key_heads.value<int>(),
-                    work.tiling);
-}
+// A unit is one of the prefixes, or after those a sequence.
+class Planner {
+ public:
+  JF_DEVICE Planner(const Work& work, int prefixes, Demand (&kept)[kKeptDemands])
+      : work_(work), prefixes_(prefixes), units_(prefixes + work.sequences()), kept_(kept) {}
 
-// For the whole block.
-JF_DEVICE int choose_part_steps(const Work& work) {
-  __shared__ float totals[kCandidates], times[kCandidates];
-  __shared__ Demand kept[kKeptDemands];
-  const int warp = threadIdx.x / kWarpSize, count = work.sequences();
-  float total = 0;
+  // For the whole block, like the others. Returns the steps of all items.
+  JF_DEVICE float keep_demands() const {
+    __shared__ float totals[kWarpSize];
+    float total = 0;
 #pragma unroll 1
-  for (int number = threadIdx.x; number < count; number += kThreads) {
-    const Demand demand = demand_of(work, sequence_at(work, number));
-    if (number < kKeptDemands) kept[number] = demand;
-    total += static_cast<float>(demand.tiles) * demand.steps;
-  }
-  total = warp_sum(total);
-  if (lane_index() == 0) totals[warp] = total;
-  __syncthreads();
-  total = warp_sum(lane_index() < kCandidates ? totals[lane_index()] : 0);
-
-  const int part_steps = candidate_steps(warp, total, work.tiling);
-  Estimate own;
-#pragma unroll 1
-  for (int number = lane_index(); number < count; number += kWarpSize) {
-    const Demand demand =
-        number < kKeptDemands ? kept[number] : demand_of(work, sequence_at(work, number));
-    own.add(demand, demand.parts(part_steps), work.heads.value<int>(), work.tiling);
-  }
-  const Estimate all = {
-      warp_sum(own.items), warp_sum(own.work),
-      across_lanes(own.longest, kWarpSize, [](float a, float b) { return fmaxf(a, b); }),
-      warp_sum(own.partial_rows)};
-  if (lane_index() == 0) times[warp] = all.time(work.tiling);
-  __syncthreads();
-  int best = 0;
-  for (int candidate = 1; candidate < kCandidates; ++candidate)
-    best = times[candidate] < times[best] ? candidate : best;
-  return candidate_steps(best, total, work.tiling);
-}
-
-// For the whole block: the sum of the earlier threads' counts and `carry`, which then takes in all.
-JF_DEVICE int sum_before(int count, int& carry) {
-  __shared__ int of_warps[kCandidates];
-  const int warp = threadIdx.x / kWarpSize;
-  int sum = count;
-#pragma unroll
-  for (int distance = 1; distance < kWarpSize; distance *= 2) {
-    const int earlier = __shfl_up_sync(~0u, sum, distance);
-    if (lane_index() >= distance) sum += earlier;
-  }
-  __syncthreads();
-  if (lane_index() == kWarpSize - 1) of_warps[warp] = sum;
-  __syncthreads();
-  int before = carry + sum - count;
-#pragma unroll
-  for (int other = 0; other < kCandidates; ++other) {
-    before += other < warp ? of_warps[other] : 0;
-    carry += of_warps[other];
-  }
-  return before;
-}
-
-__global__ void __launch_bounds__(kThreads) plan(const __grid_constant__ Work work) {
-  const bool is_fixed = work.params.inputs.options.reproducible != 0;
-  const int part_steps = is_fixed ? 0 : choose_part_steps(work);
-  const int count = work.sequences(), heads = work.heads.value<int>();
-  SequencePlan totals = {};
-  for (int first = 0; first <= count; first += kThreads) {
-    const int number = first + threadIdx.x;
-    int parts = 0, items = 0, partials = 0, leftovers = 0;
-    if (number < count) {
-      const Sequence sequence = sequence_at(work, number);
-      const Demand demand = demand_of(work, sequence);
-      parts = is_fixed ? demand.fixed_parts(work.tiling) : demand.parts(part_steps);
-      items = demand.tiles * parts;
-      partials = parts > 1 ? parts * demand.queries * heads : 0;
-      leftovers = (sequence.queries.size - (parts == 1 ? demand.queries : 0)) * heads;
+    for (int unit = threadIdx.x; unit < units_; unit += blockDim.x) {
+      const Demand own = find_demand(unit);
+      if (unit < kKeptDemands) kept_[unit] = own;
+      total += static_cast<float>(own.tiles) * own.steps;
     }
-    const SequencePlan own = {sum_before(items, totals.first_item),
-                              sum_before(partials, totals.first_partial),
-                              sum_before(leftovers, totals.first_leftover), parts};
-    if (number <= count) work.plans[number] = own;
+    total = warp_sum(total);
+    if (lane_index() == 0) totals[threadIdx.x / kWarpSize] = total;
+    __syncthreads();
+    return warp_sum(lane_index() < blockDim.x / kWarpSize ? totals[lane_index()] : 0);
   }
-  if (threadIdx.x == 0) *work.counter = 0;
+
+  // The warps take the candidates in turn, and those of one candidate share the units.
+  JF_DEVICE int choose_part_steps(float total) const {
+    __shared__ Estimate estimates[kWarpSize];
+    const int warp = threadIdx.x / kWarpSize, shares = blockDim.x / kLeastThreads;
+    const int part_steps = candidate_steps(warp % kCandidates, total, work_.tiling);
+    Estimate own = {};
+#pragma unroll 1
+    for (int unit = warp / kCandidates * kWarpSize + lane_index(); unit < units_;
+         unit += shares * kWarpSize) {
+      const Demand wanted = demand(unit);
+      own.add(wanted, wanted.parts(part_steps), work_.heads.value<int>(), work_.tiling);
+    }
+    own = combined(own, 1);
+    if (lane_index() == 0) estimates[warp] = own;
+    __syncthreads();
+    const float time =
+        combined(lane_index() < shares * kCandidates ? estimates[lane_index()] : Estimate{},
+                 kCandidates)
+            .time(work_.tiling);
+    const float least =
+        across_lanes(time, kCandidates, [](float a, float b) { return fminf(a, b); });
+    return candidate_steps(__ffs(__ballot_sync(~0u, time == least)) - 1, total, work_.tiling);
+  }
+
+  // Without `part_steps`, each sequence's parts are its fixed ones.
+  JF_DEVICE void lay_out(int part_steps) const {
+    const int heads = work_.heads.value<int>();
+    int totals[3] = {};
+#pragma unroll 1
+    for (int first = 0; first <= units_; first += blockDim.x) {
+      const int unit = first + threadIdx.x;
+      int parts = 0, places[3] = {};
+      if (unit < units_) {
+        const Demand own = demand(unit);
+        parts = part_steps == 0 ? own.fixed_parts(work_.tiling) : own.parts(part_steps);
+        places[0] = own.tiles * parts;
+        places[1] = own.is_merged(parts) ? parts * own.queries * heads : 0;
+        if (unit >= prefixes_) {
+          const int padding = sequence_at(work_, unit - prefixes_).queries.size - own.queries;
+          places[2] = (parts == 0 || own.is_merged(parts) ? own.queries * heads : 0) +
+                      ceil_div(padding * heads, kBlankRows);
+        }
+      }
+      sum_before(places, totals);
+      if (unit > units_) continue;
+      (unit < prefixes_ ? work_.prefixes[unit].plan : work_.plans[unit - prefixes_]) = {
+          places[0], places[1], places[2], parts};
+    }
+  }
+
+ private:
+  // Over the lanes that lie multiples of `step` apart.
+  static JF_DEVICE Estimate combined(Estimate own, int step) {
+#pragma unroll 1
+    for (; step < kWarpSize; step *= 2) {
+      const auto other = [&](float value) { return __shfl_xor_sync(~0u, value, step); };
+      own = {own.items + other(own.items), own.work + other(own.work),
+             fmaxf(own.longest, other(own.longest)), own.partial_rows + other(own.partial_rows)};
+    }
+    return own;
+  }
+
+  JF_DEVICE Demand demand(int unit) const {
+    return unit < kKeptDemands ? kept_[unit] : find_demand(unit);
+  }
+
+  JF_DEVICE Demand find_demand(int unit) const {
+    const bool is_prefix = unit < prefixes_;
+    const int first_key = is_prefix       ? work_.prefixes[unit].seen.begin
+                          : prefixes_ > 0 ? own_begin_of(work_, unit - prefixes_)
+                                          : 0;
+    const Band band =
+        is_prefix ? work_.prefixes[unit].band() : sequence_at(work_, unit - prefixes_).band;
+    return Demand::of(band, work_.group.value<int>(), work_.key_heads.value<int>(), work_.tiling,
+                      first_key, is_prefix || first_key > 0);
+  }
+
+  const Work& work_;
+  const int prefixes_;
+  const int units_;
+  Demand (&kept_)[kKeptDemands];
+};
+
+__global__ void __launch_bounds__(kMostPlanThreads) plan(const __grid_constant__ Work work) {
+  __shared__ union {
+    PrefixFinder::Shared of_finder;
+    Demand kept[kKeptDemands];
+  } shared;
+  PrefixFinder::Used used = {};
+  if (work.sharers != nullptr) {
+#pragma unroll 1
+    for (int first = 0; first < work.sequences(); first += blockDim.x)
+      PrefixFinder(work, shared.of_finder, first).run(used);
+    if (blockIdx.x > 0) return;
+    __syncthreads();
+  }
+  if (threadIdx.x == 0) *work.counter = 0, *work.prefix_count = used[0];
+  const Planner planner(work, used[0], shared.kept);
+  const float total = planner.keep_demands();
+  planner.lay_out(work.params.inputs.options.reproducible ? 0 : planner.choose_part_steps(total));
+}
+
+// Sequences can share a tile only if they read the same pools, with the same factors.
+bool can_share(const Params& params) {
+  const AttentionInputs& in = params.inputs;
+  for (const BroadcastIndex& batch : {in.key.batch, in.value.batch, in.scale.batch,
+                                      params.scales.keys.batch, params.scales.values.batch}) {
+    if (batch.run.value() > 1) return false;
+  }
+  return !in.options.reproducible && !in.options.has_mask_rule;
 }
 
 }  // namespace
@@ -111,16 +163,36 @@ cudaError_t launch_plan(const Params& params, const RuleKernel* rule, Tiling til
   work.scales = params.scales;
   work.heads = Divisor(shape.heads);
   work.sequences_in_entry = Divisor(greater(inputs.sequences, 1));
-  const PartialRows partials =
-      partial_rows(shape, work.sequences(), inputs.options.reproducible != 0);
-  if (!partials.fit(params.workspace_bytes) || !is_aligned(params.workspace, kVectorBytes))
+  const Workspace lists(shape, work.sequences(), inputs.options.reproducible != 0,
+                        params.shares_prefixes);
+  if (!lists.partials.fit(params.workspace_bytes) || lists.end > params.workspace_bytes ||
+      !is_aligned(params.workspace, kVectorBytes) || (params.shares_prefixes && !can_share(params)))
     return cudaErrorInvalidValue;
-  work.partials = partials.in(params.workspace, inputs.query.dtype);
+  char* const bytes = static_cast<char*>(params.workspace);
+  work.partials = lists.partials.in(bytes, inputs.query.dtype);
   work.tiling = tiling;
-  work.tiling.partial_rows = partials.rows;
-  work.counter = static_cast<int*>(params.workspace);
-  work.plans = reinterpret_cast<SequencePlan*>(static_cast<char*>(params.workspace) + kPlansAt);
-  return launch(registered<Module::kServingPlan, plan>(), {1, kThreads}, stream, work);
+  work.tiling.partial_rows = lists.partials.rows;
+  work.counter = &reinterpret_cast<Counts*>(bytes)->turns;
+  work.prefix_count = &reinterpret_cast<Counts*>(bytes)->prefixes;
+  work.plans = reinterpret_cast<SequencePlan*>(bytes + Workspace::kPlansAt);
+  if (params.shares_prefixes) {
+    work.prefixes = reinterpret_cast<Prefix*>(bytes + lists.prefixes);
+    work.sharers = reinterpret_cast<Sharer*>(bytes + lists.sharers);
+    work.shared_queries = reinterpret_cast<SharedQuery*>(bytes + lists.shared_queries);
+  }
+  const auto kernel = registered<Module::kServingPlan, plan>();
+  int blocks = 1;
+  if (params.shares_prefixes && int64_t{work.sequences()} * inputs.pages.width > kEntriesOfABlock) {
+    static PerDevice limits;
+    JF_RETURN_IF_ERROR(limits.get(&blocks, [&](int, int* most) {
+      return find_cluster_limit(reinterpret_cast<const void*>(kernel.function), kMostPlanThreads,
+                                kMostBlocks, most);
+    }));
+  }
+  // More warps compare faster, but slow all else.
+  const int least = blocks > 1 ? 2 * kLeastThreads : kLeastThreads;
+  const int threads = round_up(lesser(work.sequences(), kMostPlanThreads), least);
+  return launch(kernel, {blocks, dim3(threads), blocks}, stream, work);
 }
 
 }  // namespace jax_fused::serving

@@ -13,6 +13,9 @@ inline constexpr int kLeastPartKeys = 256;
 inline constexpr int kFixedPartKeys = 1024;
 inline constexpr int kMostFixedPartials = 16;
 
+// The finish fills so many rows of padding at a time.
+inline constexpr int kBlankRows = 32;
+
 // A main kernel's step, and what it has to work with.
 struct Tiling {
   int rows;
@@ -25,7 +28,8 @@ struct Tiling {
 struct alignas(16) SequencePlan {
   int first_item;
   int first_partial;   // among the rows of partial results
-  int first_leftover;  // among the rows of the output that the main kernel doesn't write
+  int first_leftover;  // among the rows to merge, and the runs of blank rows, that the finish
+                       // writes
   int parts;           // 0 if no query sees a key
 };
 
@@ -35,18 +39,24 @@ struct Demand {
   int tiles;    // of rows, for all key heads
   int steps;    // of its last tile, which sees about as many keys as any
   int stretch;  // Fuller tiles have more partial results, so their parts are so many times longer.
+  bool is_partial;  // even in one part
 
-  static JF_HOST_DEVICE Demand of(const Band& band, int group, int key_heads,
-                                  const Tiling& tiling) {
-    if (band.seen_by_any(0, band.rows).is_empty()) return {band.rows, 0, 0, 1};
+  // The keys before `first_key` are left out.
+  static JF_HOST_DEVICE Demand of(const Band& band, int group, int key_heads, const Tiling& tiling,
+                                  int first_key = 0, bool is_partial = false) {
+    if (band.seen_by_any(0, band.rows).is_empty()) return {band.rows, 0, 0, 1, false};
     const int rows = band.rows * group, row_tiles = ceil_div(rows, tiling.rows);
     const int stretch = rows <= 16 ? 1 : lesser(rows, tiling.rows) <= 64 ? 2 : 4;
     const int first = (row_tiles - 1) * tiling.rows / group;
-    const Span steps = band.seen_by_any(first, band.rows - first).tiles(tiling.keys);
-    return {band.rows, row_tiles * key_heads, greater(steps.end - steps.begin, 1), stretch};
+    const Span steps =
+        band.seen_by_any(first, band.rows - first).from(first_key).tiles(tiling.keys);
+    return {band.rows, row_tiles * key_heads, greater(steps.end - steps.begin, 1), stretch,
+            is_partial};
   }
 
   JF_HOST_DEVICE int parts(int part_steps) const { return ceil_div(steps, part_steps * stretch); }
+
+  JF_HOST_DEVICE bool is_merged(int parts) const { return parts > 1 || is_partial; }
 
   // These depend on nothing but the sequence itself, so neither do its results' bits.
   JF_HOST_DEVICE int fixed_parts(const Tiling& tiling) const {
@@ -68,15 +78,16 @@ JF_HOST_DEVICE int candidate_steps(int candidate, float total_steps, const Tilin
 
 // Estimates a candidate's time, in steps.
 struct Estimate {
-  float items = 0;
-  float work = 0;
-  float longest = 0;
-  float partial_rows = 0;
+  float items;
+  float work;
+  float longest;
+  float partial_rows;
 
   JF_HOST_DEVICE void add(const Demand& demand, int parts, int heads, const Tiling& tiling) {
     if (parts == 0) return;
     const float own_items = static_cast<float>(demand.tiles) * parts;
-    const float rows = parts > 1 ? static_cast<float>(demand.queries) * heads * parts : 0;
+    const float rows =
+        demand.is_merged(parts) ? static_cast<float>(demand.queries) * heads * parts : 0;
     // An item takes about a step to start. A partial row is written and read in float32, which
     // moves as many bytes as two keys with their values do.
     const float each =

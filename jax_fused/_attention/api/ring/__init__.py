@@ -48,7 +48,7 @@ def ring_attention(
     broadcast_dropout: bool = False,
     precision: jax.lax.PrecisionLike = None,
     reproducible: bool = False,
-    implementation: Literal["cuda", "xla"] | None = None,
+    implementation: arguments.Implementation = None,
     return_residual: bool = False,
     return_max_logit: bool = False,
 ) -> results.Results:

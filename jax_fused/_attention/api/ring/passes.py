@@ -197,7 +197,7 @@ def _block_gradients(options: Options, device: _Device, operands: Arrays) -> Arr
     """Those of the rules' operands are pulled back at once, as each block has its own."""
     # As for a traced scale, a block's `d_query` is not rounded, and lacks that factor.
     options = dataclasses.replace(options, traced_scale=True, is_partial=True)
-    required = options.implementation == "cuda"
+    required = options.requires_fused
     if not options.score_rule:
         kernel = split.SplitAttentionBackward(options, required)
         return kernel.bind(device.with_rules(options, operands))

@@ -21,7 +21,7 @@ from jax_fused._core.target import Target
 def attend(options: Options, x: Arrays) -> Arrays:
     """One block's unrounded `output`, each row's `row_max`, `log_sum` and `log_of_base`, and any
     `max_logit`."""
-    required = options.implementation == "cuda"
+    required = options.requires_fused
     out = Attention(options, required).bind(x)
     log_of_base = _LogOfBase(options, required).bind(x)["lse"]
     row_max, log_sum = jnp.unstack(jax.lax.stop_gradient(out["split_lse"]), axis=-1)
@@ -51,7 +51,7 @@ class _LogOfBase(AttentionPass, name="attention_base"):
 
     is_a_call = False
 
-    def results(self, x: Arrays) -> Shapes:
+    def all_results(self, x: Arrays) -> Shapes:
         return {"lse": (x["query"].shape[-3:-1], x["scale"].dtype)}
 
     def moves(self, name: str) -> bool:
@@ -73,4 +73,4 @@ class SplitAttentionBackward(AttentionBackward):
     def solve(self, problem: Problem, backend: Backend, target: Target) -> Arrays:
         row_max, log_sum = jnp.unstack(problem.x["split_lse"], axis=-1)
         x = problem.x | {"split_lse": jnp.stack([row_max, log_sum / backend.log_of_base], -1)}
-        return super().solve(dataclasses.replace(problem, x=x), backend, target)
+        return super().solve(problem.but(x=x), backend, target)
