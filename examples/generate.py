@@ -40,6 +40,13 @@ def sample(logits: jax.Array, batch: Batch, seed: int, temperature: float) -> ja
     return jax.vmap(draw)(logits, jnp.asarray(batch.numbers), jnp.asarray(batch.lengths))
 
 
+def time_steps(engine: Engine) -> list[float]:
+    engine.warm_up()
+    times = [time.perf_counter()]
+    times += (time.perf_counter() for _ in engine.serve())
+    return np.diff(times).tolist()
+
+
 def stream(
     engine: Engine, requests: list[Request], decode: Callable[[list[int]], str]
 ) -> list[float]:
@@ -50,11 +57,9 @@ def stream(
         return "\n\n".join(f"[{request.number}] {decode(request.tokens)}" for request in requests)
 
     with Live(get_renderable=lambda: Text(texts()), refresh_per_second=20, transient=True):
-        engine.warm_up()
-        times = [time.perf_counter()]
-        times += (time.perf_counter() for _ in engine.serve())
+        seconds = time_steps(engine)
     print(texts(), end="\n\n")
-    return np.diff(times).tolist()
+    return seconds
 
 
 def summarise(
@@ -66,7 +71,7 @@ def summarise(
         f"{new} tokens in {args.dtype} on {jax.devices()[0].device_kind}, "
         f"{1000 * statistics.median(seconds):.1f} ms a step, "
         f"{new / sum(seconds):.1f} tokens a second\n"
-        f"steps: {len(seconds)}, prompt tokens: {prompted}, "
+        f"steps: {len(seconds)}, prompt tokens: {prompted}, shared: {scheduler.shared_tokens}, "
         f"{'float8 ' * args.float8}pages: {scheduler.pool_pages}, evictions: {scheduler.evictions}"
     )
 
@@ -94,6 +99,8 @@ def make_parser() -> argparse.ArgumentParser:
         f"with {', '.join(checkpoint.FILES)} (default: %(default)s)",
     )
     add("--max-tokens", type=int, default=48, help="new tokens a prompt (default: %(default)s)")
+    add("--samples", type=int, default=1, help="answers to each prompt (default: %(default)s)")
+    add("--compare", action="store_true", help="serve again with no shared pages, and time that")
     add("--batch-size", type=int, default=32, help="requests at once (default: %(default)s)")
     add("--step-tokens", type=int, default=128, help="most tokens a step (default: %(default)s)")
     add("--arrival-gap", type=int, default=0, help="steps between prompts (default: %(default)s)")
@@ -122,7 +129,7 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def check_arguments(args: argparse.Namespace) -> None:
-    for name in ("max_tokens", "batch_size", "step_tokens", "page_size", "pool_pages"):
+    for name in ("max_tokens", "samples", "batch_size", "step_tokens", "page_size", "pool_pages"):
         if (value := getattr(args, name)) is not None and value < 1:
             raise ValueError(f"--{name.replace('_', '-')} must be positive, got {value}")
     if args.arrival_gap < 0:
@@ -143,21 +150,24 @@ def check_arguments(args: argparse.Namespace) -> None:
 def make_requests(
     args: argparse.Namespace, model: Model, prompts: list[list[int]]
 ) -> list[Request]:
-    requests = [
-        Request(i + 1, prompt or [model.start_token], args.max_tokens, i * args.arrival_gap)
-        for i, prompt in enumerate(prompts)
-    ]
-    for request in requests:
-        if len(request.prompt) + args.max_tokens > model.positions:
+    prompts = [prompt or [model.start_token] for prompt in prompts]
+    for number, prompt in enumerate(prompts, 1):
+        if len(prompt) + args.max_tokens > model.positions:
             raise ValueError(
-                f"prompt {request.number} has {len(request.prompt)} tokens, and with "
+                f"prompt {number} has {len(prompt)} tokens, and with "
                 f"{args.max_tokens} more it passes the model's {model.positions} positions: "
                 "shorten it, or lower --max-tokens"
             )
-    return requests
+    return [
+        Request(i * args.samples + own + 1, prompt, args.max_tokens, i * args.arrival_gap)
+        for i, prompt in enumerate(prompts)
+        for own in range(args.samples)
+    ]
 
 
-def make_scheduler(args: argparse.Namespace, model: Model, requests: list[Request]) -> Scheduler:
+def make_scheduler(
+    args: argparse.Namespace, model: Model, requests: list[Request], shares_pages: bool = True
+) -> Scheduler:
     try:
         return Scheduler(
             requests,
@@ -166,6 +176,7 @@ def make_scheduler(args: argparse.Namespace, model: Model, requests: list[Reques
             step_tokens=args.step_tokens,
             page_size=args.page_size,
             pool_pages=args.pool_pages,
+            shares_pages=shares_pages,
         )
     except ValueError as error:
         raise ValueError(f"{error}: raise --pool-pages, or lower --max-tokens") from error
@@ -187,7 +198,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if args.page_size > model.positions:
         parser.error(f"--page-size must be at most {model.positions}, got {args.page_size}")
     try:
-        requests = make_requests(args, model, [list(tokenizer.encode(x).ids) for x in args.prompts])
+        prompts = [list(tokenizer.encode(text).ids) for text in args.prompts]
+        requests = make_requests(args, model, prompts)
         scheduler = make_scheduler(args, model, requests)
     except ValueError as error:
         parser.error(str(error))
@@ -195,9 +207,16 @@ def main(arguments: Sequence[str] | None = None) -> None:
     temperature = 0.0 if args.check else args.temperature
     choose = functools.partial(sample, seed=args.seed, temperature=temperature)
     with jax.default_matmul_precision("highest" if args.check else None):
-        engine = Engine(model, weights, scheduler, choose, float8=args.float8)
-        seconds = stream(engine, requests, tokenizer.decode)
+        engine = functools.partial(Engine, model, weights, choose=choose, float8=args.float8)
+        seconds = stream(engine(scheduler), requests, tokenizer.decode)
         print(summarise(args, requests, scheduler, seconds))
+        if args.compare:
+            apart = make_requests(args, model, prompts)
+            scheduler = make_scheduler(args, model, apart, shares_pages=False)
+            seconds = time_steps(engine(scheduler))
+            same = sum(a.answer == b.answer for a, b in zip(requests, apart, strict=True))
+            print(f"with no shared pages, {same} of {len(apart)} texts are the same:")
+            print(summarise(args, apart, scheduler, seconds))
         if args.check:
             if difference := find_difference(model, weights, requests):
                 sys.exit(f"check failed: {difference}")

@@ -26,7 +26,7 @@ from jax.sharding import PartitionSpec as P
 from matplotlib.figure import Figure
 from tqdm import tqdm
 
-import jax_fused.flax
+import jax_fused
 
 BYTE_VALUES = 256
 TOKENS = P("data", "sequence")  # how arrays that start with [B, T] are split
@@ -45,14 +45,69 @@ BATCH_ON_A_CPU = 32
 MOST_BATCH_ON_EACH_GPU = 8
 
 
-def make_ring_attention_fn(mesh: Mesh) -> Callable[..., jax.Array]:
-    """Causal attention over sequences that are in zigzag order."""
+type Pair = tuple[jax.Array, jax.Array]
+
+
+# Each of the next three takes one projection `[B, T, 3N, H]`, the norms' weights and the angles.
+
+
+def attend_fused(qkv: jax.Array, weights: Pair, rope: Pair) -> jax.Array:
+    return jax_fused.qkv_attention(qkv, rope=rope, norm_weights=weights, is_causal=True)
+
+
+def attend_on_ring(qkv: jax.Array, weights: Pair, rope: Pair, *, mesh: Mesh) -> jax.Array:
+    """The sequences are in zigzag order."""
+    query, key, value = jnp.split(qkv, 3, -2)
+    query, key = (
+        jax_fused.norm_rope(x, rope, own) for x, own in zip((query, key), weights, strict=True)
+    )
     ring = functools.partial(
         jax_fused.ring_attention, axis_name="sequence", layout="zigzag", is_causal=True
     )
-    sharded = jax.shard_map(ring, mesh=mesh, in_specs=TOKENS, out_specs=TOKENS)
-    # Linen passes the keywords that it finds in the signature, and shard_map takes none.
-    return lambda query, key, value: sharded(query, key, value)
+    attended: jax.Array = jax.shard_map(ring, mesh=mesh, in_specs=TOKENS, out_specs=TOKENS)(
+        query, key, value
+    )
+    return attended
+
+
+def attend_by_jax_nn(qkv: jax.Array, weights: Pair, rope: Pair, *, mesh: Mesh) -> jax.Array:
+    """The same layer without jax_fused. It takes cuDNN where that can run."""
+    cos, sin = (table[..., None, :] for table in rope)
+
+    def prepared(x: jax.Array, weight: jax.Array) -> jax.Array:
+        wide = x.astype(jnp.float32)
+        wide *= jax.lax.rsqrt((wide * wide).mean(-1, keepdims=True) + 1e-6) * weight
+        a, b, rest = jnp.split(wide, [cos.shape[-1], 2 * cos.shape[-1]], -1)
+        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin, rest], -1).astype(x.dtype)
+
+    query, key, value = jnp.split(qkv, 3, -2)
+    length, size = qkv.shape[1], qkv.shape[3]
+    fits = qkv.dtype == jnp.bfloat16 and size % 8 == 0 and size <= 128 and length % 2 == 0
+    has_cudnn = mesh.devices.flat[0].platform == "gpu" and mesh.shape["sequence"] == 1
+    return jax.nn.dot_product_attention(
+        prepared(query, weights[0]),
+        prepared(key, weights[1]),
+        value,
+        is_causal=True,
+        implementation="cudnn" if fits and has_cudnn else "xla",
+    )
+
+
+class Attention(nn.Module):
+    """One projection for the queries, keys and values, with a norm and a rotation as in Qwen 3."""
+
+    heads: int
+    attend: Callable[[jax.Array, Pair, Pair], jax.Array]
+
+    @nn.compact
+    def __call__(self, x: jax.Array, rope: Pair) -> jax.Array:
+        width, size = x.shape[-1], x.shape[-1] // self.heads
+        qkv = nn.DenseGeneral((3 * self.heads, size), use_bias=False, dtype=x.dtype)(x)
+        weights = (
+            self.param("query_norm", nn.initializers.ones, size),
+            self.param("key_norm", nn.initializers.ones, size),
+        )
+        return nn.DenseGeneral(width, (-2, -1), dtype=x.dtype)(self.attend(qkv, weights, rope))
 
 
 class Transformer(nn.Module):
@@ -79,23 +134,19 @@ class Transformer(nn.Module):
     @nn.compact
     def __call__(self, tokens: jax.Array) -> jax.Array:
         # These lines are all that differs between the two models.
-        attention_fn: Callable[..., jax.Array]
+        attend: Callable[[jax.Array, Pair, Pair], jax.Array] = attend_fused
         if self.uses_ring():
-            attention_fn, mask = make_ring_attention_fn(self.mesh), None
-        elif self.use_jax_fused:
-            attention_fn, mask = jax_fused.flax.make_attention_fn(is_causal=True), None
-        else:
-            attention_fn, mask = nn.dot_product_attention, nn.make_causal_mask(tokens[:1])
+            attend = functools.partial(attend_on_ring, mesh=self.mesh)
+        elif not self.use_jax_fused:
+            attend = functools.partial(attend_by_jax_nn, mesh=self.mesh)
 
-        length = tokens.shape[1]
-        positions = self.arranged(jnp.broadcast_to(jnp.arange(length), tokens.shape))
+        positions = self.arranged(jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape))
+        pairs = self.width // self.heads // 2
+        angles = positions[..., None] * 1e4 ** (-jnp.arange(pairs) / pairs)
+        rope = jnp.cos(angles), jnp.sin(angles)
         x = nn.Embed(BYTE_VALUES, self.width, dtype=self.dtype)(tokens)
-        x += nn.Embed(length, self.width, dtype=self.dtype)(positions)
         for _ in range(self.layers):
-            attention = nn.MultiHeadDotProductAttention(
-                self.heads, dtype=self.dtype, attention_fn=attention_fn
-            )
-            x += attention(nn.LayerNorm(dtype=self.dtype)(x), mask=mask)
+            x += Attention(self.heads, attend)(nn.LayerNorm(dtype=self.dtype)(x), rope)
             hidden = nn.Dense(4 * self.width, dtype=self.dtype)(nn.LayerNorm(dtype=self.dtype)(x))
             x += nn.Dense(self.width, dtype=self.dtype)(nn.gelu(hidden))
         x = nn.LayerNorm(dtype=self.dtype)(x)
@@ -163,10 +214,10 @@ def fill_defaults(args: argparse.Namespace, devices: Sequence[jax.Device], text_
 
 
 def batch_that_fits(args: argparse.Namespace, gpu: jax.Device) -> int:
-    """It leaves room for Flax's attention even without --compare, so that the losses agree."""
+    """It leaves room for XLA's attention even without --compare, so that the losses agree."""
     # Each model has float32 parameters and Adam's two moments, and one at a time has gradients.
     states = 7 * 4 * (12 * args.layers * args.width + args.length) * args.width
-    # The counts of arrays are rounded up from XLA's plans for Flax's step.
+    # The counts of arrays are rounded up from XLA's plans for that step.
     weights = (2 * args.layers + 4) * args.heads * args.length**2
     activations = 32 * args.layers * args.length * args.width
     sequence = (weights + activations) * jnp.dtype(args.dtype).itemsize
@@ -236,7 +287,7 @@ def start_run(args: argparse.Namespace, mesh: Mesh, *, use_jax_fused: bool) -> R
     # Read from the step itself, so that the report can't differ from what runs.
     targets = r'custom_call_target="(jax_fused_\w+|__cudnn\$fmha\w+)'
     kernels = sorted(set(re.findall(targets, step.as_text() or "")))
-    return Run("jax_fused" if use_jax_fused else "flax", first_state(), step, kernels)
+    return Run("jax_fused" if use_jax_fused else "jax.nn", first_state(), step, kernels)
 
 
 def draw_batches(text: bytes, args: argparse.Namespace, mesh: Mesh) -> Iterator[jax.Array]:
@@ -280,7 +331,7 @@ def make_parser() -> argparse.ArgumentParser:
         add(f"--{name}", help=f"{meaning} ({for_cpu} on a CPU, {for_gpu} on a GPU)", **how)
 
     add("text", nargs="?", type=Path, help="a file, read as bytes; without one, Python's manual")
-    add("--compare", action="store_true", help="also train with Flax's own attention")
+    add("--compare", action="store_true", help="also train with jax.nn's attention, on cuDNN")
     add("--plot", type=Path, default=Path("loss.png"), help="for the loss curves (loss.png)")
     add_sized("steps", "updates", type=positive(int))
     add(
@@ -337,7 +388,7 @@ def print_summary(runs: Sequence[Run]) -> None:
         print(f"{run.name:<10} {losses} {milliseconds:11.2f} ms {mebibytes:10,.1f} MiB")
     if runs[1:]:
         print(
-            f"Flax's attention takes {times[1] / times[0]:.2f} times the time, and "
+            f"The step with jax.nn takes {times[1] / times[0]:.2f} times the time, and "
             f"{peaks[1] / peaks[0]:.2f} times the memory."
         )
 
@@ -365,6 +416,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     print(f"implementation: {describe_implementation(runs[0])}", flush=True)
     if args.compare:
         runs.append(start_run(args, mesh, use_jax_fused=False))
+        print(f"compared with: jax.nn, on {'cuDNN' if runs[1].kernels else 'XLA'}", flush=True)
 
     # The models start from the same weights and take turns on the same batches, so that neither
     # the data nor a card that heats up favours one of them.

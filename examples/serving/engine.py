@@ -54,9 +54,14 @@ def step(
 
     def attend(cache: Cache, layer: jax.Array, heads: Heads) -> tuple[Cache, jax.Array]:
         key_scale, value_scale = (None, None) if cache.scales is None else cache.scales[layer]
-        append = functools.partial(jax_fused.append_pages, cu_seqlens=batch.cu_seqlens, layer=layer)
-        keys = append(cache.keys, heads.key, *place, scale=key_scale)
-        values = append(cache.values, heads.value, *place, scale=value_scale)
+        keys, values = jax_fused.append_pages(
+            (cache.keys, cache.values),
+            (heads.key, heads.value),
+            *place,
+            cu_seqlens=batch.cu_seqlens,
+            scale=(key_scale, value_scale),
+            layer=layer,
+        )
         attended = jax_fused.paged_attention(
             heads.query,
             keys,

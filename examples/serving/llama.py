@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import jax_fused
 from serving.model import Arrays, Heads, Model, Shapes, product
 
 
@@ -56,10 +57,8 @@ class Llama(Model):
     def _rotate(self, x: jax.Array, positions: jax.Array) -> jax.Array:
         """Hugging Face's checkpoints pair each entry with the one half a head further on."""
         rates = self.rope_base ** -(np.arange(0, self.head_size, 2) / self.head_size)
-        angles = positions[:, None, None] * rates.astype(np.float32)
-        cos, sin = jnp.cos(angles), jnp.sin(angles)
-        first, second = jnp.split(x, 2, axis=-1)
-        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+        angles = positions[:, None] * rates.astype(np.float32)
+        return jax_fused.norm_rope(x, (jnp.cos(angles), jnp.sin(angles)))
 
     def embed(self, outer: Arrays, tokens: jax.Array, positions: jax.Array) -> jax.Array:
         return outer["embed_tokens.weight"][tokens].astype(jnp.float32)

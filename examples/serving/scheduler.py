@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from serving.pages import Contents, PagePool
+
 
 @dataclasses.dataclass(eq=False)
 class Request:
@@ -41,7 +43,11 @@ class Batch(NamedTuple):
 
 
 class Scheduler:
-    """Serves the oldest requests first, so a long prompt never holds up an answer under way."""
+    """Serves the oldest requests first, so a long prompt never holds up an answer under way.
+
+    With `shares_pages`, a request takes over the full pages of any other that starts alike. That is
+    all that `paged_attention` needs to read them once.
+    """
 
     def __init__(
         self,
@@ -52,6 +58,7 @@ class Scheduler:
         step_tokens: int,
         page_size: int,
         pool_pages: int | None = None,
+        shares_pages: bool = True,
     ) -> None:
         needs = [math.ceil(request.most_cached / page_size) for request in requests]
         for request, need in zip(requests, needs, strict=True):
@@ -66,12 +73,12 @@ class Scheduler:
         ample = sum(sorted(needs)[-self.rows :])
         self.pool_pages = ample if pool_pages is None else min(pool_pages, ample)
         self.page_size, self.table_width = page_size, max(needs)
-        self.end_tokens = end_tokens
+        self.end_tokens, self.shares_pages = end_tokens, shares_pages
 
-        self.free_pages = list(range(self.pool_pages))
+        self.pool = PagePool(self.pool_pages)
         self.waiting = collections.deque(sorted(requests, key=lambda request: request.arrival))
         self.running: list[Request] = []  # Row `b` of a batch is `running[b]`.
-        self.clock = self.evictions = 0
+        self.clock = self.evictions = self.shared_tokens = 0
 
     @property
     def sizes(self) -> tuple[int, int]:
@@ -95,6 +102,8 @@ class Scheduler:
         size = self.rows if self._backlog() <= self.rows else self.step_tokens
         batch, start = self.empty_batch(size), 0
         for row, request in enumerate(self.running):
+            # An earlier row's pages will do, as a step writes all its keys before it reads any.
+            self._share_pages(request)
             new = request.tokens[request.cached :][: size - start]
             end, length = start + len(new), request.cached + len(new)
             batch.tokens[start:end] = new
@@ -102,6 +111,8 @@ class Scheduler:
             batch.cu_seqlens[row + 1 :] = end
             batch.lengths[row], batch.numbers[row] = length, request.number
             batch.tables[row, : len(request.pages)] = request.pages
+            for index in range(request.cached // self.page_size, length // self.page_size):
+                self.pool.publish(request.pages[index], self._contents(request, index))
             start, request.cached = end, length
         return batch
 
@@ -117,18 +128,36 @@ class Scheduler:
     def _backlog(self) -> int:
         return sum(len(request.tokens) - request.cached for request in self.running)
 
+    def _contents(self, request: Request, index: int) -> Contents:
+        tokens = request.tokens[index * self.page_size : (index + 1) * self.page_size]
+        return request.pages[index - 1] if index else None, tuple(tokens)
+
+    def _share_pages(self, request: Request) -> None:
+        """The last token is always taken in, since its logits are needed."""
+        full = (len(request.tokens) - 1) // self.page_size if self.shares_pages else 0
+        for index in range(request.cached // self.page_size, full):
+            if (page := self.pool.share(self._contents(request, index))) is None:
+                return
+            self.pool.give_back(request.pages[index : index + 1])
+            request.pages[index : index + 1] = [page]
+            self.shared_tokens += (index + 1) * self.page_size - request.cached
+            request.cached = (index + 1) * self.page_size
+
     def _take_pages(self, request: Request) -> bool:
         """Gives the request room for all its tokens so far, if the pool has that much."""
         missing = math.ceil(len(request.tokens) / self.page_size) - len(request.pages)
-        if missing > len(self.free_pages):
+        if missing > len(self.pool.free):
             return False
-        request.pages += [self.free_pages.pop() for _ in range(missing)]
+        request.pages += [self.pool.take() for _ in range(missing)]
         return True
+
+    def _forget(self, request: Request) -> None:
+        self.pool.give_back(request.pages)
+        request.pages, request.cached = [], 0
 
     def _release(self, request: Request) -> None:
         self.running.remove(request)
-        self.free_pages += request.pages
-        request.pages, request.cached = [], 0
+        self._forget(request)
 
     def _grow_running(self) -> None:
         """In a full pool the newest request gives way, and later takes in its tokens again."""
@@ -144,6 +173,10 @@ class Scheduler:
             and self.waiting[0].arrival <= self.clock
             and len(self.running) < self.rows
             and self._backlog() < self.step_tokens
-            and self._take_pages(self.waiting[0])
         ):
+            request = self.waiting[0]
+            self._share_pages(request)
+            if not self._take_pages(request):
+                self.shared_tokens -= request.cached
+                return self._forget(request)
             self.running.append(self.waiting.popleft())

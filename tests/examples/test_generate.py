@@ -58,6 +58,15 @@ def test_the_program_prints_the_oracles_greedy_text(generate, kind, folder, caps
     assert "check passed" in output
 
 
+def test_samples_share_their_prompt_and_keep_their_texts(generate, folder, capsys):
+    options = "--samples=3 --page-size=2 --max-tokens=5 --compare --dtype=float32"
+    generate.main(["--model", str(folder), *options.split(), "abcdefg", "abcdX"])
+    output = capsys.readouterr().out
+    assert re.findall(r"prompt tokens: 36, shared: (\d+)", output) == ["24", "0"]
+    assert "6 of 6 texts are the same" in output
+    assert len(re.findall(r"\d tokens a second", output)) == 2
+
+
 def test_the_check_notices_a_wrong_token(generate, folder, monkeypatch):
     monkeypatch.setattr(generate, "sample", lambda logits, *_, **__: logits.argmin(-1))
     with pytest.raises(SystemExit, match="check failed: new token 1 of prompt 1"):

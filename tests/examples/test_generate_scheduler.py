@@ -41,7 +41,8 @@ def serve(scheduler):
 @given(
     st.lists(
         st.tuples(
-            st.lists(st.integers(0, 99), min_size=1, max_size=20),
+            # With few kinds of token, many prompts start alike.
+            st.lists(st.integers(1, 2), min_size=1, max_size=20),
             st.integers(1, 12),
             st.integers(0, 15),
         ),
@@ -66,13 +67,22 @@ def test_each_request_gets_the_answer_it_would_alone(asked, rows, step_tokens, p
     )
     serve(scheduler)
     assert [x.answer for x in requests] == list(map(answer_alone, requests))
-    assert sorted(scheduler.free_pages) == list(range(scheduler.pool_pages))
+    assert sorted(scheduler.pool.free) == list(range(scheduler.pool_pages))
 
 
 def test_a_long_prompt_comes_in_chunks_beside_the_decodes():
     requests = [Request(1, [1, 2], 5), Request(2, [3] * 9, 2, 1), Request(3, [4], 1, 10**12)]
     steps = serve(Scheduler(requests, [], batch_size=4, step_tokens=5, page_size=4))
     assert steps == [{1: 2}, {1: 1, 2: 4}, {1: 1, 2: 4}, {1: 1, 2: 1}, {1: 1, 2: 1}, {3: 1}]
+
+
+def test_samples_of_one_prompt_take_in_its_full_pages_once():
+    def steps(**options):
+        requests = [Request(number, [5] * 9 + [number], 1) for number in (1, 2, 3)]
+        return serve(Scheduler(requests, [], batch_size=3, step_tokens=30, page_size=4, **options))
+
+    assert steps() == [{1: 10, 2: 2, 3: 2}]
+    assert steps(shares_pages=False) == [{1: 10, 2: 10, 3: 10}]
 
 
 def test_in_a_full_pool_the_newest_request_starts_again_later():

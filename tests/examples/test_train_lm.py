@@ -31,12 +31,12 @@ def losses_of(name, output):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 5e-3), ("bfloat16", 5e-2)])
-def test_loss_falls_and_follows_flax(train_lm, capsys, dtype, tolerance):
+def test_loss_falls_and_follows_jax_nn(train_lm, capsys, dtype, tolerance):
     train_lm.main([*TINY, *ONE_DEVICE, "--compare", "--dtype", dtype, "--learning-rate", "0.01"])
     output = capsys.readouterr().out
     first, last = losses_of("jax_fused", output)
     assert last < first - 1
-    assert (first, last) == pytest.approx(losses_of("flax", output), abs=tolerance)
+    assert (first, last) == pytest.approx(losses_of("jax.nn", output), abs=tolerance)
     assert re.search(r"takes [\d.]+ times the time, and [\d.]+ times the memory", output)
     assert Path("loss.png").read_bytes().startswith(b"\x89PNG")
 
@@ -114,7 +114,12 @@ def test_a_gpus_defaults_take_the_hopper_kernels(train_lm):
     tokens = jax.ShapeDtypeStruct((args.batch_size, args.length), "int32")
     params = jax.eval_shape(model.init, jax.random.key(0), tokens)
     step = jax.grad(lambda params, tokens: model.apply(params, tokens).sum())
-    assert handlers(step, params, tokens) == ["light_forward", "hopper_backward"]
+    assert handlers(step, params, tokens) == [
+        "norm_rope_forward",
+        "light_forward",
+        "hopper_backward",
+        "norm_rope_backward",
+    ]
 
 
 def test_trains_on_any_bytes_and_the_shortest_file(train_lm, capsys):
@@ -122,7 +127,7 @@ def test_trains_on_any_bytes_and_the_shortest_file(train_lm, capsys):
     train_lm.main([*TINY, *ONE_DEVICE, "notes.txt", "--plot", "curve.svg"])
     output = capsys.readouterr().out
     assert "notes.txt, 17 bytes" in output
-    assert "flax" not in output
+    assert "jax.nn" not in output
     assert Path("curve.svg").exists()
 
 
