@@ -23,6 +23,7 @@ nav:
       - equinox.md
       - keras.md
   - Guides:
+      - layers.md
       - rules.md
       - sparse.md
       - inference.md

@@ -367,7 +367,7 @@ def test_the_recipes_are_fused(recipes, dtype, size, kernel):
         ]
 
     launched = handlers_by_default(run_all, *[(2, 256, 4, size)] * 3, dtype=dtype)
-    assert sorted(launched) == [kernel] * 9 + ["tile_map"] * 2
+    assert sorted(launched) == sorted([kernel] * 9 + ["norm_rope_forward"] * 6 + ["tile_map"] * 2)
 
 
 @needs_nnx
@@ -376,7 +376,7 @@ def test_the_recipes_are_fused(recipes, dtype, size, kernel):
 def test_llama3_layer_is_fused(recipes, dtype, size, kernel):
     layer = recipes.llama3_layer(32, 4, 2, qkv_features=4 * size, dtype=dtype, rngs=nnx.Rngs(0))
     launched = handlers_by_default(lambda x: layer(x, decode=False), (2, 256, 32), dtype=dtype)
-    assert launched == [kernel]
+    assert launched == ["norm_rope_forward"] * 2 + [kernel]
 
 
 @pytest.mark.usefixtures("hopper")
@@ -389,7 +389,7 @@ def test_gemma3_is_fused(recipes):
         return recipes.gemma3(x, x, x, at, gain, gain, at // 500, 0)
 
     launched = handlers_by_default(attend, (2, 256, 4, 256), (256,), dtype="bfloat16")
-    assert launched == ["hopper_forward"]
+    assert launched == ["norm_rope_forward"] * 2 + ["hopper_forward"]
 
 
 @pytest.mark.usefixtures("hopper")
