@@ -118,10 +118,19 @@ def merge_attention(outputs: ArrayLike, residuals: ArrayLike) -> tuple[jax.Array
 
 
 def append_pages(
-    pages: Any, new: Any, block_tables: ArrayLike, seq_lengths: ArrayLike, **options: Any
+    pages: Any,
+    new: Any,
+    block_tables: ArrayLike,
+    seq_lengths: ArrayLike,
+    *,
+    query_seq_lengths: ArrayLike | None = None,
+    cu_seqlens: ArrayLike | None = None,
+    scale: Any = None,
+    layer: ArrayLike | None = None,
+    heads_first: bool = False,
 ) -> Any:
     """See `jax_fused.append_pages`."""
-    return append.append(True, pages, new, block_tables, seq_lengths, **options)
+    return append.append(True, **locals())
 
 
 def top_keys(

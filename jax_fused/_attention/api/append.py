@@ -95,16 +95,16 @@ def append_pages(
 def append(
     is_plain: bool,
     /,
+    *,
     pages: Any,
     new: Any,
     block_tables: Any,
     seq_lengths: Any,
-    *,
-    query_seq_lengths: Any = None,
-    cu_seqlens: Any = None,
-    scale: Any = None,
-    layer: Any = None,
-    heads_first: Any = False,
+    query_seq_lengths: Any,
+    cu_seqlens: Any,
+    scale: Any,
+    layer: Any,
+    heads_first: Any,
 ) -> Any:
     heads_first, is_tuple = checks.flag("heads_first", heads_first), isinstance(pages, tuple)
     given = _by_pool(pages, new, scale) if is_tuple else {"": (pages, new, scale)}
