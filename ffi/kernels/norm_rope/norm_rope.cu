@@ -144,7 +144,9 @@ class Team {
     x_ += job_.x_step, out_ += job_.out_step, cos_ += job_.angles_step, sin_ += job_.angles_step;
   }
 
-  JF_DEVICE Stored x(int ahead) const { return load(x_ + ahead * job_.x_step, has_token(ahead)); }
+  JF_DEVICE Stored x(int ahead, bool is_needed = true) const {
+    return load(x_ + ahead * job_.x_step, is_needed & has_token(ahead));
+  }
   JF_DEVICE Stored out() const { return load(out_, has_token(0)); }
   JF_DEVICE void set_out(const Values& own) const { store(out_, own); }
 
@@ -273,7 +275,8 @@ __global__ void __launch_bounds__(kMaxLanes) backward(const __grid_constant__ Jo
   typename Own::Values d_weights = {};
 #pragma unroll 1
   for (int turn = 0; turn < job.turns; ++turn, team.advance()) {
-    const auto stored = team.has_norm() ? team.x(0) : typename Own::Stored{};
+    // Behind a branch, this load could start only once the gradient had come.
+    const auto stored = team.x(0, team.has_norm());
     const auto angles = team.angles();
     auto gradient = team.out().widened();
     bool is_zero = true;
