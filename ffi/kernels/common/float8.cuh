@@ -1,9 +1,21 @@
-// Widens float8 (E4M3, with NaN but no infinity) to half precision, which holds each value exactly.
+// Converts float8: E4M3, with NaN but no infinity. Half precision holds each value exactly.
 #pragma once
 
 #include "kernels/common/pack.cuh"
 
 namespace jax_fused {
+
+inline constexpr float kLargestFloat8 = 448;
+
+// Rounds to the nearest finite entries, on a GPU that has the instruction.
+JF_DEVICE uint32_t four_as_float8(float first, float second, float third, float fourth) {
+  uint32_t word;
+  asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; "
+      "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; mov.b32 %0, {low, high}; }"
+      : "=r"(word)
+      : "f"(first), "f"(second), "f"(third), "f"(fourth));
+  return word;
+}
 
 // Two entries, from the low or the high half of a word.
 template <bool kHigh>
@@ -48,6 +60,14 @@ template <typename T, bool kHigh>
 JF_DEVICE uint32_t widened_pair(uint32_t word, float2 factors) {
   const float2 pair = float8_pair<kHigh>(word);
   return Pack<T, 2>::pair(pair.x * factors.x, pair.y * factors.y);
+}
+
+// Two queries' entries in the type of their products with float8.
+template <typename T, typename Input>
+JF_DEVICE uint32_t as_product_type(uint32_t word) {
+  if constexpr (std::is_same_v<T, Input>) return word;
+  const float2 pair = Pack<Input, 2>::widened(word);
+  return Pack<T, 2>::pair(pair.x, pair.y);
 }
 
 // Eight entries as float16 or bfloat16. Both pairs of a word take that word's factors.

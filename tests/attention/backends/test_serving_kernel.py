@@ -178,6 +178,28 @@ class TestResults:
             sinks=np.linspace(-1, 6, 8, dtype=np.float32),
         ).check("cuda")
 
+    @pytest.mark.parametrize("float8", [False, True])
+    @pytest.mark.parametrize(
+        ("page_size", "head_size", "latent"),
+        [(16, 64, False), (32, 128, False), (128, 256, False), (16, 576, True)],
+    )
+    def test_long_runs_of_whole_steps(self, page_size, head_size, latent, float8):
+        """A warp looks up 32 boxes at once. The first sequence lacks a page in mid-run."""
+        sizes = {"page_size": page_size, "head_size": head_size, "heads": 16, "key_heads": 1}
+        sizes |= {"latent": True, "value_size": 512} if latent else {}
+        case = serving.case([9, 20, 11], [3000, 4500, 2777], float8=float8, **sizes)
+        tables = case.arrays["block_tables"].copy()
+        tables[0, 1500 // page_size] = -1
+        case.replace(block_tables=tables).check("cuda")
+
+    @pytest.mark.parametrize("power", [-30, -17, 17])
+    @pytest.mark.parametrize("new", [1, 40])
+    def test_queries_beyond_float16_over_float8_pages(self, new, power):
+        case = serving.case([new, new], [700, 90], float8=True, head_size=128)
+        query = case.arrays["query"]
+        scaled_query = (query.astype(np.float32) * 2.0**power).astype(query.dtype)
+        case.replace(query=scaled_query, scale=2.0**-power / 8).check("cuda")
+
     def test_a_draft_tree_over_float8_pages(self):
         options = {"float8": True, "scales": "scalar", "rules": ("draft_tree", "distance")}
         serving.case([7, 1, 12], [600, 300, 140], head_size=128, **options).check("cuda")

@@ -105,9 +105,20 @@ void check_uneven_steps_are_shared_out() {
   }
 }
 
+// A prefix's few long items must not hide among the many short ones that follow them.
+void check_earlier_items_keep_their_own_time() {
+  Estimate prefix = {}, own = {};
+  prefix.add(demand_of(32, 32768), 1, kHeads, kTiling);
+  for (int sequence = 0; sequence < 32; ++sequence) own.add(demand_of(1, 128), 1, kHeads, kTiling);
+  CHECK(prefix.time_with(own, kTiling) >= 32768 / 128, prefix.time_with(own, kTiling));
+  CHECK(Estimate{}.time_with(own, kTiling) == own.time(kTiling), own.time(kTiling));
+  CHECK(own.time_with(own, kTiling) > own.time(kTiling), own.time(kTiling));
+}
+
 int main() {
   check_parts_are_a_partition();
   check_a_sequence_has_work_if_a_query_sees_a_key();
   check_fixed_parts_fit_the_workspace();
   check_uneven_steps_are_shared_out();
+  check_earlier_items_keep_their_own_time();
 }

@@ -34,7 +34,7 @@ inline constexpr int kCarefulColumns = 32;
 template <typename Rows, int kGroupWarps>
 class CarefulRows {
   using Input = typename Rows::Types::Input;
-  using T = typename Rows::Types::Product;
+  using T = Input;  // A kernel's products may have less range, and have spoilt the rows by that.
   using Scores = Sums<kWarpRows, kGroupWarps>;
   using Output = Sums<kCarefulColumns, kGroupWarps>;
 

@@ -45,7 +45,15 @@ cudaError_t launch_serving(const serving::Params& params, const RuleKernel* rule
   WithKeyMaps<serving::StepWork> job = {};
   JF_RETURN_IF_ERROR(describe_keys(params.inputs, Traits::kWarpKeys, job));
   job.slots_in_flight = choose_slots_in_flight<T, Traits>(params.inputs.shape);
-  return serving::launch_all<Module::kHopperServing, Serving, T, Traits>(params, rule, stream, job);
+  const auto launch_with = [&](auto product) {
+    using Types = ElementTypes<T, decltype(product)>;
+    return serving::launch_all<Module::kHopperServing, Serving, Types, Traits>(params, rule, stream,
+                                                                               job);
+  };
+  // Float8 widens to float16 in a quarter of the instructions, but times a scale it may not fit.
+  const AttentionInputs& in = params.inputs;
+  const bool is_plain_float8 = in.key.dtype == DType::kF8E4M3 && in.pages.key_scales == nullptr;
+  return is_plain_float8 ? launch_with(f16{}) : launch_with(T{});
 }
 
 template <typename Traits>

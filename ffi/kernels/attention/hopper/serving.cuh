@@ -77,7 +77,7 @@ struct ServingLoop : ServingBlock<Rows> {
         ask_for_queries(count + 1);
         if (uniform(item.misses_pages))
           spoil_missing<Rows, Output::kWarps>(job_, item, first_row(), softmax_);
-        const bool needs_redo = is_spoilt(checksum(softmax_, output_));
+        const bool needs_redo = is_spoilt(checksum(softmax_, output_)) || is_blurred(item);
         Rows::write(job_, item, first_row(), first_column(), softmax_, output_);
         shared_.spoilt.add_if(needs_redo, job_, item, first_row(), first_column());
         __syncwarp();
@@ -88,6 +88,19 @@ struct ServingLoop : ServingBlock<Rows> {
 
    private:
     using Output = sm90::Accumulator<Traits::kOwnColumns>;
+
+    using Weights = typename Block::Weights;
+    using Input = typename Rows::Types::Input;
+
+    // Each warp loads so many of an item's queries.
+    static constexpr int kOwnRows = Traits::kQueries / kConsumerWarps;
+    JF_DEVICE int first_own_row() const { return (4 * group_ + sm90::warp_in_group()) * kOwnRows; }
+
+    // Queries that become float16 may be off by 2^-25, which only a huge scale shows in a logit.
+    // Those that overflow spoil their rows by themselves.
+    static JF_DEVICE bool is_blurred(const Item& item) {
+      return !std::is_same_v<Input, typename Block::T> && fabsf(item.scale) > 4;
+    }
 
     JF_DEVICE int first_row() const { return Traits::kIsWide ? 0 : group_ * kGroupRows; }
     JF_DEVICE int first_column() const {
@@ -158,7 +171,7 @@ struct ServingLoop : ServingBlock<Rows> {
           few.write(uniform(item.misses_pages), shared_.few_outputs, shared_.few_notes, meet);
       // The parts lie where the next item's queries will.
       meet();
-      shared_.spoilt.add_if(is_spoilt, job_, item, first_row(), 0);
+      shared_.spoilt.add_if(is_spoilt || is_blurred(item), job_, item, first_row(), 0);
       __syncwarp();
     }
 
@@ -179,11 +192,10 @@ struct ServingLoop : ServingBlock<Rows> {
 
     // Waits for an item's description, which comes with its first slot.
     JF_DEVICE void ask_for_queries(uint32_t count) {
-      constexpr int kOwnRows = Traits::kQueries / kConsumerWarps;
       shared_.ring.wait_full(at_);
       const Item& item = shared_.items[count % Block::kDescriptions];
       if (!has_own_rows(uniform(item.rows))) return;
-      const int first = (4 * group_ + sm90::warp_in_group()) * kOwnRows;
+      const int first = first_own_row();
       const SourceRows rows = Rows::queries(job_, item, first);
       meet_readers_of_queries();
       gather<kOwnRows>(shared_.query, first).start(rows);
@@ -192,6 +204,7 @@ struct ServingLoop : ServingBlock<Rows> {
 
     JF_DEVICE void wait_for_queries() const {
       sm80::wait_copies<0>();
+      gather<kOwnRows>(shared_.query, first_own_row()).template settle_from<Input>();
       sm90::fence_shared_proxies();
       meet_readers_of_queries();
     }
@@ -211,8 +224,8 @@ struct ServingLoop : ServingBlock<Rows> {
                                              shared_.slots[keys.stage()].rows_from(0));
     }
 
-    JF_DEVICE void start_output(Cursor values) {
-      sm90::start_product(output_, weights_.rounded,
+    JF_DEVICE void start_output(Weights& weights, Cursor values) {
+      sm90::start_product(output_, weights.rounded,
                           shared_.slots[values.stage()].columns_from(first_column()), true);
     }
 
@@ -221,20 +234,20 @@ struct ServingLoop : ServingBlock<Rows> {
         Rows::make_logits(job_, item, first_row(), step.key, step.flags, step.is_edge(), scores_);
     }
 
-    JF_DEVICE void weigh() {
-      weights_.correction =
-          Policy(job_).weigh(softmax_, scores_, factor_, weights_.rounded, speculates_);
+    JF_DEVICE void weigh(Weights& weights) {
+      weights.correction =
+          Policy(job_).weigh(softmax_, scores_, factor_, weights.rounded, speculates_);
       if (Rows::kMayKeepRemainder && Rows::Epilogue::sums_rounded_weights(job_.params))
-        softmax_.add_rounded(weights_.rounded.row_sums());
+        softmax_.add_rounded(weights.rounded.row_sums());
     }
 
-    JF_DEVICE void correct_output() {
-      if (weights_.correction.is_needed) weights_.correction.apply(output_);
+    JF_DEVICE void correct_output(const Weights& weights) {
+      if (weights.correction.is_needed) weights.correction.apply(output_);
     }
 
-    JF_DEVICE void add_output(Cursor values) {
+    JF_DEVICE void add_output(Weights& weights, Cursor values) {
       sm90::fence_shared_proxies();
-      start_output(values);
+      start_output(weights, values);
       sm90::finish_products<0>(output_);
       shared_.ring.release(values);
     }
@@ -251,8 +264,8 @@ struct ServingLoop : ServingBlock<Rows> {
         set_weights(keys, step, [&] {
           if (!shares_slots) shared_.ring.release(keys);
         });
-        correct_output();
-        add_output(shares_slots ? keys : take_slot());
+        correct_output(weights_);
+        add_output(weights_, shares_slots ? keys : take_slot());
       }
     }
 
@@ -263,7 +276,7 @@ struct ServingLoop : ServingBlock<Rows> {
         sm90::finish_products<0>(scores_);
         release_keys();
         make_logits(item, step);
-        weigh();
+        weigh(weights_);
         shared_.handoff.give(weights_, ping_pong_);
       });
       shared_.handoff.give(softmax_, ping_pong_);
@@ -286,8 +299,9 @@ struct ServingLoop : ServingBlock<Rows> {
       sm90::finish_products<0>(scores_);
       shared_.ring.release(first);
       make_logits(item, step);
-      weigh();
-      for (bool is_ready = false; !step.is_last();) {
+      weigh(weights_);
+      bool is_ready = false;
+      const auto take_step = [&](Weights& last_weights, Weights& weights) {
         const Cursor values = pass_slot(), keys = pass_slot();
         if (!is_ready) {
           shared_.ring.wait_full(values);
@@ -296,7 +310,7 @@ struct ServingLoop : ServingBlock<Rows> {
         }
         in_turn(step.is_boxed() && next.is_boxed(), [&] {
           start_scores(keys);
-          start_output(values);
+          start_output(last_weights, values);
         });
         step = next;
         // The wait for the scores hides a look at the next two slots.
@@ -307,12 +321,23 @@ struct ServingLoop : ServingBlock<Rows> {
         sm90::finish_products<1>(scores_);
         shared_.ring.release(keys);
         make_logits(item, step);
+        if (Traits::kHoldsTwoWeights) weigh(weights);
         sm90::finish_products<0>(output_, scores_);
         shared_.ring.release(values);
-        weigh();
-        correct_output();
+        if (!Traits::kHoldsTwoWeights) weigh(weights);
+        correct_output(weights);
+      };
+      while (!step.is_last()) {
+        if constexpr (Traits::kHoldsTwoWeights) {
+          Weights others;
+          take_step(weights_, others);
+          if (step.is_last()) return add_output(others, take_slot());
+          take_step(others, weights_);
+        } else {
+          take_step(weights_, weights_);
+        }
       }
-      add_output(take_slot());
+      add_output(weights_, take_slot());
     }
 
     const Job& job_;
@@ -325,7 +350,7 @@ struct ServingLoop : ServingBlock<Rows> {
     float factor_;
     typename Rows::Softmax softmax_;
     sm90::Accumulator<kKeys> scores_;
-    typename Block::Weights weights_;
+    Weights weights_;
     Output output_;
   };
 };

@@ -65,7 +65,7 @@ struct ServingBlock {
 
   // An item of few float8 rows is widened in registers, by all consumer warps.
   static constexpr bool kHasFewRows = Traits::kLargerSize <= 128;
-  using Factors = Float8Factors<T, lesser(Traits::kLargerSize, 128)>;
+  using Factors = Float8Factors<T, typename Rows::Types::Input, lesser(Traits::kLargerSize, 128)>;
   using Few = portable::FewRows<Rows, typename Factors::Output, kConsumerWarps, kWarpRows / 2>;
 
   // Float8 leaves a slot's second slab free until it is widened.
@@ -146,6 +146,9 @@ struct ServingBlock {
 
    private:
     static constexpr int kOwnKeys = Traits::kWarpKeys;
+    static constexpr int kRunBoxRows = 16;  // the fewest that a box has in a run
+    static constexpr int kRunBoxes = kOwnKeys / kRunBoxRows;
+    static constexpr bool kHasRuns = Job::kStepsInOrder && !Rows::Policy::Mask::kHasRule;
 
     JF_DEVICE const AttentionInputs& inputs() const { return job_.params.inputs; }
 
@@ -175,6 +178,8 @@ struct ServingBlock {
       const Span inner = item.inner;
       // Float8 asks for half the bytes, and tiles that share their keys mostly find them in L2.
       const bool is_throttled = !kIsFloat8 && item.is_only_tile;
+      const bool takes_runs = !is_throttled && !is_for_few_rows_ && job_.box_rows >= kRunBoxRows &&
+                              !Place::is_scaled(inputs());
       StepWalker walker = Rows::walk(item);
       const auto look_up = [&](int step) {
         const int key = (step & ~kClassBits) + own_row();
@@ -183,6 +188,16 @@ struct ServingBlock {
       int next = Rows::next_step(job_, item, walker);
       Place next_place = look_up(next);
       do {
+        if constexpr (kHasRuns) {
+          // The last step asks for the next item, and so is no part of a run.
+          const int first = next / kKeys, end = lesser(inner.end / kKeys, walker.end() - 1);
+          if (takes_runs && end - first > 1 && first * kKeys >= inner.begin) {
+            load_run<kIsFloat8>(item, keys, {first, end});
+            walker.skip(end - first - 1);
+            next_place = look_up(next = Rows::next_step(job_, item, walker));
+            __syncwarp();  // Without it, ptxas gives up the uniform registers in the whole kernel.
+          }
+        }
         KeyBlock step = describe_step(next, keys.seen, inner);
         const Place place = next_place;
         if (place.is_missing(inputs())) item.misses_pages = true;
@@ -205,6 +220,57 @@ struct ServingBlock {
       } while (next != 0);
     }
 
+    // Steps that follow one another and that all rows see whole, which are most of a prefill's. A
+    // lone warp takes long over every instruction, so these have few: the lanes look up the boxes
+    // of many steps at once.
+    template <bool kIsFloat8>
+    JF_DEVICE void load_run(Item& item, const KeySource& keys, Span steps) {
+      const int flags = describe_step(kVisible, {0, kKeys}, {0, kKeys}).flags;
+      Place place;
+#pragma unroll 1
+      for (int step = steps.begin, lane = kWarpSize; step < steps.end; ++step, lane += kRunBoxes) {
+        if (lane == kWarpSize) {
+          const int own = lesser(step + lane_index() / kRunBoxes, steps.end - 1);
+          place = {inputs(), keys,
+                   own * kKeys + warp_ * kOwnKeys + lane_index() % kRunBoxes * kRunBoxRows};
+          if (place.is_missing(inputs())) item.misses_pages = true;
+          lane = 0;
+        }
+        load_in_run<false, kIsFloat8>(place, keys, {step * kKeys, flags}, lane);
+        if (!shares_slots(job_))
+          load_in_run<true, kIsFloat8>(place, keys, {step * kKeys, flags}, lane);
+      }
+    }
+
+    // The step's boxes are those that the lanes from `lane` on have looked up.
+    template <bool kValues, bool kIsFloat8>
+    JF_DEVICE void load_in_run(const Place& place, const KeySource& keys, KeyBlock step, int lane) {
+      constexpr int kColumns = kValues ? Traits::kValueSize : Traits::kHeadSize;
+      const CUtensorMap& map = kValues ? job_.values : job_.keys;
+      const int token = place.template token<kValues>(inputs(), keys);
+      const int first = __shfl_sync(~0u, token, lane);
+      const int second = __shfl_sync(~0u, token, lesser(lane + 1, kWarpSize - 1));
+      shared_.ring.wait_empty(at_);
+      if (sm90::elect_one()) {
+        if (warp_ == 0) announce(step);
+        sm90::Mbarrier& barrier = barrier_of<kIsFloat8>();
+        expect_boxes<kColumns, kIsFloat8>(barrier);
+        load_box<kColumns, kIsFloat8>(map, 0, first, keys.head, barrier);
+        if (kRunBoxes > 1 && job_.box_rows < kOwnKeys)
+          load_box<kColumns, kIsFloat8>(map, kRunBoxRows, second, keys.head, barrier);
+        // With no slot to spare, the next step's load can start only when it is needed.
+        if constexpr (kIsFloat8 && Traits::kWideningLag == 0) {
+          static_assert(kRunBoxes == 1);
+#pragma unroll
+          for (int slab = 0; slab < kColumns / sm90::kSlabColumns; slab += 2)
+            sm90::prefetch_box(map, {slab * sm90::kSlabColumns, second, keys.head, 0});
+        }
+      }
+      __syncwarp();
+      at_.advance();
+      if (kIsFloat8 && ++narrow_slots_ > Traits::kWideningLag) widen_oldest<false>([] {});
+    }
+
     JF_DEVICE int own_row() const { return warp_ * kOwnKeys + lane_index() % kOwnKeys; }
 
     JF_DEVICE KeyBlock describe_step(int step, Span seen, Span inner) const {
@@ -219,12 +285,19 @@ struct ServingBlock {
                        is_plain * KeyBlock::kIsPlain | is_boxed * KeyBlock::kIsBoxed};
     }
 
+    JF_DEVICE void announce(KeyBlock step) {
+      shared_.steps[at_.stage()] = step;
+      shared_.ring.full(at_).arrive();
+    }
+
+    template <bool kIsFloat8>
+    JF_DEVICE sm90::Mbarrier& barrier_of() {
+      return kIsFloat8 ? shared_.narrow[at_.stage()] : shared_.ring.full(at_);
+    }
+
     JF_DEVICE void claim_slot(KeyBlock step) {
       shared_.ring.wait_empty(at_);
-      if (thread_index() == 0) {
-        shared_.steps[at_.stage()] = step;
-        shared_.ring.full(at_).arrive();
-      }
+      if (thread_index() == 0) announce(step);
       __syncwarp();
     }
 
@@ -234,7 +307,7 @@ struct ServingBlock {
       constexpr int kColumns = kValues ? Traits::kValueSize : Traits::kHeadSize;
       claim_slot(step);
       if (is_throttled) shared_.ring.wait_full(at_.behind(job_.slots_in_flight));
-      sm90::Mbarrier& barrier = kIsFloat8 ? shared_.narrow[at_.stage()] : shared_.ring.full(at_);
+      sm90::Mbarrier& barrier = barrier_of<kIsFloat8>();
       if (kIsFloat8 && Place::is_scaled(inputs())) {
         const SourceRows rows = place.template rows<kValues>(inputs(), keys);
         float* const scale = scale_of(shared_, at_, own_row());
@@ -264,39 +337,46 @@ struct ServingBlock {
       }
     }
 
+    // These two are for one lane, which stands for its warp.
+    template <int kColumns, bool kIsFloat8>
+    static JF_DEVICE void expect_boxes(sm90::Mbarrier& barrier) {
+      constexpr int kSlabs = ceil_div(kColumns / sm90::kSlabColumns, kIsFloat8 ? 2 : 1);
+      barrier.arrive_expecting(kSlabs * kOwnKeys * sm90::kSlabRowBytes);
+      barrier.arrive(kWarpSize - 1);
+    }
+
     // Columns beyond the head's size lie outside the map, and become zeros. Float8 lands where a
     // WarpCopy would put it.
     template <int kColumns, bool kIsFloat8>
-    JF_DEVICE void load_boxes(const CUtensorMap& map, int own_row, int head,
-                              sm90::Mbarrier& barrier) {
-      constexpr int kSlabs = kColumns / sm90::kSlabColumns;
-      if (sm90::elect_one()) {
-        const int slabs = kIsFloat8 ? ceil_div(kSlabs, 2) : kSlabs;
-        barrier.arrive_expecting(slabs * kOwnKeys * sm90::kSlabRowBytes);
-        barrier.arrive(kWarpSize - 1);
+    JF_DEVICE void load_box(const CUtensorMap& map, int row, int token, int head,
+                            sm90::Mbarrier& barrier) {
+#pragma unroll
+      for (int slab = 0; slab < kColumns / sm90::kSlabColumns; slab += kIsFloat8 ? 2 : 1) {
+        sm90::load_box(shared_.slots[at_.stage()].slabs[slab][warp_ * kOwnKeys + row], map,
+                       {slab * sm90::kSlabColumns, token, head, 0}, barrier);
       }
+    }
+
+    template <int kColumns, bool kIsFloat8>
+    JF_DEVICE void load_boxes(const CUtensorMap& map, int own_token, int head,
+                              sm90::Mbarrier& barrier) {
+      if (sm90::elect_one()) expect_boxes<kColumns, kIsFloat8>(barrier);
 #pragma unroll 1
       for (int done = 0; done < kOwnKeys; done += job_.box_rows) {
-        const int row = __shfl_sync(~0u, own_row, done);
-        if (!sm90::elect_one()) continue;
-#pragma unroll
-        for (int slab = 0; slab < kSlabs; ++slab) {
-          if (kIsFloat8 && slab % 2 == 1) continue;
-          sm90::load_box(shared_.slots[at_.stage()].slabs[slab][warp_ * kOwnKeys + done], map,
-                         {slab * sm90::kSlabColumns, row, head, 0}, barrier);
-        }
+        const int token = __shfl_sync(~0u, own_token, done);
+        if (sm90::elect_one()) load_box<kColumns, kIsFloat8>(map, done, token, head, barrier);
       }
       __syncwarp();
     }
 
-    template <typename Meanwhile>
+    template <bool kMayBeScaled = true, typename Meanwhile>
     JF_DEVICE void widen_oldest(Meanwhile meanwhile) {
       const Cursor oldest = at_.behind(narrow_slots_--);
       shared_.narrow[oldest.stage()].wait(oldest.parity());
       meanwhile();
       const auto copy = copy_to<Traits::kLargerSize>(oldest);
-      Place::is_scaled(inputs()) ? copy.settle_scaled(*scale_of(shared_, oldest, own_row()))
-                                 : copy.settle(true);
+      const bool is_scaled = kMayBeScaled && Place::is_scaled(inputs());
+      is_scaled ? copy.settle_scaled(*scale_of(shared_, oldest, own_row())) : copy.settle(true);
       shared_.ring.full(oldest).arrive();
     }
 

@@ -11,7 +11,12 @@ inline constexpr int kGroupRows = 64;  // of one warpgroup's product
 inline constexpr int kConsumerGroups = 2;
 inline constexpr int kConsumerWarps = 4 * kConsumerGroups;
 inline constexpr int kSpareWarps = 3;
-inline constexpr int kThreads = (1 + kSpareWarps + kConsumerWarps) * kWarpSize;
+
+JF_HOST_DEVICE constexpr int threads_for(int groups) {
+  return (1 + kSpareWarps + 4 * groups) * kWarpSize;
+}
+
+inline constexpr int kThreads = threads_for(kConsumerGroups);
 
 template <typename Sizes>
 struct ForwardTraits : Sizes {
@@ -22,6 +27,7 @@ struct ForwardTraits : Sizes {
   static constexpr int kStages = Sizes::kLargerSize == 64 ? 4 : 2;
   static constexpr int kBiasSlabs = 0;
   static constexpr bool kInBoxes = false;
+  static constexpr bool kIsQuantized = false;
   static constexpr Remainder kRemainder = Remainder::kIfGiven;
   // The columns that the products take.
   static constexpr int kKeyColumns = Sizes::kHeadSize;
@@ -38,6 +44,25 @@ template <typename Sizes>
 struct BoxForwardTraits : ForwardTraits<Sizes> {
   static constexpr bool kInBoxes = true;
 };
+
+// For products in 8 bits. Those have no gradient, and so need no remainder.
+template <typename Sizes>
+struct QuantizedTraits : ForwardTraits<Sizes> {
+  static constexpr bool kIsQuantized = true;
+  static constexpr Remainder kRemainder = Remainder::kNever;
+  static constexpr int kQueries = 3 * kGroupRows;
+  static constexpr int kKeys = 128;
+  static constexpr int kStages = 3;
+
+  static JF_HOST_DEVICE constexpr int producer_registers(bool) { return 32; }
+};
+
+// A persistent kernel's consumer warpgroups.
+template <typename Traits>
+inline constexpr int kGroupsOf = kConsumerGroups;
+template <typename Sizes>
+inline constexpr int kGroupsOf<QuantizedTraits<Sizes>> =
+    QuantizedTraits<Sizes>::kQueries / kGroupRows;
 
 // A bias passes through shared memory in slabs, whose room comes out of the other stages.
 template <typename Sizes>
@@ -81,6 +106,8 @@ struct ServingTraits : Sizes {
   static constexpr int kWideningLag = greater(kSlots - 4, 0);
   static constexpr int kWarpKeys = kKeys / 4;  // that each of the producer's warps loads
   static constexpr int kProducerRegisters = 72;
+  // A step's softmax then needn't wait for the last step's product with its weights.
+  static constexpr bool kHoldsTwoWeights = Sizes::kLargerSize == 64;
 };
 
 // Two warpgroups hold a tile of keys' dK and dV in registers. They take half of the keys each, or

@@ -10,7 +10,7 @@ namespace jax_fused {
 
 // A lane reads four neighbouring float8 entries at a time, where a product expects two and two. So
 // the queries and the output have their columns in that order too.
-template <typename T, int kSize>
+template <typename T, typename Input, int kSize>
 class Float8Factors {
  public:
   struct Output : Sums<kSize> {
@@ -33,8 +33,8 @@ class Float8Factors {
         const uint2 words = number >= 0 && at < queries.width
                                 ? __ldg(reinterpret_cast<const uint2*>(queries.at(number) + at))
                                 : uint2{};
-        (r == 0 ? query_[piece].x : query_[piece].y) = words.x;
-        (r == 0 ? query_[piece].z : query_[piece].w) = words.y;
+        (r == 0 ? query_[piece].x : query_[piece].y) = as_product_type<T, Input>(words.x);
+        (r == 0 ? query_[piece].z : query_[piece].w) = as_product_type<T, Input>(words.y);
       }
     }
   }

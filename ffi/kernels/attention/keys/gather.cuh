@@ -79,6 +79,21 @@ class WarpCopy {
     }
   }
 
+  // The same for rows of another half type.
+  template <typename Input>
+  JF_DEVICE void settle_from() const {
+    if constexpr (!std::is_same_v<Input, T>) {
+#pragma unroll 4
+      for (int done = 0; done < kSlabs * kOwnRows; done += kWarpSize / kRowPieces) {
+        const uint32_t row = first_row_ + done % kOwnRows + lane_index() / kRowPieces;
+        uint4& words =
+            at<uint4>(done / kOwnRows * kSlabStride + offset_of(row, lane_index() % kRowPieces));
+        const auto convert = [](uint32_t word) { return as_product_type<T, Input>(word); };
+        words = {convert(words.x), convert(words.y), convert(words.z), convert(words.w)};
+      }
+    }
+  }
+
   // The same for float8 whose rows have scales. Each lane has that of the row that it named.
   JF_DEVICE void settle_scaled(float own_scale) const {
     widen([&](int row) {

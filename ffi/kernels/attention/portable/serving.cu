@@ -5,12 +5,13 @@ namespace jax_fused {
 
 cudaError_t launch_portable_serving(const serving::Params& params, const RuleKernel* rule,
                                     cudaStream_t stream) {
-  return with_type_and_sizes<MoreSizes::kWide, f16, bf16, float>(params.inputs, [&](auto type,
-                                                                                    auto sizes) {
-    using Traits = portable::ServingTraits<decltype(sizes), sizeof(type)>;
-    return serving::launch_all<Module::kPortableServing, portable::Serving, decltype(type), Traits>(
-        params, rule, stream, serving::StepWork());
-  });
+  return with_type_and_sizes<MoreSizes::kWide, f16, bf16, float>(
+      params.inputs, [&](auto type, auto sizes) {
+        using Traits = portable::ServingTraits<decltype(sizes), sizeof(type)>;
+        return serving::launch_all<Module::kPortableServing, portable::Serving,
+                                   ElementTypes<decltype(type)>, Traits>(params, rule, stream,
+                                                                         serving::StepWork());
+      });
 }
 
 }  // namespace jax_fused

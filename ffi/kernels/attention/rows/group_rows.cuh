@@ -68,6 +68,7 @@ JF_DEVICE float scale_in(const RowsOperand& scales, int batch, int head) {
 struct GroupWork {
   static constexpr bool kSharesPrefixes = false;
   static constexpr bool kMayBeClustered = false;
+  static constexpr bool kStepsInOrder = false;  // Each step's keys then follow the last one's.
 
   AttentionParams params;
   Results partials;

@@ -49,6 +49,7 @@ struct StepWork : Work {
   static constexpr Cache kCache = Cache::kPaged;
   static constexpr bool kIsPersistent = true;
   static constexpr bool kSharesPrefixes = true;
+  static constexpr bool kStepsInOrder = true;
 
   static JF_DEVICE int key_tile(const Item&, int step) { return step; }
 

@@ -13,11 +13,11 @@ cudaError_t launch_plan(const Params& params, const RuleKernel* rule, Tiling til
 cudaError_t launch_finish(const Work& work, cudaStream_t stream);
 
 // `work` comes with whatever the main kernel's job has beyond a Work.
-template <Module kModule, template <typename, typename, typename> class Main, typename T,
+template <Module kModule, template <typename, typename, typename> class Main, typename Types,
           typename Traits, typename Job>
 cudaError_t launch_all(const Params& params, const RuleKernel* rule, cudaStream_t stream,
                        Job work) {
-  using Kernel = Main<ElementTypes<T>, Traits, BuiltinPolicy<Features::kInference>>;
+  using Kernel = Main<Types, Traits, BuiltinPolicy<Features::kInference>>;
   int multiprocessors;
   JF_RETURN_IF_ERROR(count_multiprocessors(&multiprocessors));
   const Tiling tiling = {Traits::kQueries, Traits::kKeys,

@@ -42,23 +42,30 @@ class Planner {
 
   // The warps take the candidates in turn, and those of one candidate share the units.
   JF_DEVICE int choose_part_steps(float total) const {
-    __shared__ Estimate estimates[kWarpSize];
+    __shared__ Estimate estimates[2][kWarpSize];
     const int warp = threadIdx.x / kWarpSize, shares = blockDim.x / kLeastThreads;
     const int part_steps = candidate_steps(warp % kCandidates, total, work_.tiling);
-    Estimate own = {};
+    // The prefixes' items come first, and differ most from the others.
+    Estimate earlier = {}, later = {};
 #pragma unroll 1
-    for (int unit = warp / kCandidates * kWarpSize + lane_index(); unit < units_;
-         unit += shares * kWarpSize) {
-      const Demand wanted = demand(unit);
-      own.add(wanted, wanted.parts(part_steps), work_.heads.value<int>(), work_.tiling);
+    for (int begin = 0, end = prefixes_ > 0 ? prefixes_ : units_; begin < units_;
+         begin = end, end = units_) {
+      Estimate own = {};
+#pragma unroll 1
+      for (int unit = begin + warp / kCandidates * kWarpSize + lane_index(); unit < end;
+           unit += shares * kWarpSize) {
+        const Demand wanted = demand(unit);
+        own.add(wanted, wanted.parts(part_steps), work_.heads.value<int>(), work_.tiling);
+      }
+      own = combined(own, 1);
+      Estimate* const of_warps = estimates[begin > 0];
+      if (lane_index() == 0) of_warps[warp] = own;
+      __syncthreads();
+      earlier = later;
+      later = combined(lane_index() < shares * kCandidates ? of_warps[lane_index()] : Estimate{},
+                       kCandidates);
     }
-    own = combined(own, 1);
-    if (lane_index() == 0) estimates[warp] = own;
-    __syncthreads();
-    const float time =
-        combined(lane_index() < shares * kCandidates ? estimates[lane_index()] : Estimate{},
-                 kCandidates)
-            .time(work_.tiling);
+    const float time = earlier.time_with(later, work_.tiling);
     const float least =
         across_lanes(time, kCandidates, [](float a, float b) { return fminf(a, b); });
     return candidate_steps(__ffs(__ballot_sync(~0u, time == least)) - 1, total, work_.tiling);

@@ -105,6 +105,12 @@ struct Estimate {
     const int rounds = static_cast<int>((items + tiling.blocks - 1) / tiling.blocks);
     return rounds * mean + longest - mean;
   }
+
+  // Where the items of `later` start only once all of these have.
+  JF_HOST_DEVICE float time_with(const Estimate& later, const Tiling& tiling) const {
+    if (partial_rows + later.partial_rows > tiling.partial_rows) return 1e38f;
+    return greater(time(tiling), work / tiling.blocks + later.time(tiling));
+  }
 };
 
 }  // namespace jax_fused::serving

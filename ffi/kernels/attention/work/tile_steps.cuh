@@ -70,6 +70,10 @@ class StepWalker {
 
   JF_DEVICE explicit StepWalker(Span span) : next_(span.begin), end_(span.end) {}
 
+  // These two are for a walk that skips no tile.
+  JF_DEVICE int end() const { return end_; }
+  JF_DEVICE void skip(int steps) { next_ += steps; }
+
   template <typename ClassAt>
   JF_DEVICE VisibleTile take(bool skips, ClassAt class_at) {
     if (!skips) {
