@@ -3,7 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import equinox as eqx
 import jax
@@ -37,6 +37,10 @@ class MultiheadAttention(eqx.nn.MultiheadAttention):
     A query that sees no key attends to nothing, where Equinox gives it the mean of the values, and
     dropout draws another pattern.
     """
+
+    if TYPE_CHECKING:
+        # A type checker would otherwise make up a constructor from the fields.
+        __init__ = eqx.nn.MultiheadAttention.__init__
 
     def __call__(  # type: ignore[override]
         self,
