@@ -76,7 +76,7 @@ if(CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)90a?-")
   target_link_libraries(hopper PRIVATE options)
   target_link_libraries(_ffi PRIVATE hopper)
   set_property(SOURCE ffi/handlers/attention.cc ffi/handlers/grids.cc ffi/handlers/lists.cc
-                      ffi/migrations/attention.cc
+                      ffi/handlers/quantized.cc ffi/migrations/attention.cc
                APPEND PROPERTY COMPILE_DEFINITIONS JAX_FUSED_HOPPER)
 endif()
 

@@ -36,6 +36,7 @@ Tile tile_of(std::string_view kernel) {
   if (kernel == #name) return tile_of<__VA_ARGS__>();
   JF_KERNEL(light_forward, hopper::LightTraits<Sizes>)
   JF_KERNEL(hopper_forward, hopper::ForwardTraits<Sizes>)
+  JF_KERNEL(hopper_quantized, hopper::QuantizedTraits<Sizes>)
   JF_KERNEL(hopper_backward, hopper::BackwardTraits<Sizes>)
   JF_KERNEL(hopper_tangent, hopper::TangentTraits<Sizes>)
   JF_KERNEL(hopper_serving, hopper::ServingTraits<Sizes>)
@@ -80,7 +81,8 @@ int64_t workspace_bytes(std::string_view kernel, const std::array<int, 9>& sizes
   if (kernel == "hopper_lists_backward" || kernel == "portable_lists_backward")
     return int64_t{shape.batch} * shape.queries * shape.heads * ListBackwardParams::kStatsBytes;
   if (splits > 1) return partial_rows(shape, splits).end();
-  if (kernel == "hopper_forward" || kernel == "hopper_tangent") return sizeof(int);  // a counter
+  if (kernel == "hopper_forward" || kernel == "hopper_quantized" || kernel == "hopper_tangent")
+    return sizeof(int);  // a counter
   const auto visit = [&](auto own) {
     using Sizes = decltype(own);
     const auto lay_out =

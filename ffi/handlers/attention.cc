@@ -63,12 +63,13 @@ serving::Scales read_step(AttentionCall& call, const AttentionInputs& in) {
           call.per_head(call[Operand::value_scales], DType::kF32)};
 }
 
-AttentionBackwardParams backward_params(AttentionCall& call) {
+AttentionBackwardParams backward_params(AttentionCall& call, bool has_delta) {
   call.require(!call.has(Operand::block_tables), "pages have no gradients");
   AttentionBackwardParams params = {};
   params.inputs = call.inputs();
   const int value_size = params.inputs.shape.value_size;
-  params.output = call.input(Operand::output, call.each_row(value_size), call.dtype());
+  params.output =
+      call.input_if(!has_delta, Operand::output, call.each_row(value_size), call.dtype());
   params.output_remainder =
       call.optional(Operand::output_remainder, call.each_row(value_size), call.dtype());
   params.lse = call.input(Operand::lse, call.each_row(), DType::kF32);
@@ -104,7 +105,11 @@ ffi::Error run_pass(AttentionCall& call, Launcher<AttentionBackwardParams> launc
   const int64_t head_chunks = call.attributes().head_chunks,
                 query_chunks = call.attributes().query_chunks;
   if (call.has_fault()) return call.fault();
-  AttentionBackwardParams params = backward_params(call);
+  // A pass that stands in for float32 leaves dK and dV in their chunks, and gets all of delta as
+  // -dLSE.
+  const bool stands_in =
+      call.has(Output::chunks) && !call.has(Output::d_key) && !call.has(Output::d_qkv);
+  AttentionBackwardParams params = backward_params(call, stands_in);
   const auto [batch, queries, keys, heads, key_heads, head_size, value_size] = params.inputs.shape;
   call.require(head_chunks > 0 && heads / key_heads % head_chunks == 0 && query_chunks > 0 &&
                    query_chunks <= queries,
@@ -117,11 +122,13 @@ ffi::Error run_pass(AttentionCall& call, Launcher<AttentionBackwardParams> launc
   params.d_query =
       call.gradient(Role::kQuery, {queries, heads, head_size},
                     params.unscaled_d_query ? DType::kF32 : call.dtype(), params.of_d_query);
-  params.d_key = call.gradient(Role::kKey, {keys, key_heads, parts > 1 ? larger : head_size},
-                               call.dtype(), params.of_d_key);
-  params.d_value = call.gradient(Role::kValue, {keys, key_heads, parts > 1 ? larger : value_size},
+  if (!stands_in) {
+    params.d_key = call.gradient(Role::kKey, {keys, key_heads, parts > 1 ? larger : head_size},
                                  call.dtype(), params.of_d_key);
-  if (parts > 1)
+    params.d_value = call.gradient(Role::kValue, {keys, key_heads, parts > 1 ? larger : value_size},
+                                   call.dtype(), params.of_d_key);
+  }
+  if (parts > 1 || stands_in)
     params.chunks =
         call.result<float>(Output::chunks, {keys, parts, 2, key_heads, larger}, DType::kF32);
   return finish(call, launcher, params, stream);

@@ -11,13 +11,14 @@ namespace jax_fused {
 // These three need the call's shape to have been read.
 AttentionParams forward_params(AttentionCall& call, bool is_step = false);
 serving::Scales read_step(AttentionCall& call, const AttentionInputs& inputs);
-// It leaves out the gradients of the queries, keys and values.
-AttentionBackwardParams backward_params(AttentionCall& call);
+// It leaves out the gradients of the queries, keys and values. With `has_delta` it takes no output.
+AttentionBackwardParams backward_params(AttentionCall& call, bool has_delta = false);
 
 template <typename Params>
 ffi::Error finish(AttentionCall& call, Launcher<Params> launcher, const Params& params,
                   cudaStream_t stream) {
   const std::optional<RuleKernel> rule = read_rule(call, params.inputs.shape);
+  if (params.inputs.only_long) call.list(Operand::earlier_results);
   call.require_all_read();
   return call.launch(
       [&](const Params&, cudaStream_t) {

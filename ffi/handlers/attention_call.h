@@ -106,12 +106,13 @@ class AttentionCall : public NamedCall {
       in.offset = in.sequences == 0 ? input_if(has(Operand::offset) || !in.pages.tables.data,
                                                Operand::offset, {}, DType::kS32)
                                     : optional(Operand::offset, {in.sequences}, DType::kS32);
+      in.only_long = in.sequences > 1 && batch == 1 && has(Operand::long_queries);
       in.queries = side({Operand::query_lengths, Operand::query_starts, Operand::query_segments,
-                         Operand::query_ranges},
-                        queries, in.sequences);
-      in.keys = side(
-          {Operand::key_lengths, Operand::key_starts, Operand::key_segments, Operand::key_ranges},
-          keys, in.sequences);
+                         Operand::query_ranges, Operand::long_queries},
+                        queries, in);
+      in.keys = side({Operand::key_lengths, Operand::key_starts, Operand::key_segments,
+                      Operand::key_ranges, Operand::long_keys},
+                     keys, in);
     }
     if (has(Operand::mask_classes)) {
       const int planes =
@@ -301,16 +302,19 @@ class AttentionCall : public NamedCall {
   }
 
   struct SideNames {
-    Operand lengths, starts, segments, ranges;
+    Operand lengths, starts, segments, ranges, long_starts;
   };
 
-  AttentionSide side(SideNames names, int rows, int sequences) {
+  AttentionSide side(SideNames names, int rows, const AttentionInputs& in) {
     const int tiles = ceil_div(rows, kMapTile);
     const bool has_segments = has(Operand::query_segments);
-    return {optional(names.lengths, {}, DType::kS32),
-            input_if(sequences > 0, names.starts, {sequences + 1}, DType::kS32),
+    const auto starts = [&](Operand name) {
+      return input_if(in.sequences > 0, name, {in.sequences + 1}, DType::kS32);
+    };
+    return {optional(names.lengths, {}, DType::kS32), starts(names.starts),
             input_if(has_segments, names.segments, {tiles, kMapTile}, DType::kS32),
-            input_if(has_segments, names.ranges, {tiles, 2}, DType::kS32)};
+            input_if(has_segments, names.ranges, {tiles, 2}, DType::kS32),
+            starts(in.only_long ? names.long_starts : names.starts)};
   }
 
   Dims batch_{nullptr, 0};

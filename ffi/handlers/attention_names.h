@@ -3,7 +3,8 @@
 // A call lists the names of its buffers in the attributes `operands` and `results`, and leaves out
 // what it doesn't have. Exported programs hold these names, so one may be added but never changed.
 // A name that starts with `rule_` is a list: it stands once for each of a rule's operands, with an
-// empty buffer where that operand has no such array.
+// empty buffer where that operand has no such array. So is `earlier_results`, the buffers that the
+// first results take over, where another call has written some of their rows.
 // Python reads the lists from the extension, and checks each call against them.
 #pragma once
 
@@ -18,13 +19,16 @@
   X(rule_arrays) X(rule_ranges) X(key_scales) X(value_scales)                  \
   X(tangent_query) X(tangent_key) X(tangent_value) X(output_remainder)       \
   X(key_indices) X(d_key_scores) X(qkv) X(qk) X(tangent_qkv)               \
-  X(key_row_scales) X(value_row_scales)
+  X(key_row_scales) X(value_row_scales)                                        \
+  X(key_means) X(balances) X(value_means) X(value_units)                       \
+  X(long_queries) X(long_keys) X(earlier_results)
 
 #define JF_ATTENTION_RESULTS(X)                                                \
   X(output) X(lse) X(split_lse)                                                \
   X(d_query) X(d_key) X(d_value) X(d_bias) X(d_slopes) X(delta) X(chunks)      \
   X(workspace) X(rule_gradients) X(tangent_output) X(tangent_lse)              \
-  X(output_remainder) X(key_weights) X(mask_classes) X(mask_bits) X(d_qkv)
+  X(output_remainder) X(key_weights) X(mask_classes) X(mask_bits) X(d_qkv)   \
+  X(query_codes) X(query_factors) X(code_tiles)
 
 // These are the attributes beside the options of kernels/attention/core/options.h.
 #define JF_HANDLER_OPTIONS(X)                                                  \

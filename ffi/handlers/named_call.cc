@@ -69,7 +69,7 @@ void NamedCall::sort(std::string_view names, const std::string_view (&known)[kCo
     if (!require(buffer && !name.empty(), "a buffer has no name") ||
         !require(index < kCount, kUnknown, name))
       return;
-    if (name.substr(0, 5) == "rule_") {
+    if (name.substr(0, 5) == "rule_" || name == "earlier_results") {
       slots[index].list.push_back(*buffer);
     } else if (require(!slots[index].buffer, "two buffers have the name ", name) &&
                is_given(*buffer)) {

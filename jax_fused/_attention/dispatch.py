@@ -59,7 +59,7 @@ def reusable(options: Options) -> Options:
 def _attend(options: Options, x: Arrays, with_weights: bool) -> Arrays:
     spoilt_rows = x.get(bounds.SPOILT_ROWS)
     x = {name: array for name, array in x.items() if name != bounds.SPOILT_ROWS}
-    options, x = _with_values_apart(options, x)
+    options, x = _with_values_apart(options, _without_derivative(x) if options.quantized else x)
     layout, implementation = options.layout, options.implementation
     problem = forward_problem(options.in_default_layout, layout.types(x))
     if problem.has_lists and (implementation == "xla" or with_weights):
@@ -83,6 +83,19 @@ def _attend(options: Options, x: Arrays, with_weights: bool) -> Arrays:
     if spoilt_rows is None:
         return out
     return layout.stored(bounds.spoilt(layout.views(out), spoilt_rows))
+
+
+@jax.custom_jvp
+def _without_derivative(x: Arrays) -> Arrays:
+    return x
+
+
+@_without_derivative.defjvp
+def _refuse_derivative(primals: Any, tangents: Any) -> Any:
+    raise TypeError(
+        "attention with quantized=True is for inference, and has no derivative: pass "
+        "quantized=False, or put jax.lax.stop_gradient on its inputs"
+    )
 
 
 def _with_values_apart(options: Options, x: Arrays) -> tuple[Options, Arrays]:

@@ -66,6 +66,14 @@ class Operands[Array]:
     # The same for each row of the pools. A latent cache may have the keys' alone, for both.
     key_row_scales = Operand("snw", "key_scale")
     value_row_scales = Operand("snw", "value_scale")
+    # Heads in 8 bits: see smoothing.py.
+    key_means = Operand("bnh")
+    balances = Operand("bnh")
+    value_means = Operand("bnh")
+    value_units = Operand("bnh")
+    query_codes = Operand("nth")
+    query_factors = Operand("n2t")
+    code_tiles = Operand("nsh")
     # Dropout.
     seed = Operand("2")
     examples = Operand("")

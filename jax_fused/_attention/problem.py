@@ -37,6 +37,7 @@ class Options:
     grid: tuple[int, ...] = ()  # that the tokens lie on, if that is known
     score_rule: Rule | None = None
     mask_rule: Rule | None = None
+    quantized: bool = False
     # With pages, `key` and `value` are the pool `[1, pages * page_size, K, H]`.
     page_size: int = 0
     # The keys are only some of those that `output` and `lse` cover, as in a ring's backward pass.
@@ -124,6 +125,11 @@ class Problem:
     @property
     def is_paged(self) -> bool:
         return self.given.block_tables is not None or self.given.is_ragged
+
+    @property
+    def stands_in_for_float32(self) -> bool:
+        """Whether it is a backward pass of backends/float32.py, whose gradients stay float32."""
+        return "d_key" in self.results and self.results["d_key"].dtype != self.x["key"].dtype
 
     @property
     def has_lists(self) -> bool:

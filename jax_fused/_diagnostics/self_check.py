@@ -192,7 +192,10 @@ CHECKS = (
     ),
 )
 # Only problems that are too large for a quick check reach these.
-UNCHECKED = {"jax_fused_list_map", "jax_fused_rule_map", "jax_fused_hopper_grid_forward"}
+UNCHECKED = {
+    f"jax_fused_{name}"
+    for name in ("list_map", "rule_map", "hopper_grid_forward", "hopper_quantized", "reorder_bias")
+}
 
 
 def _with_derivatives(

@@ -58,6 +58,9 @@ SPARSE = {
     *("decode_lists", "hopper_lists", "portable_lists", "hopper_grid_forward"),
     *("hopper_lists_backward", "portable_lists_backward", "rule_map"),
 }
+# And for those that only large calls make.
+BIAS_SIGNATURE = (1, 1, WINDOW | {"is_gradient": "i64"})
+LARGE = {"reorder_bias", "hopper_quantized"}
 SPARSE_ATTRIBUTES = {
     *("block_queries", "block_keys", "list_chunk", "list_run"),
     *(f"{a}_{b}" for a in ("grid", "box", "shift") for b in ("frames", "rows", "columns")),
@@ -93,8 +96,13 @@ ATTRIBUTES = {
 OTHER_OPERANDS = {
     *("qkv", "qk", "tangent_qkv", "key_indices", "d_key_scores"),
     *("key_scales", "value_scales", "key_row_scales", "value_row_scales"),
+    *("key_means", "balances", "value_means", "value_units"),
+    *("long_queries", "long_keys", "earlier_results"),
 }
-OTHER_RESULTS = {"d_qkv", "key_weights", "mask_classes", "mask_bits"}
+OTHER_RESULTS = {
+    *("d_qkv", "key_weights", "mask_classes", "mask_bits"),
+    *("query_codes", "query_factors", "code_tiles"),
+}
 OTHER_ATTRIBUTES = dict.fromkeys(
     ["group_key_heads", "queries_heads_first", "keys_heads_first", "shares_prefixes"], "i64"
 )
@@ -104,7 +112,7 @@ pytestmark = pytest.mark.usefixtures("hopper")
 
 def test_the_extension_has_these_handlers():
     names = [check.is_custom_call() for check in jax_fused.export_checks()]
-    expected = (*SIGNATURES, *BY_NAME, *SERVING, *SPARSE_SIGNATURES, *SPARSE, *RETIRED)
+    expected = (*SIGNATURES, *BY_NAME, *SERVING, *SPARSE_SIGNATURES, *SPARSE, *LARGE, *RETIRED)
     assert sorted(names) == sorted(f"jax_fused_{x}" for x in expected)
 
 
@@ -143,6 +151,17 @@ def test_the_sparse_handlers_are_called_with_their_signatures():
         c.target: (len(c.operand_shapes), len(c.result_shapes), c.attribute_types) for c in calls
     }
     assert SPARSE_SIGNATURES.items() <= found.items()
+
+
+def test_a_whole_bias_is_reordered_with_its_signature():
+    shapes, bias = [(4, 200, 1, 8)] * 2, Random().normal((200, 200))
+    problem = attention_problem(Random(), *shapes, "float16", bias=bias)
+    calls = launches(with_gradients(problem.call), problem.arrays, problem.cotangent)
+    assert [
+        (len(call.operand_shapes), len(call.result_shapes), call.attribute_types)
+        for call in calls
+        if call.target == "reorder_bias"
+    ] == [BIAS_SIGNATURE] * 2
 
 
 def test_python_sends_those_names_and_no_empty_buffer(force_chunks, monkeypatch):

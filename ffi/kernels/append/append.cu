@@ -90,7 +90,7 @@ struct Piece {
 
   // What was finite saturates. An infinity stays one, or becomes NaN in float8.
   JF_DEVICE void store(void* array, DType dtype, int64_t index, bool is_scaled, float scale) {
-    const float most = dtype == DType::kF8E4M3 ? 448
+    const float most = dtype == DType::kF8E4M3 ? kLargestFloat8
                        : dtype == DType::kF16  ? 65504
                        : dtype == DType::kBF16 ? 0x1.fep127f
                                                : 0x1.fffffep127f;

@@ -4,6 +4,7 @@
 #include <cuda_runtime_api.h>
 
 #include "kernels/attention/core/boxes.h"
+#include "kernels/attention/core/codes.h"
 #include "kernels/attention/core/list_params.h"
 #include "kernels/attention/policy/rule_map.h"
 #include "kernels/attention/policy/rule_operands.h"
@@ -14,6 +15,7 @@ namespace jax_fused {
 
 cudaError_t launch_tile_map(const TileMapParams& params, cudaStream_t stream);
 cudaError_t launch_list_map(const ListMapParams& params, cudaStream_t stream);
+cudaError_t launch_encoding(const QuantizedParams& params, cudaStream_t stream);
 
 // A main kernel that was compiled with a generated policy, and what that policy reads.
 struct RuleKernel {
@@ -36,6 +38,7 @@ Launcher<serving::Params> launch_hopper_serving, launch_portable_serving;
 Launcher<ListParams> launch_hopper_lists, launch_portable_lists, launch_decode_lists;
 Launcher<ListBackwardParams> launch_hopper_lists_backward, launch_portable_lists_backward;
 Launcher<GridParams> launch_hopper_grid_forward;
+Launcher<QuantizedParams> launch_hopper_quantized;
 Launcher<RuleMapParams> launch_rule_map;
 
 }  // namespace jax_fused

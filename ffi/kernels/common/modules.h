@@ -34,6 +34,7 @@ enum class Module {
   kPortableTangent,
   kLists,
   kTopKeys,
+  kEncoding,
   kCount,
 };
 

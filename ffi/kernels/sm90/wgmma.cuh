@@ -1,4 +1,5 @@
-// The warpgroup's product of 64 x 16 by 16 x N, in half precision with float32 sums.
+// The warpgroup's product of 64 x 16 by 16 x N in half precision, and that of twice the depth in
+// 8 bits.
 #pragma once
 
 #include "kernels/common/dtype.cuh"
@@ -23,7 +24,8 @@ struct Wgmma;
 
 // PTX names every accumulator, so the lists have to be spelled out.
 // clang-format off
-#define JF_FOUR(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#define JF_SUM(i) "+f"(d[i])
+#define JF_FOUR(i) JF_SUM(i), JF_SUM(i + 1), JF_SUM(i + 2), JF_SUM(i + 3)
 #define JF_EIGHT(i) JF_FOUR(i), JF_FOUR(i + 4)
 #define JF_NAMES_4 "%0, %1, %2, %3"
 #define JF_NAMES_8 JF_NAMES_4 ", %4, %5, %6, %7"
@@ -101,6 +103,22 @@ JF_DEFINE_WGMMA(128, 64, 65, 66, 67, 68, 69, 70)
 JF_DEFINE_WGMMA(136, 68, 69, 70, 71, 72, 73, 74)
 JF_DEFINE_WGMMA(192, 96, 97, 98, 99, 100, 101, 102)
 JF_DEFINE_WGMMA(256, 128, 129, 130, 131, 132, 133, 134)
+
+JF_DEVICE void multiply_float8(float (&d)[64], const uint32_t* a, uint64_t b, bool accumulate) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %64, 0; "
+               "wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {" JF_NAMES_64 "}, "
+               "{%65, %66, %67, %68}, %69, p, 1, 1; }"
+               : JF_OUTPUTS_64
+               : "r"(int{accumulate}), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+}
+
+#undef JF_SUM
+#define JF_SUM(i) "+r"(d[i])
+JF_DEVICE void multiply_int8(int (&d)[64], uint64_t a, uint64_t b, bool accumulate) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %64, 0; "
+               "wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8 {" JF_NAMES_64 "}, %65, %66, p; }"
+               : JF_OUTPUTS_64 : "r"(int{accumulate}), "l"(a), "l"(b));
+}
 // clang-format on
 
 }  // namespace jax_fused::sm90

@@ -96,6 +96,7 @@ def check_options(
     key_indices: Any = None,
     block_size: Any = 1,
     return_key_weights: Any = False,
+    quantized: Any = False,
 ) -> tuple[Options, Arrays]:
     """The options, and the operands other than the query, key and value."""
     batch, (queries, heads, size) = query.shape[:-3], query.shape[-3:]
@@ -130,6 +131,7 @@ def check_options(
         checks.flag("return_max_logit", return_max_logit),
         checks.flag("return_key_weights", return_key_weights),
         key_lists.check_block_size(block_size),
+        quantized=checks.flag("quantized", quantized),
         known_scale=checks.number("scale", scale) if checks.on_host(scale) else None,
         has_zero_offset=checks.on_host(query_offset) and not np.any(query_offset),
     )

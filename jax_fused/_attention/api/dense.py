@@ -52,6 +52,7 @@ def dot_product_attention(
     value_size: int | None = None,
     grid: int | Sequence[int] | None = None,
     heads_first: bool = False,
+    quantized: bool = False,
 ) -> results.Results:
     """Scaled dot-product attention: a drop-in for `jax.nn.dot_product_attention`.
 
@@ -107,6 +108,8 @@ def dot_product_attention(
         changes only the speed. `mods.neighbourhood` brings its own.
       heads_first: `query`, `key`, `value` and the output are then `[*B, heads, length, H]`, and the
         log-sum-exp and the greatest logit `[*B, N, T]`. The kernels read them as they lie.
+      quantized: lets both products be of 8 bits where that is faster, for sampling and long
+        prefill. The output may then be off by a few percent, and has no derivative.
 
     Returns:
       The output `[*B, T, N, Hv]`, in the inputs' type. With `return_residual`, a pair of that and

@@ -42,6 +42,7 @@ def packed_attention(
     block_size: int | tuple[int, int] = 1,
     return_key_weights: bool = False,
     value_size: int | None = None,
+    quantized: bool = False,
 ) -> results.Results:
     """Attention within each of several sequences that are laid end to end.
 

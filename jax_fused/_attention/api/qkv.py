@@ -65,6 +65,7 @@ def qkv_attention(
     block_size: int | tuple[int, int] = 1,
     return_key_weights: bool = False,
     grid: int | Sequence[int] | None = None,
+    quantized: bool = False,
 ) -> results.Results:
     """Self-attention straight from one fused projection, whose gradient is one array like it.
 

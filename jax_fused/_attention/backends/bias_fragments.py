@@ -7,15 +7,13 @@ import jax
 import jax.numpy as jnp
 
 from jax_fused._attention.problem import Problem
+from jax_fused._core import custom_call
+from jax_fused._core.logits import Window
 
 _GROUP = 16
 _LARGEST_HEAD = 128
 # Rearranging reads and writes the bias once more, which so many readers of each entry earn back.
 _LEAST_READERS = 4
-
-# A group of queries is (piece, lane, parity), and a group of keys (half, lane). The kernel wants
-# the keys' group, the piece, the keys' lane, the queries' lane, the half, and the parity.
-_ORDER = (3, 0, 5, 1, 4, 2)
 
 
 def pays(problem: Problem) -> bool:
@@ -32,25 +30,28 @@ def pays(problem: Problem) -> bool:
 
 
 def rearranged(problem: Problem) -> Problem:
-    bias, results = in_fragments(problem.x["bias"]), dict(problem.results)
+    """The bias `[..., T, S]` becomes `[..., S, T]`, with both padded to whole groups."""
+    bias, results = problem.x["bias"], dict(problem.results)
+    padding = [(0, 0)] * (bias.ndim - 2) + [(0, -size % _GROUP) for size in bias.shape[-2:]]
+    bias = _reordered(problem, jnp.pad(bias, padding), bias.dtype, is_gradient=False)
     if (like := results.get("d_bias")) is not None:
         results["d_bias"] = like.update(shape=(*like.shape[:-2], *bias.shape[-2:]))
     return problem.but(x=problem.x | {"bias": bias}, results=results)
 
 
-def in_fragments(bias: jax.Array) -> jax.Array:
-    """`[..., T, S]` becomes `[..., S, T]`, with both padded to whole groups."""
-    padding = [(0, 0)] * (bias.ndim - 2) + [(0, -size % _GROUP) for size in bias.shape[-2:]]
-    bias = jnp.pad(bias, padding)
-    *leading, queries, keys = bias.shape
-    split = bias.reshape(*leading, queries // 8, 4, 2, keys // _GROUP, 2, 8)
-    return jnp.moveaxis(split, [axis - 6 for axis in _ORDER], range(-6, 0)).reshape(
-        *leading, keys, queries
-    )
+def gradient_in_rows(problem: Problem, fragments: jax.Array) -> jax.Array:
+    like, bias = problem.results["d_bias"], problem.x["bias"]
+    # Unless it is yet to be summed or scaled, it is rounded here as it would be later.
+    is_final = like.shape == bias.shape and not problem.options.reproducible
+    is_final &= not problem.stands_in_for_float32
+    rows = _reordered(problem, fragments, bias.dtype if is_final else like.dtype, is_gradient=True)
+    return rows[..., : like.shape[-2], : like.shape[-1]].astype(like.dtype)
 
 
-def in_rows(fragments: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:
-    *leading, keys, queries = fragments.shape
-    split = fragments.reshape(*leading, keys // _GROUP, queries // 8, 8, 4, 2, 2)
-    rows = jnp.moveaxis(split, range(-6, 0), [axis - 6 for axis in _ORDER])
-    return rows.reshape(*leading, queries, keys)[..., : like.shape[-2], : like.shape[-1]]
+def _reordered(
+    problem: Problem, table: jax.Array, dtype: jnp.dtype, is_gradient: bool
+) -> jax.Array:
+    window = problem.options.window if problem.options.has_zero_offset else Window()
+    like = jax.ShapeDtypeStruct((*table.shape[:-2], table.shape[-1], table.shape[-2]), dtype)
+    attributes = window.attributes() | {"is_gradient": is_gradient}
+    return custom_call.call("reorder_bias", [table], {"table": like}, **attributes)["table"]

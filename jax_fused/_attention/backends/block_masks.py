@@ -35,7 +35,7 @@ _BACKWARD_STEP = (64, 64), 0.45
 def solve(
     problem: Problem, target: Target, over_lists: Backend, in_tiles: Callable[[Problem], Arrays]
 ) -> Arrays:
-    size = _block_size(problem)
+    size = block_size(problem)
     if size is None:
         return in_tiles(problem)
     shown = _shown(problem, size)
@@ -59,7 +59,7 @@ def solve(
     return out
 
 
-def _block_size(problem: Problem) -> tuple[int, int] | None:
+def block_size(problem: Problem) -> tuple[int, int] | None:
     """None unless lists may pay."""
     options, sizes, rule = problem.options, problem.sizes, problem.options.mask_rule
     if rule is None or not (rule.sources and options.has_zero_offset):

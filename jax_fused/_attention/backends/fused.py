@@ -38,6 +38,7 @@ _AS_TF32 = (
 
 # The gradients that are added up by atomics, and so in no fixed order.
 _TERMS = ("d_bias", "d_slopes")
+_OF_KEYS = ("d_key", "d_value")
 _ARGUMENTS = {"slopes": "alibi_slopes"}
 # The names without a version are those of ffi/migrations.
 _HANDLERS = {f"{name}_forward": f"{name}_forward_v3" for name in ("decode", "hopper", "portable")}
@@ -282,11 +283,14 @@ class FusedBackend(Backend):
         plan = self.launch(problem, target)
         split = split or plan.chunks
         results = gradient_buffers(problem)
-        if split.parts > 1:
-            # The chunk reduction wants dK and dV of one width.
-            row = (sizes.key_heads, max(sizes.head_size, sizes.value_size))
+        # The chunks' sums have dK and dV of one width.
+        row = (sizes.key_heads, max(sizes.head_size, sizes.value_size))
+        partial = _floats(*batch, sizes.keys, split.parts, 2, *row)
+        if problem.stands_in_for_float32:
+            results = {n: like for n, like in results.items() if n not in _OF_KEYS}
+            results["chunks"] = partial
+        elif split.parts > 1:
             wide = jax.ShapeDtypeStruct((*batch, sizes.keys, *row), wanted["d_key"].dtype)
-            partial = _floats(*batch, sizes.keys, split.parts, 2, *row)
             results |= {"d_key": wide, "d_value": wide, "chunks": partial}
         grads = self.call(
             problem,
@@ -299,8 +303,10 @@ class FusedBackend(Backend):
             query_chunks=split.queries,
             **attributes,
         )
-        for name in ("d_key", "d_value"):
-            if grads[name].shape != wanted[name].shape:
+        for place, name in enumerate(_OF_KEYS):
+            if problem.stands_in_for_float32:
+                grads[name] = grads["chunks"][..., place, :, : wanted[name].shape[-1]].sum(-3)
+            elif grads[name].shape != wanted[name].shape:
                 narrow = ResizeRows(wanted[name].shape[-1])
                 grads[name] = narrow.cuda({"rows": grads[name]}, {"rows": wanted[name]})["rows"]
         return with_option_gradients(problem, grads)
@@ -314,9 +320,8 @@ class FusedBackend(Backend):
         instance: Instance | None = None,
         **attributes: Any,
     ) -> Arrays:
-        if plan.workspace_bytes:
-            results = results | {"workspace": _floats(ceil_div(plan.workspace_bytes, 4))}
-        if problem.options.rules or problem.has_lists:
+        results = results | workspace_of(plan)
+        if instance or problem.options.rules or problem.has_lists:
             attributes |= program.attributes(instance or self.instance(problem), target)
         x, views, layout = (
             _laid_out(problem, self.places_queries),
@@ -330,14 +335,32 @@ class FusedBackend(Backend):
             else:
                 layout = dataclasses.replace(layout, queries_heads_first=False)
             x = views.stored(x, layout)
-        out = call_by_name(
-            _HANDLERS.get(plan.kernel, plan.kernel),
+        out = self.call_handler(
+            problem,
+            target,
+            plan.kernel,
             broadcast.batch_indexable(_batched_alike(x, len(problem.batch)), problem.batch)
             | rule_launch.operands(problem),
             results,
             problem.options.attributes() | layout.attributes() | attributes,
         )
         return views.of(out) if views and self.takes_any_layout else out
+
+    def call_handler(
+        self,
+        problem: Problem,
+        target: Target,
+        kernel: str,
+        operands: dict[str, Any],
+        results: Types,
+        attributes: dict[str, Any],
+    ) -> Arrays:
+        """The arrays are as the kernel reads and writes them."""
+        return call_by_name(kernel, operands, results, attributes)
+
+
+def workspace_of(plan: Launch) -> Types:
+    return {"workspace": _floats(ceil_div(plan.workspace_bytes, 4))} if plan.workspace_bytes else {}
 
 
 def _readable_views(problem: Problem) -> Views | None:
@@ -377,10 +400,17 @@ def with_option_gradients(problem: Problem, grads: Arrays) -> Arrays:
 
 
 def call_by_name(
-    handler: str, operands: dict[str, Any], results: Types, attributes: dict[str, Any]
+    kernel: str,
+    operands: dict[str, Any],
+    results: Types,
+    attributes: dict[str, Any],
+    earlier: Arrays | None = None,
 ) -> Arrays:
     """The names must be those of ffi/handlers/attention_names.h. One that stands for a list has a
-    colon and a number after it."""
+    colon and a number after it. `earlier` has some of the results, partly written."""
+    earlier = earlier or {}
+    operands = {f"earlier_results:{name}": array for name, array in earlier.items()} | operands
+    results = {name: results[name] for name in (*earlier, *results)}
     known = extension.module()
     buffers = {
         kind: [name.partition(":")[0] for name in names]
@@ -390,7 +420,14 @@ def call_by_name(
         if unknown := sorted(set(names) - set(getattr(known, f"attention_{kind}"))):
             raise KeyError(f"the attention handlers have no {kind} named {unknown}")
     lists: dict[str, Any] = {kind: ",".join(names) for kind, names in buffers.items()}
-    return custom_call.call(handler, list(operands.values()), results, **attributes, **lists)
+    return custom_call.call(
+        _HANDLERS.get(kernel, kernel),
+        list(operands.values()),
+        results,
+        in_place=len(earlier),
+        **attributes,
+        **lists,
+    )
 
 
 def _floats(*shape: int) -> jax.ShapeDtypeStruct:

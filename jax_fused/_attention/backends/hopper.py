@@ -67,8 +67,8 @@ class Hopper(TiledBackend):
         grads = super().backward(
             bias_fragments.rearranged(problem), target, split, bias_in_fragments=True, **attributes
         )
-        if (like := problem.wanted.d_bias) is not None:
-            grads["d_bias"] = bias_fragments.in_rows(grads["d_bias"], like)
+        if problem.wanted.d_bias is not None:
+            grads["d_bias"] = bias_fragments.gradient_in_rows(problem, grads["d_bias"])
         return grads
 
     def pace(self, problem: Problem) -> float:

@@ -19,13 +19,14 @@ from jax_fused._attention.backends.hopper import Hopper
 from jax_fused._attention.backends.list_order import Blocks
 from jax_fused._attention.backends.lists import IN_ORDER, first_able
 from jax_fused._attention.backends.portable import Portable
+from jax_fused._attention.backends.quantized import HopperQuantized
 from jax_fused._attention.problem import Problem, Types
 from jax_fused._attention.tile_map import TILE
 from jax_fused._core import custom_call
 from jax_fused._core.sharding import Arrays
 from jax_fused._core.target import Target
 
-_DENSE = (Hopper(), Portable())
+_DENSE = (HopperQuantized(), Hopper(), Portable())
 _MOST_MAP_BYTES = 4 << 30
 # The choice makes the host wait for the device, and doubles the compiling.
 _LEAST_GAIN = 100

@@ -20,7 +20,7 @@ class Short(FusedBackend):
     name = "short"
 
     def is_offered(self, problem: Problem, target: Target) -> bool:
-        """Neither packed sequences nor pages have a length that is known to be short."""
+        """Packed sequences have `ShortPacked`, and pages no length that is known to be short."""
         if extension.why_unusable(None) or problem.why_symbolic or problem.is_paged:
             return False
         sizes = problem.sizes
@@ -52,17 +52,17 @@ class Short(FusedBackend):
         return Chunks()
 
     def instance(self, problem: Problem) -> Instance:
-        any_sizes = launch.instance(self.name, problem, 0, 0)
+        any_sizes = launch.instance(Short.name, problem, 0, 0)
         return dataclasses.replace(any_sizes, columns=_columns(problem))
 
 
 def _columns(problem: Problem) -> int:
-    sizes = problem.sizes
+    sizes, longest = problem.sizes, extension.module().max_short_length
+    lengths = (longest, longest) if sizes.sequences else (sizes.queries, sizes.keys)
     columns: int = extension.module().short_columns(
         problem.is_backward,
         sizes.entry_bytes,
-        sizes.queries,
-        sizes.keys,
+        *lengths,
         sizes.heads,
         sizes.key_heads,
         sizes.head_size,

@@ -22,7 +22,7 @@ from jax_fused._attention.rules import derivative, on_host, relax
 from jax_fused._attention.rules import expression as e
 from jax_fused._attention.rules.expression import Node
 from jax_fused._attention.rules.hoist import Rule
-from jax_fused._attention.rules.instance import Instance
+from jax_fused._attention.rules.instance import MOST_BOOST_BITS, Instance
 from jax_fused._attention.rules.statements import TYPES, Intervals, Values, type_of
 
 ELEMENTS = {"float16": "f16", "bfloat16": "bf16", "float32": "float"}
@@ -179,6 +179,7 @@ def _score(instance: Instance, rule: Rule) -> list[str]:
     return [
         f"using Bias = {ELEMENTS[instance.bias_dtype] if instance.bias_dtype else 'void'};",
         _flag("kHasDropout", instance.has_dropout),
+        f"static constexpr int kWeightBoost = {MOST_BOOST_BITS * instance.has_boosted_weights};",
         _flag("kGathers", bool(_gathers(rule))),
         *_function("Entry", f"float logit({_LOGIT_PARAMETERS})", body),
         *(_pull(instance, rule) if instance.is_backward else []),

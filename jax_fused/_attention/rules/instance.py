@@ -9,6 +9,8 @@ from jax_fused._attention.rules import expression as e
 from jax_fused._attention.rules.expression import Node
 from jax_fused._attention.rules.hoist import Role, Rule
 
+MOST_BOOST_BITS = 14  # Boosted weights must still fit float16.
+
 
 @dataclasses.dataclass(frozen=True)
 class Instance:
@@ -39,6 +41,8 @@ class Instance:
     is_by_key: bool = False
     indexer: int = 0  # a KeyScores of ffi/kernels/attention/backward/list_traits.h
     in_boxes: bool = False  # It then reads a grid's queries, keys and values in place.
+    is_quantized: bool = False
+    has_boosted_weights: bool = False  # in a backward pass that stands in for float32
 
     @property
     def rules(self) -> list[Rule]:

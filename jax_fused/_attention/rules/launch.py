@@ -76,6 +76,7 @@ def instance(family: str, problem: Problem, head_size: int, value_size: int) -> 
         wanted_gradients=tuple(place for place, name in places if f"d_{name}" in problem.results),
         is_tangent=bool(problem.tangents),
         has_lists=problem.has_lists,
+        has_boosted_weights=problem.stands_in_for_float32,
     )
 
 

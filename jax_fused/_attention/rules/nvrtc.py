@@ -48,7 +48,7 @@ def why_missing() -> str | None:
     if _library() is None:
         package = "nvidia-cuda-nvrtc" if extension.driver_loads(13000) else "nvidia-cuda-nvrtc-cu12"
         return (
-            "the kernels for rules and key_indices are compiled by NVRTC "
+            "the kernels for rules, key_indices and quantized are compiled by NVRTC "
             f"{_OLDEST[0]}.{_OLDEST[1]} or newer, which was not found: "
             f"pip install --upgrade {package}"
         )

@@ -64,6 +64,7 @@ def _kernel(instance: Instance) -> tuple[list[str], str]:
     family, namespace = instance.family, _FAMILIES[instance.family][0]
     step = "Serving" if instance.is_paged else "Backward" if instance.is_backward else "Forward"
     step = "Tangent" if instance.is_tangent else "Decode" if family == "decode" else step
+    step = "Quantized" if instance.is_quantized else step
     element = generate.ELEMENTS[instance.dtype]
     types = element if instance.is_backward or instance.is_tangent else f"ElementTypes<{element}>"
     is_wide = family == "hopper" and not instance.is_paged and instance.head_size > 256

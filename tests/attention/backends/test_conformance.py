@@ -148,9 +148,17 @@ each_backend = functools.partial(pytest.mark.parametrize, indirect=["backend"])
 
 
 def test_every_back_end_is_in_the_suite():
-    """Some have files of their own: test_cudnn.py, test_key_indices.py, test_list_kernels.py."""
+    """Some have files of their own, named after them or after lists."""
     for_lists = "listwise", "decode_lists", "hopper_lists", "portable_lists", "lists_as_mask"
-    assert {*DENSE, *PAGED, "cudnn", *for_lists} == set(BACKENDS)
+    assert {
+        *DENSE,
+        *PAGED,
+        "cudnn",
+        "hopper_quantized",
+        "hopper_float32",
+        "short_packed",
+        *for_lists,
+    } == set(BACKENDS)
 
 
 @each_backend(("backend", "option", "shape"), dense_cases(OPTIONS))

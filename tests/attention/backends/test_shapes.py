@@ -15,7 +15,7 @@ from support.strategies import (
 )
 
 import jax_fused
-from jax_fused._attention.backends import bias_fragments, ordered_sums
+from jax_fused._attention.backends import ordered_sums
 from jax_fused._core import target
 
 
@@ -134,20 +134,19 @@ class TestSplitKeys:
 
 
 class TestWholeBias:
-    def test_fragments_have_the_order_of_a_warps_registers(self):
-        queries, keys = 24, 35
-        bias = 1 + np.arange(2 * queries * keys, dtype=np.float32).reshape(2, queries, keys)
-        fragments = np.asarray(bias_fragments.in_fragments(bias))
-        padded = np.pad(bias, [(0, 0), (0, 8), (0, 13)])
-        group, piece, lane, value = np.indices((3, 4, 32, 4))
-        key, query = 16 * group + lane // 4 + value // 2 * 8, 8 * piece + lane % 4 * 2 + value % 2
-        np.testing.assert_array_equal(fragments.reshape(2, 3, 4, 32, 4), padded[:, query, key])
-        back = bias_fragments.in_rows(fragments, jax.ShapeDtypeStruct(bias.shape, bias.dtype))
-        np.testing.assert_array_equal(back, bias)
+    @pytest.mark.gpu
+    @pytest.mark.usefixtures("large_tiles")
+    @pytest.mark.parametrize("offset", [0, 140])
+    def test_tiles_outside_a_window_get_a_gradient_of_zero(self, offset, check_fused):
+        random, shapes = Random(), [(2, 530, 2, 64)] * 2
+        options = {"bias": random.normal((1, 2, 530, 530), "bfloat16"), "query_offset": offset}
+        check_fused(
+            attention_problem(random, *shapes, "bfloat16", local_window_size=(129, 1), **options)
+        )
 
     def test_only_the_backward_pass_gets_fragments(self, hopper):
         problem = few_queries(200, 300, bias=Random().normal((1, 2, 200, 300)))
-        forward, backward = launches(*training(problem))
+        forward, _, backward, _ = launches(*training(problem))
         assert forward.operands["bias"] == (1, 2, 200, 304)
         assert backward.operands["bias"] == backward.results["d_bias"] == (1, 2, 304, 208)
 

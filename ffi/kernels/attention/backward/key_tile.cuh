@@ -50,6 +50,8 @@ struct BackwardWork {
         shape.batch * shape.key_heads * chunks.value(),
         count_slots(shape.keys, in.sequences, Traits::kKeys), given.query_chunks,
         row_bytes * shape.queries * heads_per_chunk.value(), in.is_even(), blocks, least_units);
+    if (in.only_long)
+      scheduler = TileScheduler::by_rank(scheduler.units(), scheduler.tiles() / scheduler.units());
     dq_plan = {};
     return layout.least_bytes() <= given.workspace_bytes;
   }
@@ -132,6 +134,15 @@ struct KeyTiles {
       if (!own.is_empty()) hull = {lesser(hull.begin, own.begin), greater(hull.end, own.end)};
     }
     return hull.is_empty() ? Span{} : hull;
+  }
+
+  template <bool kBanded = false>
+  static JF_DEVICE bool has_turn(const Work& job, int turn) {
+    const AttentionInputs& inputs = job.params.inputs;
+    const int of_long =
+        kBanded ? 0 : job.scheduler.units() * long_slots(inputs, inputs.keys, kKeys);
+    return turn < (kBanded || !inputs.only_long ? job.scheduler.tiles()
+                                                : lesser(of_long, job.scheduler.tiles()));
   }
 
   // For a whole warp, like the next.

@@ -26,8 +26,9 @@ struct BlockRows {
   int64_t index;
   DqPlace dq;
 
-  JF_DEVICE BlockRows(const AttentionInputs& inputs, const BackwardWorkspace<Traits>& workspace) {
-    batch = gridDim.x - 1 - blockIdx.x;
+  JF_DEVICE BlockRows(const AttentionInputs& inputs, const BackwardWorkspace<Traits>& workspace,
+                      int number) {
+    batch = number;
     head = workspace.heads.take_remainder(batch);
     int tile = workspace.query_tiles.take_remainder(batch);
     const Sequence sequence = locate(inputs, inputs.queries, Traits::kQueries, batch, tile);
@@ -50,6 +51,21 @@ struct BlockRows {
             params.inputs.shape.head_size};
   }
 };
+
+// Calls visit(rows) for each tile of the block. Only with `only_long` are there several, as the
+// host can't know how few of the slots are in use.
+template <typename Traits, typename Visit>
+JF_DEVICE void for_own_tiles(const AttentionInputs& inputs,
+                             const BackwardWorkspace<Traits>& workspace, Visit visit) {
+  const int tiles =
+      !inputs.only_long
+          ? gridDim.x
+          : inputs.shape.heads * lesser(long_slots(inputs, inputs.queries, Traits::kQueries),
+                                        workspace.query_tiles.template value<int>());
+#pragma unroll 1
+  for (int number = tiles - 1 - blockIdx.x; number >= 0; number -= gridDim.x)
+    visit(BlockRows<Traits>(inputs, workspace, number));
+}
 
 // Calls visit(warp) for each part of a tile's dQ that falls to this warp. `warp` is the one that
 // makes the part, as if there were one for each.
@@ -107,15 +123,14 @@ JF_DEVICE void add_dot(float& dot, const Pack<T, kWidth>& output, const Pack<T, 
 
 // Computes each row's statistics, and zeroes what the main kernel adds to.
 template <typename T, typename Traits>
-__global__ void __launch_bounds__(Traits::kWarps* kWarpSize)
-    prepare_backward(const __grid_constant__ AttentionBackwardParams params,
-                     const BackwardWorkspace<Traits> workspace, const DqPlan plan) {
+JF_DEVICE void prepare_rows(const AttentionBackwardParams& params,
+                            const BackwardWorkspace<Traits>& workspace, const DqPlan& plan,
+                            const BlockRows<Traits>& rows) {
   constexpr int kWidth = 8, kLanes = lesser(Traits::kValueSize / kWidth, kWarpSize);
   constexpr int kPieces = Traits::kValueSize / kWidth / kLanes;  // of a row, for each lane
   constexpr int kRowsAtOnce = Traits::kWarps * kWarpSize / kLanes,
                 kPasses = Traits::kQueries / kRowsAtOnce;
   const AttentionShape& shape = params.inputs.shape;
-  const BlockRows<Traits> rows(params.inputs, workspace);
 
   const auto index_in = [&](const BatchOperand& operand, int row) {
     return rows.row_index(params.inputs, operand.batch(rows.batch), row);
@@ -139,7 +154,7 @@ __global__ void __launch_bounds__(Traits::kWarps* kWarpSize)
   Pack<T, kWidth> output[kPasses][kPieces], remainder[kPasses][kPieces], d_output[kPasses][kPieces];
   load(output, params.output);
   if (kIsHalf<T>) load(remainder, params.output_remainder);
-  load(d_output, params.d_output);
+  if (params.output.data != nullptr) load(d_output, params.d_output);
 
   // Of the lanes that share rows, each of the first few sees to the statistics of one pass's row.
   static_assert(kPasses <= kLanes);
@@ -176,13 +191,20 @@ __global__ void __launch_bounds__(Traits::kWarps* kWarpSize)
     params.delta[rows.row_index(params.inputs, rows.batch, row)] = own.delta;
 }
 
+template <typename T, typename Traits>
+__global__ void __launch_bounds__(Traits::kWarps* kWarpSize)
+    prepare_backward(const __grid_constant__ AttentionBackwardParams params,
+                     const BackwardWorkspace<Traits> workspace, const DqPlan plan) {
+  for_own_tiles(params.inputs, workspace,
+                [&](const auto& rows) { prepare_rows<T>(params, workspace, plan, rows); });
+}
+
 // Scales the summed dQ, rounds it and puts it in rows.
 template <typename Out, typename Traits>
-__global__ void __launch_bounds__(Traits::kWarps* kWarpSize)
-    finish_d_query(const __grid_constant__ AttentionBackwardParams params,
-                   const BackwardWorkspace<Traits> workspace) {
+JF_DEVICE void finish_rows(const AttentionBackwardParams& params,
+                           const BackwardWorkspace<Traits>& workspace,
+                           const BlockRows<Traits>& rows) {
   const AttentionShape& shape = params.inputs.shape;
-  const BlockRows<Traits> rows(params.inputs, workspace);
   for_own_dq_parts<Traits>(shape, [&](int warp) {
     const DqPart<Traits> part = workspace.part(rows.dq, warp);
     DqSums<Traits> dq = {};
@@ -196,6 +218,14 @@ __global__ void __launch_bounds__(Traits::kWarps* kWarpSize)
     store_rows<Out>(dq, {factor(0), factor(1)},
                     rows.template target<Out>(params, row).from_column(column));
   });
+}
+
+template <typename Out, typename Traits>
+__global__ void __launch_bounds__(Traits::kWarps* kWarpSize)
+    finish_d_query(const __grid_constant__ AttentionBackwardParams params,
+                   const BackwardWorkspace<Traits> workspace) {
+  for_own_tiles(params.inputs, workspace,
+                [&](const auto& rows) { finish_rows<Out>(params, workspace, rows); });
 }
 
 inline cudaError_t zero_bias_gradients(const AttentionBackwardParams& params, cudaStream_t stream) {
@@ -231,7 +261,9 @@ cudaError_t around_main_kernel(BackwardWork<Traits>& work, cudaStream_t stream,
   const AttentionBackwardParams& params = work.params;
   const BackwardWorkspace<Traits>& workspace = work.workspace;
   const AttentionShape& shape = params.inputs.shape;
-  const Grid rows = {int64_t{shape.batch} * shape.heads * workspace.query_tiles.value(),
+  constexpr int64_t kBlocksForLongSequences = 1024;
+  const int64_t tiles = int64_t{shape.batch} * shape.heads * workspace.query_tiles.value();
+  const Grid rows = {params.inputs.only_long ? lesser(tiles, kBlocksForLongSequences) : tiles,
                      Traits::kWarps * kWarpSize};
   const auto finish = params.unscaled_d_query ? registered<kModule, finish_d_query<float, Traits>>()
                                               : registered<kModule, finish_d_query<T, Traits>>();
@@ -244,7 +276,8 @@ cudaError_t around_main_kernel(BackwardWork<Traits>& work, cudaStream_t stream,
     return launch_main();
   }));
   if (!work.dq_plan.is_direct) JF_RETURN_IF_ERROR(launch(finish, rows, stream, params, workspace));
-  return params.chunks == nullptr ? cudaSuccess : sum_chunks(params, stream);
+  return params.chunks == nullptr || params.d_key == nullptr ? cudaSuccess
+                                                             : sum_chunks(params, stream);
 }
 
 }  // namespace jax_fused

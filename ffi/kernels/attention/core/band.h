@@ -18,6 +18,11 @@ struct Span {
 
   JF_HOST_DEVICE Span from(int first) const { return {greater(begin, first), end}; }
 
+  JF_HOST_DEVICE Span hull(Span other) const {
+    if (is_empty() || other.is_empty()) return is_empty() ? other : *this;
+    return {lesser(begin, other.begin), greater(end, other.end)};
+  }
+
   // The tiles of `size` indices that it touches.
   JF_HOST_DEVICE Span tiles(int size) const {
     return is_empty() ? Span{0, 0} : Span{begin / size, ceil_div(end, size)};

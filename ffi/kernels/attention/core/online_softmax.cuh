@@ -16,11 +16,13 @@ namespace jax_fused {
 // This says whether a row's greatest logit is such a one. The factor allows for rounding.
 JF_DEVICE bool hides_row(float row_max) { return bias_hides(row_max * (1.000001f / kLog2E)); }
 
-// A base-2 logit less `base`, where only a factor is still to be applied.
+// A row's base-2 logit less `base`, where only a factor is still to be applied.
 struct Scaled {
   float factor;
 
-  JF_DEVICE float operator()(float score, float base) const { return fmaf(score, factor, -base); }
+  JF_DEVICE float operator()(float score, float base, int) const {
+    return fmaf(score, factor, -base);
+  }
 };
 
 // What the earlier tiles' output must be multiplied by.
@@ -107,6 +109,49 @@ class OnlineSoftmax {
     return true;
   }
 
+  // For a whole warp: gives each row that has no maximum yet one that makes its greatest weight
+  // 2^7, for float8. Says whether all rows now have one.
+  template <typename Fragment, typename LogitLess>
+  JF_DEVICE bool start_rows(const Fragment& scores, const LogitLess& logit_less) {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const float top = logit_less(greatest_in_row(scores, r), 7, r);
+      if (row_max_[r] == -kInfinity<float>) row_max_[r] = top;
+    }
+    return __all_sync(~0u, fminf(row_max_[0], row_max_[1]) != -kInfinity<float>);
+  }
+
+  // Float8 has too little range for speculation to hold for long. So the weights are made with the
+  // old maximum, in float32. A logit that leaps beyond float32's range spoils its row.
+  template <typename Fragment, typename LogitLess>
+  JF_DEVICE void weigh_as_before(Fragment& scores, const LogitLess& logit_less, float (&sums)[2]) {
+    exponentiate(scores, logit_less, {exponent_base(row_max_[0]), exponent_base(row_max_[1])},
+                 sums);
+    row_sum_[0] += sums[0];
+    row_sum_[1] += sums[1];
+  }
+
+  // This then scales them down, if their sums pass float8's range.
+  template <typename Fragment>
+  JF_DEVICE Correction fit_float8(Fragment& scores, const float (&sums)[2]) {
+    constexpr float kLargest = 448, kRestartingSum = 180;
+    Correction correction = {{1, 1}, __any_sync(~0u, fmaxf(sums[0], sums[1]) > kLargest) != 0};
+    if (correction.is_needed) {
+#pragma unroll
+      for (int r = 0; r < 2; ++r) {
+        // The greatest weight may outweigh all others, so it becomes a power of two: exact.
+        const float sum = greatest_of_row(sums[r]), top = __log2f(greatest_in_row(scores, r));
+        const float bits = top - floorf(top - __log2f(sum * (1 / kRestartingSum)));
+        correction.factors[r] = raise_row_max(r, sum > kLargest ? bits : 0);
+      }
+      correction.apply(scores);
+    }
+    return correction;
+  }
+
+  // For a term that all logits of row r have lacked.
+  JF_DEVICE void add_to_logits(int r, float term) { row_max_[r] += term; }
+
   // These two keep a second sum for `exact_factor`, of the weights as their product sees them.
   // `sums` has each row's rounded weights, of this thread's columns.
   JF_DEVICE void add_rounded(float2 sums) {
@@ -136,6 +181,7 @@ class OnlineSoftmax {
   // Makes NaN of the results of row r.
   JF_DEVICE void spoil(int r) { row_sum_[r] = kNan; }
 
+  JF_DEVICE float row_max(int r) const { return row_max_[r]; }
   JF_DEVICE float own_sum(int r) const { return row_sum_[r]; }
   JF_DEVICE float row_sum(int r) const { return sum_of_row(row_sum_[r]); }
 
@@ -201,7 +247,7 @@ class OnlineSoftmax {
   static JF_DEVICE void exponentiate(Fragment& scores, const LogitLess& logit_less,
                                      const float (&bases)[2], float (&sums)[2]) {
     scores.for_each([&](float& score, int r, int c) {
-      score = fast_exp2(logit_less(score, bases[r]));
+      score = fast_exp2(logit_less(score, bases[r], r));
       sums[r] = c == 0 ? score : sums[r] + score;
     });
   }

@@ -46,6 +46,10 @@ struct AttentionSide {
   BatchOperand starts;          // [batch, sequences + 1], rising from 0 to the number of rows
   BatchOperand segments;        // [batch, tiles, kMapTile]
   BatchOperand segment_ranges;  // [batch, tiles, 2]: each tile's least and greatest id
+  // Like `starts`, from which each sequence's first slot follows. They are the same unless
+  // `only_long`. Then a long sequence has its rows in whole tiles of the kernel here, and any other
+  // has none.
+  BatchOperand slot_starts;
 };
 
 // A bias or its gradient. Rows and groups of columns beyond its edges stand for the last ones,
@@ -108,6 +112,7 @@ struct AttentionInputs {
   AttentionSide queries;
   AttentionSide keys;
   int sequences;     // packed in each batch entry, the last being the unused rows; 0 if not packed
+  bool only_long;    // The kernels for short sequences take the others. The batch has one entry.
   int value_stride;  // between the heads of `value`: the keys' size if a latent cache is both
 
   // The rest may be null.

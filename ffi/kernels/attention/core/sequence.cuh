@@ -3,6 +3,7 @@
 
 #include "kernels/attention/core/band.h"
 #include "kernels/attention/core/params.h"
+#include "kernels/common/fragment.cuh"
 #include "kernels/common/in_runs.cuh"
 #include "kernels/common/logits.cuh"
 
@@ -117,14 +118,26 @@ JF_DEVICE Sequence paged_sequence(const AttentionInputs& inputs, int batch, int 
   return sequence;
 }
 
+// Those in use with `only_long`. Unless the load is volatile, a producer spends a register on it.
+JF_DEVICE int long_slots(const AttentionInputs& inputs, const AttentionSide& side, int tile_size) {
+  uint32_t rows = 0;
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.nc.b32 %0, [%1]; }"
+               : "+r"(rows)
+               : "l"(static_cast<const int*>(side.slot_starts.data) + inputs.sequences),
+                 "r"(int{inputs.only_long}));
+  return uniform(rows / tile_size);
+}
+
 // For a whole warp. Turns a slot of `side` into a tile of the sequence that it returns.
 template <bool kBanded = false, bool kNeedsOffset = false>
 JF_DEVICE Sequence locate(const AttentionInputs& inputs, const AttentionSide& side, int tile_size,
                           int batch, int& slot) {
   if (kBanded || inputs.sequences == 0)
     return padded_sequence<kBanded, kNeedsOffset>(inputs, batch);
-  const int* starts = entries_of<int>(side.starts, batch, inputs.sequences + 1);
-  const auto first_of = [&](int own) { return first_slot(__ldg(starts + own), own, tile_size); };
+  const int* starts = entries_of<int>(side.slot_starts, batch, inputs.sequences + 1);
+  const auto first_of = [&](int own) {
+    return first_slot(__ldg(starts + own), inputs.only_long ? 0 : own, tile_size);
+  };
   const int index = search(inputs.sequences, [&](int own) { return first_of(own) <= slot; });
   slot -= first_of(index);
   return packed_sequence(inputs, batch, index);

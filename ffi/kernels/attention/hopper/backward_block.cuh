@@ -39,6 +39,7 @@ struct BackwardBlock {
   using Tiles = KeyTiles<T, Whole, Policy, Job>;
   using QueryStep = typename Tiles::QueryStep;
 
+  static constexpr int kGroups = kConsumerGroups;
   static constexpr int kKeys = Traits::kKeys;
   static constexpr int kQueries = Traits::kQueries;
   static constexpr int kQueryStages = Traits::kQueryStages;
@@ -126,6 +127,7 @@ struct BackwardBlock {
       PrologueBarrier prologue;
       TileFetcher fetcher(job_.counter);
       for (int turn; (turn = fetcher.take() / Traits::kBlocks) < job_.scheduler.tiles();) {
+        if (!kBanded && !Tiles::has_turn(job_, turn)) break;
         const KeyTile described = Tiles::template describe<kBanded>(job_, job_.scheduler.at(turn));
         prologue.pass();
         int left = described.steps.count;

@@ -5,6 +5,7 @@
 #include "kernels/attention/hopper/query_pass.cuh"
 #include "kernels/attention/hopper/row_sum_columns.cuh"
 #include "kernels/attention/keys/tma_boxes.cuh"
+#include "kernels/attention/keys/tma_codes.cuh"
 #include "kernels/attention/rows/box_rows.cuh"
 
 namespace jax_fused::hopper {
@@ -19,16 +20,25 @@ struct ForwardJobOf : ForwardWork {
 
 using ForwardJob = ForwardJobOf<TmaRows>;
 
+struct QuantizedJob : ForwardWork {
+  TmaQueryCodes query;
+  TmaCodes<KeyCodes> key;
+  TmaCodes<CodeRows> value;
+  const float* value_means;
+  const float* value_units;
+};
+
 // Biases such as ALiBi favour the nearest keys, and the cap speculates only in whole steps.
-template <typename Types, typename Traits, typename Policy, typename Loader>
+template <typename Types, typename Traits, typename Policy, typename Job>
 using ForwardRows =
-    HeadRows<Types, Traits, Policy, ForwardJobOf<Loader>,
+    HeadRows<Types, Traits, Policy, Job,
              !Policy::Logits::kMayHide && !Policy::Logits::kHasPolynomial, Traits::kRemainder>;
 
 template <typename Types, typename Traits, typename Policy,
           typename Base = QueryPass<std::conditional_t<
-              Traits::kInBoxes, BoxRows<ForwardRows<Types, Traits, Policy, TmaBoxes>>,
-              ForwardRows<Types, Traits, Policy, TmaRows>>>>
+              Traits::kInBoxes, BoxRows<ForwardRows<Types, Traits, Policy, ForwardJobOf<TmaBoxes>>>,
+              ForwardRows<Types, Traits, Policy,
+                          std::conditional_t<Traits::kIsQuantized, QuantizedJob, ForwardJob>>>>>
 struct ForwardBlock : Base {
   using T = typename Types::Product;
   using typename Base::Job, typename Base::QueryTile;
@@ -47,16 +57,20 @@ struct ForwardBlock : Base {
                                             Traits::kValueColumns == Traits::kValueSize &&
                                             Traits::kLargerSize <= 128 && !kStreamsBias;
 
-  using Queries = sm90::SharedTile<T, kQueries, Traits::kHeadSize>;
+  template <typename Codes, typename Otherwise>
+  using Stored = std::conditional_t<Traits::kIsQuantized, Codes, Otherwise>;
+  using Queries = Stored<QueryCodes<kQueries>, sm90::SharedTile<T, kQueries, Traits::kHeadSize>>;
+  using Keys = Stored<SharedCodes<KeyCodes>, sm90::SharedTile<T, kKeys, Traits::kHeadSize>>;
   using Values =
-      std::conditional_t<kHasRowSumColumns, ValuesAndQuarters<T, kKeys, Traits::kValueSize>,
-                         sm90::SharedTile<T, kKeys, Traits::kValueSize>>;
+      Stored<SharedCodes<CodeRows>,
+             std::conditional_t<kHasRowSumColumns, ValuesAndQuarters<T, kKeys, Traits::kValueSize>,
+                                sm90::SharedTile<T, kKeys, Traits::kValueSize>>>;
 
   using Bias = BiasRing<Traits::kBiasSlabs>;
 
   struct Data : Bias {
     Queries query[kQueryStages];
-    sm90::SharedTile<T, kKeys, Traits::kHeadSize> key[kStages];
+    Keys key[kStages];
     Values value[kStages];
   };
   using Shared = typename Base::template SharedWith<Data>;
@@ -73,8 +87,10 @@ struct ForwardBlock : Base {
 
   static JF_DEVICE void set_up(const Job& job, Shared& shared) {
     sm90::prefetch_map(job.query.map);
-    sm90::prefetch_map(job.key.map);
-    sm90::prefetch_map(job.value.map);
+    if constexpr (!Traits::kIsQuantized) {
+      sm90::prefetch_map(job.key.map);
+      sm90::prefetch_map(job.value.map);
+    }
     shared.init();
     if constexpr (kStreamsBias) shared.set_up_bias();
   }

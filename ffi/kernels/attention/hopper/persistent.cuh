@@ -3,7 +3,7 @@
 //
 //   warp 0      the producer: takes tiles from the scheduler, and loads their data with the TMA
 //   warps 1-3   spare warps: write the results of tiles that have nothing to compute
-//   warps 4-11  two consumer warpgroups: compute with wgmma
+//   warps 4-    two or three consumer warpgroups: compute with wgmma
 #pragma once
 
 #include "kernels/attention/hopper/traits.h"
@@ -42,7 +42,7 @@ class PrologueBarrier {
  public:
   JF_DEVICE void pass() {
     __syncwarp();
-    if (!is_passed_) asm volatile("bar.sync 0, %0;" ::"n"(kThreads) : "memory");
+    if (!is_passed_) asm volatile("bar.sync 0;" ::: "memory");
     is_passed_ = true;
   }
 
@@ -63,8 +63,8 @@ template <typename Kernel>
 JF_DEVICE void run_spare_warp(const typename Kernel::Job& job, typename Kernel::Shared& shared,
                               int spare) {
 #pragma unroll 1
-  for (int turn = spare * gridDim.x + blockIdx.x; !job.is_even && turn < job.scheduler.tiles();
-       turn += kSpareWarps * gridDim.x) {
+  for (int turn = spare * gridDim.x + blockIdx.x;
+       !job.is_even && Kernel::Tiles::has_turn(job, turn); turn += kSpareWarps * gridDim.x) {
     Kernel::write_if_empty(job, turn);
   }
   Kernel::use_spare_warp(job, shared, spare);
@@ -76,9 +76,10 @@ JF_DEVICE void run_spare_warp(const typename Kernel::Job& job, typename Kernel::
 // the first 64 KB. So banded problems have a second, shorter producer, which is written last
 // because ptxas lays the branches out in reverse.
 template <typename Kernel>
-__global__ void __launch_bounds__(kThreads, 1)
+__global__ void __launch_bounds__(threads_for(Kernel::kGroups), 1)
     persistent(const __grid_constant__ typename Kernel::Job job) {
   static_assert(sizeof(typename Kernel::Shared) <= kMaxSharedBytes);
+  constexpr int kOwnThreads = threads_for(Kernel::kGroups);
   auto& shared = shared_storage<typename Kernel::Shared>();
   const int warp = uniform(threadIdx.x / kWarpSize);
   if (warp < 4) sm90::shrink_registers<Kernel::kProducerRegisters>();
@@ -90,11 +91,12 @@ __global__ void __launch_bounds__(kThreads, 1)
       Kernel::set_up(job, shared);
       sm90::Mbarrier::publish_inits();
     }
-    Kernel::clear_tiles(job, shared, thread, kThreads - kWarpSize);
+    Kernel::clear_tiles(job, shared, thread, kOwnThreads - kWarpSize);
     PrologueBarrier().pass();
     if (warp < 4) return run_spare_warp<Kernel>(job, shared, warp - 1);
-    // A block starts with 168 registers for each thread.
-    sm90::grow_registers<(3 * 168 - Kernel::kProducerRegisters) / kConsumerGroups>();
+    // A block starts with an equal share of the registers for each thread, in multiples of 8.
+    constexpr int kOfAllGroups = 65536 / kOwnThreads / 8 * 8 * (1 + Kernel::kGroups);
+    sm90::grow_registers<(kOfAllGroups - Kernel::kProducerRegisters) / Kernel::kGroups>();
     return typename Kernel::Consumer(job, shared, warp / 4 - 1).run();
   }
   if constexpr (Kernel::kMayBeBanded) typename Kernel::template Producer<true>(job, shared).run();

@@ -1,4 +1,4 @@
-// What the persistent passes over tiles of queries share: forward, wide forward and tangent.
+// What the persistent passes over tiles of queries share: forward, wide, quantized and tangent.
 #pragma once
 
 #include "kernels/attention/hopper/persistent.cuh"
@@ -14,6 +14,7 @@ struct QueryPass {
   using Job = typename Rows::Job;
   using QueryTile = typename Rows::QueryTile;
 
+  static constexpr int kGroups = kGroupsOf<typename Rows::Traits>;
   // A tile's description is written before its queries' stage is free, and is still read during
   // the next two tiles.
   static constexpr int kDescriptions = 8;
@@ -25,12 +26,12 @@ struct QueryPass {
     sm90::Pipeline<Rows::Traits::kQueryStages, sm90::Readers::kLanes> queries;
     sm90::Pipeline<Rows::Traits::kStages, sm90::Readers::kLanes> keys;
     sm90::Pipeline<kValueStages> values;
-    SpoiltTiles<Rows, kConsumerWarps, 4> spoilt;
+    SpoiltTiles<Rows, 4 * kGroups, 4> spoilt;
 
     JF_DEVICE void init() {
-      queries.init(kConsumerWarps);
-      keys.init(kConsumerWarps);
-      values.init(kConsumerWarps);
+      queries.init(4 * kGroups);
+      keys.init(4 * kGroups);
+      values.init(4 * kGroups);
     }
   };
 
@@ -52,6 +53,7 @@ struct QueryPass {
     TileFetcher fetcher(job.counter);
     uint32_t count = 0;
     for (int turn; (turn = fetcher.take()) < job.scheduler.tiles();) {
+      if (!kBanded && !Rows::has_turn(job, turn)) break;
       const QueryTile& tile =
           keep_in(shared.tiles[count % kDescriptions], Rows::template describe<kBanded>(job, turn));
       prologue.pass();

@@ -39,6 +39,7 @@ struct WideBackward {
   static constexpr int kKeys = Traits::kKeys;
   static constexpr int kQueries = Traits::kQueries;
   static constexpr int kSteps = 2;
+  static constexpr int kGroups = kConsumerGroups;
   static constexpr bool kMayBeBanded = false;
   static constexpr int kProducerRegisters = 56;
 

@@ -16,14 +16,17 @@ struct RowsPlace {
   int row;    // within the sequence
   int start;  // of the sequence
   int length;
+  int sequence = 0;    // among those packed
   int first_slab = 0;  // for a block that takes only a part of the columns
 
   static JF_DEVICE RowsPlace of_queries(const Sequence& sequence, int head, int query) {
-    return {sequence.batch, head, query, sequence.queries.start, sequence.band.rows};
+    return {sequence.batch,     head,          query, sequence.queries.start,
+            sequence.band.rows, sequence.index};
   }
 
   static JF_DEVICE RowsPlace of_keys(const Sequence& sequence, int key_head, int key) {
-    return {sequence.batch, key_head, key, sequence.keys.start, sequence.band.columns};
+    return {sequence.batch,        key_head,      key, sequence.keys.start,
+            sequence.band.columns, sequence.index};
   }
 };
 

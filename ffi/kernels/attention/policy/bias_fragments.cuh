@@ -3,7 +3,7 @@
 //
 // The table is transposed: its height counts keys and its width queries, both in multiples of 16.
 // Each 16 of its rows are pieces of 8 queries, and each piece is the 32 lanes' four values of Sums.
-// jax_fused/_attention/backends/bias_fragments.py makes this layout.
+// bias_order.cu makes this layout.
 #pragma once
 
 #include "kernels/attention/policy/bias.cuh"

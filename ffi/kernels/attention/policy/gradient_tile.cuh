@@ -36,10 +36,12 @@ struct QueryStats {
 
   JF_DEVICE bool has_sole_key() const { return __float_as_uint(lse) == kHasSoleKey; }
 
-  // A huge logit that is formed again may differ in its last bit, but no weight may pass 1.
+  // A huge logit that is formed again may differ in its last bit, but no weight may pass 1, or
+  // 2^kBoost where the log-sum-exp has been lowered to boost them all.
+  template <int kBoost = 0>
   JF_DEVICE float weight_of(float logit) const {
     float exponent = logit - row_max - lse;
-    asm("min.NaN.f32 %0, %0, 0f00000000;" : "+f"(exponent));
+    asm("min.NaN.f32 %0, %0, %1;" : "+f"(exponent) : "f"(float{kBoost}));
     return fast_exp2(exponent);
   }
 

@@ -317,7 +317,8 @@ class RuleLogits : RuleSites<Rule> {
     if (!tile().is_row_max_shared) __builtin_assume(__isGlobal(row_maxes));
     const auto weight_of = [&](const auto& entry, float score) {
       const float logit = Rule::logit(entry, score, scale, bias_at(entry));
-      return QueryStats{row_maxes[entry.query_step], lses[entry.query_step]}.weight_of(logit);
+      return QueryStats{row_maxes[entry.query_step], lses[entry.query_step]}
+          .template weight_of<Rule::kWeightBoost>(logit);
     };
     if (tile().has_huge_logits) {
       products.wait_early();

@@ -38,7 +38,7 @@ class alignas(16) SoftCapPolynomial {
   }
 
   // A base-2 logit, less `base`.
-  JF_DEVICE float operator()(float score, float base) const {
+  JF_DEVICE float operator()(float score, float base, int) const {
     const float square = score * score;
     return fmaf(score,
                 fmaf(fmaf(coefficients_.z, square, coefficients_.y), square, coefficients_.x),

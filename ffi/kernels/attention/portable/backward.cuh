@@ -53,6 +53,7 @@ class Backward {
       : work_(work), shared_(shared_storage<Shared>()), warp_(uniform(threadIdx.x / kWarpSize)) {}
 
   JF_DEVICE void run() {
+    if (!Keys::has_turn(work_, blockIdx.x)) return;
     if (warp_ == 0) {
       // A block may wait only for blocks that have started, and those hold the earlier turns.
       int turn = blockIdx.x;

@@ -49,6 +49,9 @@ class MainLoop {
   JF_DEVICE explicit MainLoop(const Job& job) : job_(job), shared_(shared_storage<Shared>()) {}
 
   JF_DEVICE void run() {
+    if constexpr (!Job::kIsPersistent && !Place::kMayMiss) {
+      if (uniform(!Rows::has_turn(job_, blockIdx.x))) return;
+    }
     while (true) {
       if (uniform(warp()) == 0) {
         const auto described = Job::template take<Rows>(job_);

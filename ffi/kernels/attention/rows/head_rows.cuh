@@ -40,6 +40,7 @@ struct ForwardWork {
     const int64_t key_head_bytes = sizeof(T) * shape.keys * (shape.head_size + shape.value_size);
     scheduler = make_scheduler(planes.value() * shape.heads, query_tiles, group.value(),
                                key_head_bytes / given.splits, is_even, blocks);
+    if (given.inputs.only_long) scheduler = TileScheduler::by_rank(scheduler.units(), query_tiles);
     // Another stream may hold some multiprocessors, and their blocks then start late. So even tiles
     // come from a counter too, unless the pass is so short that zeroing one would show.
     constexpr int kFewSteps = 16;
@@ -227,9 +228,19 @@ struct HeadRows {
     return tile.last_key - step * kKeys;
   }
 
+  static JF_DEVICE int last_row(const QueryTile& tile) {
+    return lesser(tile.row + kQueries, tile.sequence.queries.size) - 1;
+  }
+
   static JF_DEVICE auto class_at(const Job& job, const QueryTile& tile) {
     return [&](int step) {
-      return Policy(job).mask.classify(tile.sequence, tile.head, tile.row, key_at(tile, step));
+      const auto of = [&](int row) {
+        return Policy(job).mask.classify(tile.sequence, tile.head, row, key_at(tile, step));
+      };
+      if constexpr (kQueries <= kMapTile) return of(tile.row);
+      // Where the mask's two tiles differ, the tile counts as mixed.
+      const int early = of(tile.row), late = of(last_row(tile));
+      return early == late ? early : early | late | kMixedRule;
     };
   }
 
@@ -253,6 +264,19 @@ struct HeadRows {
     return tile;
   }
 
+  // These two count those of the scheduler's that may have a tile.
+  template <bool kBanded>
+  static JF_DEVICE int ranks(const Job& job) {
+    const AttentionInputs& inputs = job.params.inputs;
+    const int of_long = kBanded ? 0 : long_slots(inputs, inputs.queries, kQueries);
+    return kBanded || !inputs.only_long ? job.query_tiles : lesser(of_long, job.query_tiles);
+  }
+
+  template <bool kBanded = false>
+  static JF_DEVICE bool has_turn(const Job& job, int turn) {
+    return turn < (kBanded ? job.scheduler.tiles() : job.scheduler.units() * ranks<false>(job));
+  }
+
   // For a whole warp.
   template <bool kBanded = false>
   static JF_DEVICE QueryTile describe(const Job& job, int turn) {
@@ -260,7 +284,7 @@ struct HeadRows {
     const AttentionInputs& inputs = job.params.inputs;
     QueryTile tile;
     tile.turn = turn;
-    int batch = work_tile.unit, index = job.query_tiles - 1 - work_tile.rank;
+    int batch = work_tile.unit, index = ranks<kBanded>(job) - 1 - work_tile.rank;
     if constexpr (Policy::Logits::kStreamsBias) {
       // The examples that share a head's bias run together, and find it in the L2 cache.
       tile.head = batch;
@@ -279,8 +303,13 @@ struct HeadRows {
     tile.constants = policy.template describe<Pass::kForward>(tile.sequence, tile.head, scale);
     tile.row = index * kQueries;
     Span seen = tile.sequence.band.seen_by_any(tile.row, kQueries);
-    if constexpr (Policy::Mask::kHasRule)
-      seen = policy.mask.template narrowed<false>(tile.sequence, tile.head, tile.row, seen);
+    if constexpr (Policy::Mask::kHasRule) {
+      const auto of = [&](int row) {
+        return policy.mask.template narrowed<false>(tile.sequence, tile.head, row, seen);
+      };
+      seen = kQueries <= kMapTile || seen.is_empty() ? of(tile.row)
+                                                     : of(tile.row).hull(of(last_row(tile)));
+    }
     Span key_tiles = seen.tiles(kKeys);
     if (!kBanded && job.params.splits > 1) key_tiles = part_of(key_tiles, split, job.params.splits);
     tile.last_key = (key_tiles.end - 1) * kKeys;

@@ -71,14 +71,14 @@ class Backward : public Block<T, Policy, AttentionBackwardParams, BackwardStep> 
                                     : kQueries <= 16        ? 80
                                     : kQueries <= 32        ? 96
                                     : kIsHalf<T>            ? 128
-                                                            : 136;
+                                                            : 168;
 
   using Base::Base;
 
   JF_DEVICE void run() const {
-    this->for_each_task([&](const HeadStep& step) { return describe(step); },
-                        [&](const Task& task) { load(task); },
-                        [&](const Task& task) { differentiate(task); });
+    this->for_each_task(
+        [&](const HeadStep& step, const Sequence& own) { return describe(step, own); },
+        [&](const Task& task) { load(task); }, [&](const Task& task) { differentiate(task); });
   }
 
  private:
@@ -107,9 +107,11 @@ class Backward : public Block<T, Policy, AttentionBackwardParams, BackwardStep> 
     return *reinterpret_cast<StagedStats<kQueries>*>(shared(task.queries_at + layout().stats));
   }
 
-  JF_DEVICE BackwardStep describe(const HeadStep& step) const {
+  JF_DEVICE BackwardStep describe(const HeadStep& step, const Sequence& sequence) const {
     const Schedule& schedule = job_.plan.schedule;
-    const auto first_in = [&](const BatchOperand& array) { return this->first_in(array, step); };
+    const auto first_in = [&](const BatchOperand& array) {
+      return this->first_in(array, sequence, step.head);
+    };
     const auto shares_bias = [&](bool exists, int entries_on) {
       const RowsOperand& rows = params().d_bias.rows;
       const int other = step.batch + entries_on * schedule.period.value<int>();
@@ -156,6 +158,7 @@ class Backward : public Block<T, Policy, AttentionBackwardParams, BackwardStep> 
 
   // Turns the loaded statistics into a GradientTile's. Says whether any of this thread's is huge.
   JF_DEVICE bool prepare_stats(const Task& task, int live_rows) const {
+    const Sequence& sequence = task.sequence;
     StagedStats<kQueries>& own = stats(task);
     bool has_huge_logits = false;
 #pragma unroll 1
@@ -186,21 +189,35 @@ class Backward : public Block<T, Policy, AttentionBackwardParams, BackwardStep> 
       own.log_sum[row] = query.lse;
       own.delta[row] = query.delta;
       has_huge_logits |= query.is_huge;
-      if (params().delta != nullptr && row < shape().queries)
-        params().delta[inputs().result_row(task.step.batch, row, task.step.head)] = query.delta;
+      if (params().delta != nullptr && row < sequence.queries.size) {
+        params().delta[inputs().result_row(sequence.batch, sequence.queries.start + row,
+                                           task.step.head)] = query.delta;
+      }
     }
     return has_huge_logits;
   }
 
   JF_DEVICE void differentiate(const Task& task) const {
+    if (!task.has_rows()) return;
     const Sequence& sequence = task.sequence;
-    const bool is_huge = prepare_stats(task, sequence.band.rows);
+    const bool has_huge_logits = __syncthreads_or(prepare_stats(task, sequence.band.rows));
+    if (own_row() < rows_of_keys(task)) differentiate_keys(task, has_huge_logits);
+    __syncthreads();
+    write_d_query(task, sequence.band.rows, task.scale);
+  }
+
+  // Those that the warps take. A packed sequence may leave some warps none.
+  static JF_DEVICE int rows_of_keys(const Task& task) {
+    return round_up(greater(task.sequence.keys.size, 1), kWarpRows);
+  }
+
+  JF_DEVICE void differentiate_keys(const Task& task, bool has_huge_logits) const {
+    const Sequence& sequence = task.sequence;
     Scores p = sm80::product<T, kQueries>(
         layout().of_keys.steps, key(task).from(own_row(), 0).left_rows(), query(task).right_rows());
     Scores ds = sm80::product<T, kQueries>(layout().of_values.steps,
                                            value(task).from(own_row(), 0).left_rows(),
                                            d_output(task).right_rows());
-    const bool has_huge_logits = __syncthreads_or(is_huge);
     const Span inner = sequence.band.transposed().seen_by_all(own_row(), kWarpRows);
     const TileOrigin<true> at = {sequence, task.step.head, own_row(), 0};
     const int tile_class = task.tile_class;
@@ -223,8 +240,6 @@ class Backward : public Block<T, Policy, AttentionBackwardParams, BackwardStep> 
                   layout().d_value_sums, inputs().dropout.boost);
     write_by_keys(task, d_scores, query(task), params().d_key, shape().head_size,
                   layout().d_key_sums, task.scale);
-    __syncthreads();
-    write_d_query(task, sequence.band.rows, task.scale);
   }
 
   JF_DEVICE void add_bias_gradients(const Task& task, Scores& ds,
@@ -241,10 +256,11 @@ class Backward : public Block<T, Policy, AttentionBackwardParams, BackwardStep> 
   JF_DEVICE void write_by_keys(const Task& task, const Held& left, const Tile& right, void* array,
                                int size, int sums_offset, float factor) const {
     const RowLayout& rows = params().of_d_key;
-    const int64_t first =
-        rows.row_in_slot(rows.token(task.step.batch, own_row()), task.step.key_head);
+    const int64_t first = rows.row_in_slot(
+        rows.token(task.sequence.batch, task.sequence.keys.start + own_row()), task.step.key_head);
     const RowsTarget<T> target = {static_cast<T*>(array) + first * size,
-                                  int64_t{rows.token_rows} * size, shape().keys - own_row(), size};
+                                  int64_t{rows.token_rows} * size,
+                                  task.sequence.keys.size - own_row(), size};
 #pragma unroll 1
     for (int column = 0; column < size; column += kChunkColumns) {
       Chunk sums = {};
@@ -262,21 +278,23 @@ class Backward : public Block<T, Policy, AttentionBackwardParams, BackwardStep> 
   // The warps take the chunks in turn.
   JF_DEVICE void write_d_query(const Task& task, int live_rows, float scale) const {
     constexpr int kParts = kQueries / kWarpRows;
+    const Extent queries = task.sequence.queries;
     const int size = shape().head_size, chunks = kParts * ceil_div(size, kChunkColumns);
 #pragma unroll 1
     for (uint32_t chunk = warp(); chunk < chunks; chunk += layout().warps) {
       const int row = chunk % kParts * kWarpRows, column = chunk / kParts * kChunkColumns;
-      if (row >= shape().queries) continue;
+      if (row >= queries.size) continue;
       const Chunk sums = sm80::product<T, kChunkColumns>(
-          layout().key_rows / sm80::kStepDepth<T>, exchanged(task).from(0, row).left_columns(),
+          rows_of_keys(task) / sm80::kStepDepth<T>, exchanged(task).from(0, row).left_columns(),
           key(task).from(0, column).right_columns());
       const auto write = [&](auto type, float factor) {
         using Out = decltype(type);
         // Rows beyond the length are zero even if the scale is NaN.
         const auto of_row = [&](int r) { return row + sums.row(r) < live_rows ? factor : 0; };
         const RowsTarget<Out> target = {
-            params().template d_query_at<Out>(task.step.batch, row, task.step.head),
-            params().d_query_stride(), shape().queries - row, size};
+            params().template d_query_at<Out>(task.sequence.batch, queries.start + row,
+                                              task.step.head),
+            params().d_query_stride(), queries.size - row, size};
         store_rows(sums, {of_row(0), of_row(1)}, target.from_column(column));
       };
       params().unscaled_d_query ? write(float(), 1) : write(T(), scale);

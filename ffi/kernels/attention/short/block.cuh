@@ -47,10 +47,12 @@ class Block {
     uint32_t first_key;
     uint32_t first_value;
     Extra extra;
+
+    JF_DEVICE bool has_rows() const { return (sequence.queries.size | sequence.keys.size) != 0; }
   };
   static_assert(sizeof(Task) <= kTaskBytes);
 
-  // `describe` gives a step's Extra, and `load` starts the copies for its queries.
+  // describe(step, sequence) gives a step's Extra, and `load` starts the copies for its queries.
   template <typename Describe, typename Load, typename Compute>
   JF_DEVICE void for_each_task(Describe describe, Load load, Compute compute) const {
     const int count = BlockSteps(job_.plan.schedule, blockIdx.x).count();
@@ -59,7 +61,7 @@ class Block {
       return *reinterpret_cast<Task*>(shared(index % kTaskSlots * kTaskBytes));
     };
 #pragma unroll 1
-    for (int ahead = 0; ahead < count + loads_ahead; ++ahead) {
+    for (int ahead = 0; ahead - loads_ahead < count; ++ahead) {
       if (ahead < count) {
         // Describing a step takes longer than a small one's arithmetic, so lanes share that work.
         if (ahead % kTasksAtOnce == 0) {
@@ -68,8 +70,12 @@ class Block {
           __syncthreads();
         }
         const Task& task = task_at(ahead);
-        if (task.step.member == 0) load_keys(task);
-        load(task);
+        // The next descriptions may overwrite these only after a barrier.
+        if (!task.has_rows() && !loads_ahead && (ahead + 1) % kTasksAtOnce != 0) continue;
+        if (task.has_rows()) {
+          if (task.step.member == 0) load_keys(task);
+          load(task);
+        }
         if (inputs().has_map())
           policy().mask.template touch<kIsBackward>(task.sequence, task.step.head);
       }
@@ -83,8 +89,8 @@ class Block {
   }
 
   // The number of a step's first row in an array that lies as the forward results do.
-  JF_DEVICE uint32_t first_in(const BatchOperand& array, const HeadStep& step) const {
-    return inputs().result_row(array.batch(step.batch), 0, step.head);
+  JF_DEVICE uint32_t first_in(const BatchOperand& array, const Sequence& sequence, int head) const {
+    return inputs().result_row(array.batch(sequence.batch), sequence.queries.start, head);
   }
 
   // Starts to fill a tile of queries, or one like it. With no key to see, not even a NaN in it
@@ -122,19 +128,16 @@ class Block {
   template <typename Describe>
   JF_DEVICE void fill(Task& task, int index, Describe describe) const {
     const HeadStep step = BlockSteps(job_.plan.schedule, blockIdx.x).at(index, layout().stages);
-    const float scale = entry_of<float>(inputs().scale, step.batch);
-    __builtin_assume(inputs().sequences == 0);
-    int slot = 0;
-    Sequence sequence = locate<false, Policy::kReadsPositions>(inputs(), inputs().queries,
-                                                               kMaxLength, step.batch, slot);
+    Sequence sequence = sequence_of(step);
+    const float scale = entry_of<float>(inputs().scale, sequence.batch);
     const int keys = sequence.band.rows == 0 ? 0 : sequence.band.columns;
     int tile_class = keys > 0 ? kVisible : 0;
     if (tile_class != 0 && policy().mask.skips_tiles())
       tile_class = policy().mask.classify(sequence, step.head, 0, 0);
     // A step with nothing to see still has zeros to write, so it goes on with no keys.
     if (tile_class == 0) sequence.band.columns = 0;
-    const auto first_row = [&](const HeadsOperand& array, int head) -> uint32_t {
-      return array.layout.row(array.batch(step.batch), 0, head);
+    const auto first_row = [&](const HeadsOperand& array, Extent own, int head) -> uint32_t {
+      return array.layout.row(array.batch(sequence.batch), own.start, head);
     };
     constexpr Pass kPass = kIsBackward ? Pass::kBackward : Pass::kForward;
     task = {policy().template describe<kPass>(sequence, step.head, scale),
@@ -146,15 +149,24 @@ class Block {
             scale,
             layout().queries_at(step.query_stage),
             layout().keys_at(step.key_stage),
-            first_row(inputs().query, step.head),
-            first_row(inputs().key, step.key_head),
-            first_row(inputs().value, step.key_head),
-            describe(step)};
+            first_row(inputs().query, sequence.queries, step.head),
+            first_row(inputs().key, sequence.keys, step.key_head),
+            first_row(inputs().value, sequence.keys, step.key_head),
+            describe(step, sequence)};
   }
 
   const Job& job_;
 
  private:
+  // One of another length is another launch's, and has no rows here.
+  JF_DEVICE Sequence sequence_of(const HeadStep& step) const {
+    if (inputs().sequences == 0)
+      return padded_sequence<false, Policy::kReadsPositions>(inputs(), step.batch);
+    const Sequence own = packed_sequence(inputs(), 0, step.batch);
+    const int length = greater(own.queries.size, own.keys.size);
+    return job_.shorter < length && length <= job_.longest ? own : Sequence{};
+  }
+
   JF_DEVICE void load_keys(const Task& task) const {
     const auto load = [&](const Tile& to, const sm80::RowFormat& format, const HeadsOperand& array,
                           uint32_t first) {

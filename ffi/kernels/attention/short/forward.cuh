@@ -28,7 +28,9 @@ class Forward : public Block<typename Types::Product, Policy, AttentionParams, f
   using Base::Base;
 
   JF_DEVICE void run() const {
-    const auto sink = [&](const HeadStep& at) { return sink_of(inputs(), at.batch, at.head); };
+    const auto sink = [&](const HeadStep& at, const Sequence& sequence) {
+      return sink_of(inputs(), sequence.batch, at.head);
+    };
     Spoilt spoilt;
     spoilt.clear();
     this->for_each_task(
@@ -66,6 +68,7 @@ class Forward : public Block<typename Types::Product, Policy, AttentionParams, f
   }
 
   JF_DEVICE void attend(const Task& task, Spoilt& spoilt) const {
+    if (own_row() >= task.sequence.queries.size) return;
     const auto tile = whole(task);
     KeptEntries<kKeys, false> kept = {};
     if (policy().logits.has_dropout())

@@ -25,28 +25,37 @@ cudaError_t launch_pass(const Params& params, Direction direction, const RowsOpe
                         const RuleKernel* rule, cudaStream_t stream) {
   constexpr bool kIsBackward = std::is_same_v<Params, AttentionBackwardParams>;
   const AttentionInputs& inputs = params.inputs;
-  const AttentionShape& shape = inputs.shape;
+  AttentionShape shape;
+  int shorter = 0, longest = 0;
   const auto start = [&](auto type, auto columns) {
     using T = decltype(type);
     using Kernel = KernelOf<std::conditional_t<kIsBackward, T, ElementTypes<T>>, columns,
                             BuiltinPolicy<Features::kAny>>;
-    if (!takes(shape, sizeof(T), direction) || inputs.sequences != 0 || inputs.pages.tables.data)
+    if (!takes(shape, sizeof(T), direction) || inputs.pages.tables.data ||
+        (inputs.sequences > 0 && !inputs.only_long))
       return cudaErrorInvalidValue;
     Capacity capacity;
     JF_RETURN_IF_ERROR(find_capacity(Kernel::kRegisters, &capacity));
-    const Work<Params> work = {params, {shape, sizeof(T), direction, d_bias, capacity}};
+    const Work<Params> work = {
+        params, {shape, sizeof(T), direction, d_bias, capacity}, shorter, longest};
     const Layout& layout = work.plan.layout;
     return MainKernel::built_in<kModule, Kernel, main_kernel<Kernel>>().launch(
         rule, work.plan.schedule.blocks(), layout.warps * kWarpSize, stream, work, layout.bytes());
   };
-  cudaError_t status = cudaErrorInvalidValue;
-  dispatch<f16, bf16, float>(inputs.query.dtype, [&](auto type) {
-    const int columns = columns_for(kIsBackward ? shape.queries : shape.keys);
-    status = columns == 16   ? start(type, std::integral_constant<int, 16>())
-             : columns == 32 ? start(type, std::integral_constant<int, 32>())
-                             : start(type, std::integral_constant<int, kMaxLength>());
-  });
-  return status;
+  // Shorter packed sequences get a launch with fewer and lighter warps. A rule has only one kernel.
+  for (; longest < kMaxLength; shorter = longest) {
+    longest = inputs.sequences == 0 || rule != nullptr ? kMaxLength : longest + kMaxLength / 2;
+    shape = as_batch(inputs.shape, inputs.sequences, longest);
+    cudaError_t status = cudaErrorInvalidValue;
+    dispatch<f16, bf16, float>(inputs.query.dtype, [&](auto type) {
+      const int columns = columns_for(kIsBackward ? shape.queries : shape.keys);
+      status = columns == 16   ? start(type, std::integral_constant<int, 16>())
+               : columns == 32 ? start(type, std::integral_constant<int, 32>())
+                               : start(type, std::integral_constant<int, kMaxLength>());
+    });
+    JF_RETURN_IF_ERROR(status);
+  }
+  return cudaSuccess;
 }
 
 }  // namespace

@@ -103,6 +103,12 @@ struct Layout {
   bool fits() const { return bytes() <= sm80::kMaxSharedBytes; }
 };
 
+// Packed sequences count as the entries of a batch, each of a launch's greatest length.
+inline AttentionShape as_batch(AttentionShape shape, int sequences, int longest) {
+  if (sequences > 0) shape.batch = sequences - 1, shape.queries = shape.keys = longest;
+  return shape;
+}
+
 inline bool takes(const AttentionShape& shape, int entry_bytes, Direction direction) {
   return greater(shape.queries, shape.keys) <= kMaxLength &&
          shape.larger_size() * entry_bytes <= sm80::RowFormat::kMaxBytes &&
@@ -223,6 +229,9 @@ template <typename Params>
 struct Work {
   Params params;
   Plan plan;
+  // It takes the packed sequences whose longer side is above the first, and at most the second.
+  int shorter;
+  int longest;
 };
 
 }  // namespace jax_fused::short_sequences

@@ -30,7 +30,11 @@ class TileScheduler {
     first_units_ = first_units;
   }
 
+  // All tiles of one rank come before the next, so the later ranks can be left out.
+  static TileScheduler by_rank(int units, int ranks) { return {units, ranks, units, units}; }
+
   JF_HOST_DEVICE int tiles() const { return tiles_; }
+  JF_HOST_DEVICE int units() const { return units_; }
 
   JF_HOST_DEVICE WorkTile at(int turn) const {
     const int last_unit = units_ - last_.value<int>();
