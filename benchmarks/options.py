@@ -101,7 +101,7 @@ def _biases() -> Iterator[Case]:
         yield from forward_and_train(forward, note=UNEQUAL_WORK)
     equal = _with_operand(
         "causal bias and its gradient",
-        None,
+        1.2,
         bias,
         _causal,
         theirs,

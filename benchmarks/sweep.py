@@ -15,7 +15,7 @@ from benchmarks.case import Case, Function, Shape, band_terms, forward_and_train
 from benchmarks.short import short_cases
 
 MIN_SPEEDUP = 0.9
-_MAX_XLA_SCORES = 2**26  # beyond that it is many times slower than cuDNN
+MAX_XLA_SCORES = 2**26  # beyond that it is many times slower than cuDNN
 
 SHAPES: tuple[Shape, ...] = (
     *((1, length, 12, 64) for length in (128, 512, 2048)),
@@ -61,7 +61,7 @@ def _cases_of(shape: Shape, is_causal: bool, dtype: DTypeLike) -> Iterator[Case]
     batch, length, num_heads, _ = shape
     is_float32 = dtype == jnp.float32
     peers: dict[str, Function] = {} if is_float32 else {"cuDNN": cudnn}
-    if is_float32 or batch * num_heads * length**2 <= _MAX_XLA_SCORES:
+    if is_float32 or batch * num_heads * length**2 <= MAX_XLA_SCORES:
         peers["XLA"] = jax.nn.dot_product_attention
     forward = Case(
         f"sweep {'float32 ' * is_float32}{list(shape)}{' causal' * is_causal}",

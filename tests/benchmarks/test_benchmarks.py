@@ -31,6 +31,7 @@ from benchmarks import (  # noqa: E402
     flex,
     measure,
     pages,
+    random_sweep,
     rule_set,
     rules,
     serving,
@@ -203,6 +204,18 @@ def test_every_case_has_its_own_name_and_a_known_rule():
     assert {x.flex_rule for x in cases} == {None, *rule_set.BY_NAME}
     assert all(x.name.endswith(", train") == (x.mode == "train") for x in cases)
     assert sum(x.mean == rules.MEAN for x in cases) == 18
+
+
+def test_each_interface_of_the_random_sweep_does_the_peers_work():
+    def is_tiny(draw):
+        rows = draw.batch * draw.heads * max(draw.queries, draw.keys)
+        # On a CPU, XLA's attention refuses float16.
+        return rows < 400 and draw.size < 64 and draw.dtype != "float16"
+
+    for drawn in random_sweep.cases(14, is_tiny):
+        arguments = drawn.arguments()
+        ours, theirs = (jax.jit(x)(*arguments) for x in (drawn.ours, drawn.peers["XLA"]))
+        assert compare.agree(ours, theirs, drawn.tolerance), drawn.name
 
 
 @pytest.mark.parametrize("window", [None, 0, 5, 40])
