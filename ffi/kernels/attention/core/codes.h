@@ -8,6 +8,8 @@
 // the balance and the channels' units.
 #pragma once
 
+#include <cstring>
+
 #include "kernels/attention/core/params.h"
 
 namespace jax_fused {
