@@ -65,12 +65,18 @@ template <typename T, int kQueries, typename Policy>
 class Backward : public Block<T, Policy, AttentionBackwardParams, BackwardStep> {
   using Base = Block<T, Policy, AttentionBackwardParams, BackwardStep>;
 
+#if __CUDA_ARCH__ >= 1000
+  static constexpr int kRegistersForHalves = 136;
+#else
+  static constexpr int kRegistersForHalves = 128;
+#endif
+
  public:
   // As few as do without spills, for more blocks in flight. A rule may need any number.
   static constexpr int kRegisters = Policy::kReadsPositions ? (kQueries <= 32 ? 168 : 255)
                                     : kQueries <= 16        ? 80
                                     : kQueries <= 32        ? 96
-                                    : kIsHalf<T>            ? 128
+                                    : kIsHalf<T>            ? kRegistersForHalves
                                                             : 168;
 
   using Base::Base;
