@@ -206,8 +206,18 @@ class TestPages:
     ],
 )
 def test_wide_float32_heads_are_composed_while_the_weights_are_small(
-    length, size, options, expected
+    length, size, options, expected, lower_for
 ):
+    lower_for("8.0")
     x = jax.ShapeDtypeStruct((2, length, 8, size), "float32")
     attend = functools.partial(jax_fused.dot_product_attention, **options)
     assert handlers(attend, x, x, x) == expected
+
+
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize(
+    ("length", "expected"), [(256, ["softmax"]), (1024, ["portable_forward", "hopper_forward"])]
+)
+def test_on_hopper_only_small_ones_are(length, expected):
+    x = jax.ShapeDtypeStruct((2, length, 8, 192), "float32")
+    assert handlers(jax_fused.dot_product_attention, x, x, x) == expected
