@@ -55,9 +55,21 @@ def export_sparse_programs():
     return export(jax.ShapeDtypeStruct(SHAPE, "bfloat16"))
 
 
+def export_large_programs():
+    def program(x, bias):
+        attend, start = jax_fused.dot_product_attention, x[:, :256]
+        d_bias = jax.grad(lambda own: attend(start, start, start, own).sum())(bias)
+        return attend(x, x, x, quantized=True), d_bias
+
+    checks = jax_fused.export_checks()
+    export = jax.export.export(jax.jit(program), platforms=("cuda",), disabled_checks=checks)
+    shapes = (1, 2**14, 8, 128), (8, 256, 256)
+    return export(*(jax.ShapeDtypeStruct(shape, "bfloat16") for shape in shapes))
+
+
 @pytest.mark.usefixtures("hopper", "uncompiled")
 def test_every_handler_survives_serialisation(monkeypatch):
-    programs = [export_tour(Tour(), ("cuda",)), export_sparse_programs()]
+    programs = [export_tour(Tour(), ("cuda",)), export_sparse_programs(), export_large_programs()]
     monkeypatch.setenv(target.SWITCH, "portable")
     programs.append(export_sparse_programs())
     text = "".join(through_bytes(program).mlir_module() for program in programs)

@@ -434,13 +434,16 @@ def test_triangle_attention_is_fused_with_no_cube(recipes):
         return recipes.triangle_attention(x, x, x, x, bias, mask, ending_node=True)
 
     launched = launches_of_gradient(attend, (256, 256, 4, 32), (256, 256, 4), (256, 256))
-    assert [x.handler for x in launched] == ["tile_map", "hopper_forward", "hopper_backward"]
+    backward = ["reorder_bias", "hopper_backward", "reorder_bias"]
+    assert [x.handler for x in launched] == ["tile_map", "hopper_forward", *backward]
     shapes = [shape for x in launched for shape in x.operand_shapes]
     assert max(map(math.prod, shapes)) < 256**3
 
 
 @pytest.mark.usefixtures("hopper")
-def test_gemma2_in_float32_is_fused_only_where_it_has_a_window(recipes):
+def test_gemma2_in_float32_is_fused_off_hopper_only_where_it_has_a_window(recipes, lower_for):
+    lower_for("8.0")
+
     def launched(layer):
         shape = (1, 1024, 8, 256)
         return handlers_by_default(lambda x: recipes.gemma2(x, x, x, layer), shape, dtype="float32")
