@@ -27,6 +27,7 @@ nav:
       - rules.md
       - sparse.md
       - inference.md
+      - eight-bits.md
       - long-context.md
       - transformations.md
   - Reference:
