@@ -28,6 +28,7 @@ from benchmarks import (
     grids,
     layers,
     options,
+    random_blocks,
     random_sweep,
     real_data,
     rules,
@@ -114,7 +115,7 @@ def main(argv: list[str] | None = None) -> int:
     if jax.default_backend() != "gpu":
         parser.error(f"the benchmarks need a CUDA device, and JAX found {jax.devices()}")
     is_wanted = re.compile(arguments.k).search
-    groups = (sweep, sparse_sweep, random_sweep) if arguments.sweep else GROUPS
+    groups = (sweep, sparse_sweep, random_sweep, random_blocks) if arguments.sweep else GROUPS
     every = [case for group in groups for case in group.cases()]
     cases = [case for case in every if is_wanted(case.name)]
     if arguments.no_extras:

@@ -53,6 +53,7 @@ class Case:
     defined_part: Function = lambda array: array
     # Makes results comparable, outside the timing, where a peer gives its own in parts.
     joined: Function = lambda result: result
+    is_eager: bool = False  # Nothing is jitted then, and wall times are compared.
     fills_memory: bool = False  # whether two such cases can't share the GPU
     mean: Mean | None = None
     note: str = ""  # what a reader must know before quoting the figure

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import operator
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -12,7 +13,7 @@ import jax
 from benchmarks import flex
 from benchmarks.case import Case
 from benchmarks.compare import agree, sample
-from benchmarks.timing import Call, Contender, Timing, race
+from benchmarks.timing import Call, Contender, Eager, Timing, race
 
 MIN_SHARE_OF_COPY_RATE = 0.85
 OURS = "ours"
@@ -79,8 +80,11 @@ def compile_case(case: Case) -> Compiled:
             donated = (0,) if case.in_place and (name == OURS or case.peers_in_place) else ()
             with _noting(compiled.errors, name):
                 shapes = jax.eval_shape(make or case.arguments)
-                lowered = jax.jit(function, donate_argnums=donated).lower(*shapes)
-                compiled.programs[name] = lowered.compile()
+                compiled.programs[name] = (
+                    Eager(function)
+                    if case.is_eager
+                    else jax.jit(function, donate_argnums=donated).lower(*shapes).compile()
+                )
     with _noting(compiled.errors, OURS):
         compiled.flops = case.flops()
     return compiled
@@ -134,14 +138,15 @@ class _Trial:
     def row(self, peers: list[str]) -> Row:
         """Against the fastest of `peers`, with no target yet."""
         timed = {name: self.timings[name] for name in peers if name in self.timings}
-        best = min(timed, key=lambda name: timed[name].kernel_us, default=peers[0])
+        time_of = operator.attrgetter("wall_us" if self.case.is_eager else "kernel_us")
+        best = min(timed, key=lambda name: time_of(timed[name]), default=peers[0])
         row = Row(self.case.name, best, self.timings.get(OURS), timed.pop(best, None))
         row.slower_peers = timed
         row.agrees = self.disagreeing.isdisjoint([OURS, *peers])
         failed = [name for name in (OURS, *peers) if name in self.errors]
         row.error = "\n".join(f"{name}: {self.errors[name]}" for name in failed)
         if row.ours and row.peer:
-            row.speedup = row.peer.kernel_us / row.ours.kernel_us
+            row.speedup = time_of(row.peer) / time_of(row.ours)
         if self.flops and row.ours:
             row.tflops = self.flops / row.ours.kernel_us / 1e6
         if self.flops and row.peer and not _has_own_problem(self.case, best):

@@ -15,10 +15,11 @@ import jax_fused.equinox
 import jax_fused.flax
 from benchmarks.attention import cudnn
 from benchmarks.case import Case, Function, forward_and_train, normal
+from benchmarks.chance import Chance
 from benchmarks.pages import paginate
 from benchmarks.sweep import MAX_XLA_SCORES, MIN_SPEEDUP
 
-COUNT = 64
+COUNT = 72
 _MOST_ENTRIES, _MOST_SCORES = 2**27, 2**32
 _MOST_STORED_SCORES = 2**28  # where they, or a mask or bias, lie in memory
 
@@ -81,21 +82,18 @@ class Draw:
         return " ".join([f"{sizes}, {self.size}]", self.dtype, *self.options])
 
 
-def _draw(random: np.random.Generator, interface: str) -> Draw:
-    def one_of(*choices: Any) -> Any:
-        return choices[random.integers(len(choices))]
-
-    def spread(least: int, most: int, step: int = 1) -> int:
-        return max(round(least * (most / least) ** random.random() / step), 1) * step
-
+def _draw(random: Chance, interface: str) -> Draw:
+    one_of, spread = random.one_of, random.spread
     queries = keys = spread(4, 20000, one_of(1, 2, 16, 16, 128))
     heads, options = one_of(1, 4, 6, 8, 12, 16, 20, 32), [one_of("", "causal", "causal")]
     key_heads = one_of(heads, heads, max(heads // one_of(2, heads), 1))
     if interface == "paged_attention":
         queries, keys, options = 1, spread(64, 60000, 16), []
-    elif interface != "qkv_attention" and random.random() < 0.2:
+    elif interface == "packed_attention":
+        options = [*options, "lengths"]
+    elif interface != "qkv_attention" and random.happens(0.2):
         keys, options = spread(4, 20000, 2), [one_of("", "", "mask", "bias")]
-    elif random.random() < 0.5:
+    elif random.happens(0.5):
         options = one_of(["window"], [*options, one_of("lengths", "mask", "bias")])
     if interface == "Flax":
         options = [own for own in options if own not in ("window", "lengths")]
@@ -199,6 +197,28 @@ def _in_pages(draw: Draw) -> Case:
     )
 
 
+def _packed(draw: Draw) -> Case:
+    """The peers get padded sequences, with their lengths."""
+    lengths = np.random.default_rng(0).integers(1, draw.keys + 1, draw.batch, np.int32)
+    live = np.flatnonzero(np.arange(draw.keys) < lengths[:, None])
+
+    def rows(padded: jax.Array) -> jax.Array:
+        return padded.reshape(-1, *padded.shape[2:])[live] if padded.ndim == 4 else padded
+
+    def padded_arguments() -> list[Any]:
+        *inputs, arrays = draw.arguments()
+        return [*inputs, dict.fromkeys(arrays, jnp.asarray(lengths))]
+
+    def arguments() -> list[Any]:
+        return [*map(rows, draw.arguments()[:3]), jnp.asarray(np.cumsum([0, *lengths]))]
+
+    ours = functools.partial(jax_fused.packed_attention, is_causal="causal" in draw.options)
+    case = _case(draw, ours)
+    return dataclasses.replace(
+        case, arguments=arguments, ours=ours, peer_arguments=padded_arguments, defined_part=rows
+    )
+
+
 def cases(count: int = COUNT, fits: Callable[[Draw], bool] = Draw.fits) -> Iterator[Case]:
     attend = jax_fused.dot_product_attention
     interfaces: dict[str, Callable[[Draw], Case]] = {
@@ -209,9 +229,11 @@ def cases(count: int = COUNT, fits: Callable[[Draw], bool] = Draw.fits) -> Itera
         "Equinox": _in_equinox,
         "qkv_attention": _in_one_projection,
         "paged_attention": _in_pages,
+        "packed_attention": _packed,
+        "eager": lambda draw: dataclasses.replace(_case(draw, attend), is_eager=True),
     }
     for seed in range(count):
-        random, interface = np.random.default_rng(seed), list(interfaces)[seed % len(interfaces)]
+        random, interface = Chance(seed), list(interfaces)[seed % len(interfaces)]
         while not fits(draw := _draw(random, interface)):
             pass
         name = f"random {seed} {interface} {draw}"

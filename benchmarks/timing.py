@@ -2,7 +2,7 @@
 
 import dataclasses
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import jax
@@ -37,6 +37,17 @@ def _like(donated: Any, result: Any) -> Any:
     """The first arrays of a result, which have taken the place of those."""
     tree: Any = jax.tree.structure(donated)
     return tree.unflatten(jax.tree.leaves(result)[: tree.num_leaves])
+
+
+@dataclasses.dataclass(frozen=True)
+class Eager:
+    """Takes the place of a compiled function, with one that runs as it is."""
+
+    function: Callable[..., Any]
+    donate_argnums = ()
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.function(*arguments)
 
 
 class Call:

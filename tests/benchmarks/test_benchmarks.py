@@ -31,6 +31,7 @@ from benchmarks import (  # noqa: E402
     flex,
     measure,
     pages,
+    random_blocks,
     random_sweep,
     rule_set,
     rules,
@@ -212,10 +213,13 @@ def test_each_interface_of_the_random_sweep_does_the_peers_work():
         # On a CPU, XLA's attention refuses float16.
         return rows < 400 and draw.size < 64 and draw.dtype != "float16"
 
-    for drawn in random_sweep.cases(14, is_tiny):
-        arguments = drawn.arguments()
-        ours, theirs = (jax.jit(x)(*arguments) for x in (drawn.ours, drawn.peers["XLA"]))
-        assert compare.agree(ours, theirs, drawn.tolerance), drawn.name
+    for drawn in (*random_sweep.cases(18, is_tiny), *random_blocks.cases(9, 2**16)):
+        if drawn.peer_arguments and drawn.mode == "train":
+            continue  # The two sides have cotangents of their own.
+        ours = jax.jit(drawn.ours)(*drawn.arguments())
+        theirs = jax.jit(drawn.peers["XLA"])(*(drawn.peer_arguments or drawn.arguments)())
+        results = (jax.tree.map(drawn.defined_part, drawn.joined(x)) for x in (ours, theirs))
+        assert compare.agree(*results, drawn.tolerance), drawn.name
 
 
 @pytest.mark.parametrize("window", [None, 0, 5, 40])
