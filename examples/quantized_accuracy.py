@@ -20,6 +20,7 @@ from jax_fused._attention import smoothing
 
 _MOST_TOKENS = 2048
 _TILE = 128
+_BITS_OF_TOP = 126  # those of the greatest float8
 _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
 
@@ -29,7 +30,9 @@ def _in_int8(rows: jax.Array, largest: jax.Array) -> jax.Array:
 
 
 def _in_float8(x: jax.Array) -> jax.Array:
-    return x.astype(jnp.float8_e4m3fn).astype(jnp.float32)
+    """Without the barrier, XLA leaves out both conversions on a GPU."""
+    rounded: jax.Array = jax.lax.optimization_barrier(x.astype(jnp.float8_e4m3fn))
+    return rounded.astype(jnp.float32)
 
 
 def _key_sizes(keys: jax.Array) -> jax.Array:
@@ -38,6 +41,15 @@ def _key_sizes(keys: jax.Array) -> jax.Array:
     count = -(-len(keys) // _TILE)
     most, least = (f(own, tiles, count)[tiles] for f in (jax.ops.segment_max, jax.ops.segment_min))
     return jnp.where(most <= 3 * least, most, own)
+
+
+def _weights(logits: jax.Array) -> jax.Array:
+    """A weight's bits in float8 are a multiple of its logit, less the greatest one in its tile."""
+    tiles = jnp.arange(logits.shape[-1]) // _TILE
+    tops = jax.ops.segment_max(logits.T, tiles, -(-len(tiles) // _TILE))[tiles].T
+    bits = jnp.nan_to_num(jnp.rint(_BITS_OF_TOP + 8 * (logits - tops) / math.log(2))).clip(0)
+    shares = bits.astype(jnp.uint8).view(jnp.float8_e4m3fn).astype(jnp.float32)
+    return shares * jnp.exp(tops - tops.max(-1, keepdims=True))
 
 
 def rough_attention(heads: Heads) -> jax.Array:
@@ -54,8 +66,8 @@ def rough_attention(heads: Heads) -> jax.Array:
     logits = jnp.where(
         jnp.tri(length, dtype=bool), jnp.einsum("tnh,snh->nts", query, key), -jnp.inf
     )
-    weights = 2**7 * jnp.exp(logits - logits.max(-1, keepdims=True))
-    shares = _in_float8(weights) / weights.sum(-1, keepdims=True)
+    weights = _weights(logits)
+    shares = weights / weights.sum(-1, keepdims=True)
     return jnp.einsum("nts,snh->tnh", shares, values) + x["value_means"]
 
 

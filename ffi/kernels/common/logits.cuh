@@ -26,6 +26,11 @@ JF_DEVICE float reciprocal(float x) {
 }
 JF_DEVICE double reciprocal(double x) { return 1 / x; }
 
+JF_DEVICE float larger_or_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
 // `ahead` is the query's position minus the key's.
 template <typename Real>
 JF_DEVICE Real with_alibi(Real logit, Real slope, Real ahead) {

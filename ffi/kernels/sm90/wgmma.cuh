@@ -104,11 +104,11 @@ JF_DEFINE_WGMMA(136, 68, 69, 70, 71, 72, 73, 74)
 JF_DEFINE_WGMMA(192, 96, 97, 98, 99, 100, 101, 102)
 JF_DEFINE_WGMMA(256, 128, 129, 130, 131, 132, 133, 134)
 
-JF_DEVICE void multiply_float8(float (&d)[64], const uint32_t* a, uint64_t b, bool accumulate) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %64, 0; "
-               "wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {" JF_NAMES_64 "}, "
-               "{%65, %66, %67, %68}, %69, p, 1, 1; }"
-               : JF_OUTPUTS_64
+JF_DEVICE void multiply_float8(float (&d)[68], const uint32_t* a, uint64_t b, bool accumulate) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %68, 0; "
+               "wgmma.mma_async.sync.aligned.m64n136k32.f32.e4m3.e4m3 {" JF_NAMES_68 "}, "
+               "{%69, %70, %71, %72}, %73, p, 1, 1; }"
+               : JF_OUTPUTS_68
                : "r"(int{accumulate}), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
 }
 

@@ -15,8 +15,9 @@ from jax_fused._attention.rules.instance import Instance
 from jax_fused._core.sharding import Arrays
 from jax_fused._core.target import Target
 
-# With smaller heads the softmax takes longer than the products, and larger ones lack registers.
-_LEAST_SIZE, _MOST_SIZE = 104, 128
+# Codes have 128 columns, whatever a head's size. Larger heads would lack registers.
+_LEAST_SIZE, _MOST_SIZE = 72, 128
+_NARROW_SIZE = 96  # Up to this size the ordinary kernel skips columns, so 8 bits gain half as much.
 # Rounding pays from so many scores for each row that is rounded, and from so many in all.
 _LEAST_SCORES_OF_A_ROW = 1536
 _LEAST_SCORES = 2**29
@@ -53,6 +54,7 @@ class HopperQuantized(Hopper):
         seen = min(keys_in_reach(problem), sizes.keys // max(sizes.sequences - 1, 1))
         is_triangle = options.window == (None, 0) and sizes.queries >= sizes.keys
         scores = sizes.queries * sizes.heads * seen // (2 if is_triangle else 1)
+        scores //= 2 if max(sizes.head_size, sizes.value_size) <= _NARROW_SIZE else 1
         rows = sizes.queries * sizes.heads + sizes.keys * sizes.key_heads
         is_small = scores < _LEAST_SCORES_OF_A_ROW * rows or sizes.batch * scores < _LEAST_SCORES
         if is_small or Hopper().splits(problem, target) > 1:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from support import activations, layouts
 from support.arrays import Random
+from support.examples import import_example
 from support.lowering import handlers
 from support.strategies import attention_problem, offsets_of, packed_problem
 
@@ -18,7 +19,7 @@ from jax_fused._core import extension, target
 
 quantized = functools.partial(jax_fused.dot_product_attention, quantized=True)
 LENGTH = 700
-MOST_ERROR = 0.045  # Float8's weights and values each cost 2.7%.
+MOST_ERROR = 0.045  # Float8's weights cost 3.1%, and its values 2.7%.
 
 
 def heads(trait=None, size=128, dtype="bfloat16"):
@@ -144,7 +145,8 @@ class TestKernel:
         check(always(problem.replace(quantized=True).call, problem.arrays), problem)
 
     @pytest.mark.parametrize(
-        ("size", "value_size", "dtype"), [(104, 64, "float16"), (120, 128, "bfloat16")]
+        ("size", "value_size", "dtype"),
+        [(104, 64, "float16"), (120, 128, "bfloat16"), (72, 72, "bfloat16")],
     )
     def test_head_sizes(self, size, value_size, dtype, always):
         x = heads(size=size, dtype=dtype) | {"value": heads(None, value_size, dtype)["value"]}
@@ -163,6 +165,25 @@ class TestKernel:
             "mask_mod": lambda b, h, i, j: j <= i,
         }
         check(always(lambda x: quantized(**x, **rules, return_residual=True), heads()), problem)
+
+    def test_the_example_rounds_as_it_does(self, always):
+        example, x = import_example("quantized_accuracy"), heads()
+        actual = always(lambda x: quantized(**x, is_causal=True), x)[0]
+        own = example.Heads(*(np.float32(x[name][0]) for name in layouts.HEADS))
+        with jax.default_matmul_precision("highest"):
+            assert error(actual, np.float64(jax.jit(example.rough_attention)(own))) < 0.01
+
+    @pytest.mark.parametrize("spread", [0, 0.03, 0.3, 8])
+    def test_any_spread(self, spread, always):
+        x = heads()
+        x["query"] *= spread
+        problem = dense_problem(x, return_residual=True)
+        (output, lse), (exact, exact_lse) = (
+            always(problem.replace(quantized=True).call, problem.arrays),
+            problem.expected,
+        )
+        assert error(output, exact.value) < 0.06
+        np.testing.assert_allclose(lse, exact_lse.value, atol=0.03 + 0.06 * spread)
 
     def test_logits_that_leap_late(self, always):
         """The first key is taken last, and in some rows alone it raises the maximum."""

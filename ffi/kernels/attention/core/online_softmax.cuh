@@ -109,44 +109,24 @@ class OnlineSoftmax {
     return true;
   }
 
-  // For a whole warp: gives each row that has no maximum yet one that makes its greatest weight
-  // 2^7, for float8. Says whether all rows now have one.
-  template <typename Fragment, typename LogitLess>
-  JF_DEVICE bool start_rows(const Fragment& scores, const LogitLess& logit_less) {
+  // These two are for a tile whose weights are made elsewhere, as shares of each row's greatest in
+  // that tile. This one takes those logits, and leaves their weights.
+  JF_DEVICE Correction absorb_tops(float (&tops)[2]) {
+    const auto grows = [&](int r) { return tops[r] - row_max_[r] > kRescaleThreshold; };
+    Correction correction = {{1, 1}, __any_sync(~0u, grows(0) || grows(1)) != 0};
 #pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      const float top = logit_less(greatest_in_row(scores, r), 7, r);
-      if (row_max_[r] == -kInfinity<float>) row_max_[r] = top;
+    for (int r = 0; correction.is_needed && r < 2; ++r) {
+      if (!grows(r)) continue;
+      row_sum_[r] *= correction.factors[r] = fast_exp2(row_max_[r] - tops[r]);
+      row_max_[r] = tops[r];
     }
-    return __all_sync(~0u, fminf(row_max_[0], row_max_[1]) != -kInfinity<float>);
-  }
-
-  // Float8 has too little range for speculation to hold for long. So the weights are made with the
-  // old maximum, in float32. A logit that leaps beyond float32's range spoils its row.
-  template <typename Fragment, typename LogitLess>
-  JF_DEVICE void weigh_as_before(Fragment& scores, const LogitLess& logit_less, float (&sums)[2]) {
-    exponentiate(scores, logit_less, {exponent_base(row_max_[0]), exponent_base(row_max_[1])},
-                 sums);
-    row_sum_[0] += sums[0];
-    row_sum_[1] += sums[1];
-  }
-
-  // This then scales them down, if their sums pass float8's range.
-  template <typename Fragment>
-  JF_DEVICE Correction fit_float8(Fragment& scores, const float (&sums)[2]) {
-    constexpr float kLargest = 448, kRestartingSum = 180;
-    Correction correction = {{1, 1}, __any_sync(~0u, fmaxf(sums[0], sums[1]) > kLargest) != 0};
-    if (correction.is_needed) {
 #pragma unroll
-      for (int r = 0; r < 2; ++r) {
-        // The greatest weight may outweigh all others, so it becomes a power of two: exact.
-        const float sum = greatest_of_row(sums[r]), top = __log2f(greatest_in_row(scores, r));
-        const float bits = top - floorf(top - __log2f(sum * (1 / kRestartingSum)));
-        correction.factors[r] = raise_row_max(r, sum > kLargest ? bits : 0);
-      }
-      correction.apply(scores);
-    }
+    for (int r = 0; r < 2; ++r) tops[r] = fast_exp2(tops[r] - exponent_base(row_max_[r]));
     return correction;
+  }
+
+  JF_DEVICE void add_shares(int r, float shares, float top) {
+    row_sum_[r] = fmaf(shares, top, row_sum_[r]);
   }
 
   // For a term that all logits of row r have lacked.

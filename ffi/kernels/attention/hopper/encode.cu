@@ -84,10 +84,6 @@ JF_DEVICE Entries statistics(const QuantizedParams& params, const float* array, 
 // scores.
 template <typename EntryAt>
 JF_DEVICE float largest_of_row(EntryAt entry_at) {
-  const auto larger_or_nan = [](float a, float b) {
-    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
-    return a;
-  };
   float largest = 0;
 #pragma unroll
   for (int i = 0; i < kWidth; ++i) largest = larger_or_nan(largest, fabsf(entry_at(i)));

@@ -62,7 +62,7 @@ struct ForwardBlock : Base {
   using Queries = Stored<QueryCodes<kQueries>, sm90::SharedTile<T, kQueries, Traits::kHeadSize>>;
   using Keys = Stored<SharedCodes<KeyCodes>, sm90::SharedTile<T, kKeys, Traits::kHeadSize>>;
   using Values =
-      Stored<SharedCodes<CodeRows>,
+      Stored<ValueCodes,
              std::conditional_t<kHasRowSumColumns, ValuesAndQuarters<T, kKeys, Traits::kValueSize>,
                                 sm90::SharedTile<T, kKeys, Traits::kValueSize>>>;
 
@@ -79,9 +79,10 @@ struct ForwardBlock : Base {
     job.query.clear(shared.query, thread, threads);
     job.key.clear(shared.key, thread, threads);
     job.value.clear(shared.value, thread, threads);
-    if constexpr (kHasRowSumColumns) {
 #pragma unroll 1
-      for (Values& values : shared.value) values.quarters.fill(thread, threads);
+    for (Values& values : shared.value) {
+      if constexpr (kHasRowSumColumns) values.quarters.fill(thread, threads);
+      if constexpr (Traits::kIsQuantized) values.fill_summing(thread, threads);
     }
   }
 

@@ -1,7 +1,7 @@
 // The Hopper forward pass with both products in 8 bits (core/codes.h).
 //
-// Those take half the time, and the softmax as long as ever. Two warpgroups would leave the tensor
-// cores idle, so there are three.
+// Those take half the time, so there are three warpgroups to keep the tensor cores busy. Float8 has
+// little range, so each step's weights are shares of their row's greatest in that step.
 #pragma once
 
 #include "kernels/attention/hopper/forward_block.cuh"
@@ -32,7 +32,6 @@ struct Quantized : ForwardBlock<Types, Traits, Policy> {
         softmax_.clear();
         output_ = {};
         for (int step = wait_for_step(at_); steps_left_ > 0;) step = take_step(step);
-        pass_turn();
         decode();
         shared_.queries.release(query_at());
         Block::Tiles::write(job_, tile(), row_, 0, softmax_, output_);
@@ -44,15 +43,6 @@ struct Quantized : ForwardBlock<Types, Traits, Policy> {
     }
 
    private:
-    // A row's base-2 logit less `base`.
-    struct InUnits {
-      float2 units;
-
-      JF_DEVICE float operator()(float score, float base, int r) const {
-        return fmaf(score, r == 0 ? units.x : units.y, -base);
-      }
-    };
-
     JF_DEVICE const QueryTile& tile() const { return shared_.tiles[tile_count_ % kDescriptions]; }
     JF_DEVICE sm90::Cursor<Traits::kQueryStages> query_at() const { return {tile_count_}; }
     JF_DEVICE const auto& queries() const { return shared_.query[query_at().stage()]; }
@@ -64,8 +54,7 @@ struct Quantized : ForwardBlock<Types, Traits, Policy> {
       steps_left_ = uniform(tile().steps.count);
       const Span whole =
           policy().inner_keys(tile().constants, tile().sequence, tile().row + row_, kGroupRows);
-      inner_ = {uniform(whole.begin), 0};
-      inner_end_ = uniform(whole.end);
+      inner_ = {uniform(whole.begin), uniform(whole.end)};
       has_rows_ = uniform(Block::Tiles::count(tile(), row_)) > 0;
       return steps_left_ > 0;
     }
@@ -80,17 +69,14 @@ struct Quantized : ForwardBlock<Types, Traits, Policy> {
              uniform(policy().mask.classify(tile().sequence, tile().head, tile().row + row_, key));
     }
 
-    // A turn at the tensor cores is one step's output and the next one's scores.
-    JF_DEVICE void take_turn() {
+    // The warpgroups start their products with the values in turns, which keeps them out of step.
+    template <typename Start>
+    JF_DEVICE void in_turn(Start start) {
       shared_.keys.release(at_);
       shared_.values.wait_full(at_);
       turns_.wait();
-      has_turn_ = true;
-    }
-
-    JF_DEVICE void pass_turn() {
-      if (has_turn_) turns_.pass();
-      has_turn_ = false;
+      start();
+      turns_.pass();
     }
 
     // Returns the next step, if there is one.
@@ -99,18 +85,21 @@ struct Quantized : ForwardBlock<Types, Traits, Policy> {
       next_at.advance();
       const auto look_ahead = [&] { return --steps_left_ > 0 ? wait_for_step(next_at) : 0; };
       if (step & kVisible) {
-        WeightCodes weights = weigh(step);
-        take_turn();
+        float tops[2];
+        WeightCodes weights = weigh(step, tops);
         // A float8 product cuts each term to the 14 bits of its sum, which would shrink a long one.
-        CodeScores own;
+        CodeOutput own;
         const float unit = unit_of_tile(static_cast<uint32_t>(step) / kKeys);
-        weights.start_product(own, shared_.value[at_.stage()]);
+        in_turn([&] { weights.start_product(own, shared_.value[at_.stage()]); });
         step = look_ahead();
         sm90::finish_products<0>(own);
-        output_.for_each([&](float& sum, int r, int c) { sum = fmaf(own.at(r, c), unit, sum); });
+#pragma unroll
+        for (int r = 0, c = output_.kPerRow; r < 2; ++r)
+          softmax_.add_shares(r, own.at(r, c) + own.at(r, c + 1), tops[r]);
+        output_.for_each(
+            [&](float& sum, int r, int c) { sum = fmaf(own.at(r, c), tops[r] * unit, sum); });
       } else {
-        pass_turn();
-        take_turn();
+        in_turn([] {});
         step = look_ahead();
       }
       shared_.values.release(at_);
@@ -118,38 +107,42 @@ struct Quantized : ForwardBlock<Types, Traits, Policy> {
       return step;
     }
 
-    JF_DEVICE WeightCodes weigh(int step) {
+    // `tops` gets what each row's weights are to be multiplied by.
+    JF_DEVICE WeightCodes weigh(int step, float (&tops)[2]) {
       CodeSums sums;
       sums.start(queries(), uniform(row_), keys());
-      pass_turn();
-      const float2 units = queries().units(row_);
-      const float unit = __int_as_float(uniform(__float_as_int(keys().shared_unit)));
+      const float2 of_rows = queries().units(row_);
+      const float of_keys = __int_as_float(uniform(__float_as_int(keys().shared_unit)));
       const int key = step & ~kClassBits;
       const bool is_edge = step & kMixedArrays || !inner_.holds(key, kKeys);
       const bool may_hide = is_edge || (Policy::Mask::kHasRule && step & kMixedRule);
-      sm90::finish_products<0>(sums);
-      CodeScores scores;
-      float row_sums[2];
-      if (!may_hide && unit != 0) {
-        scores = sums.as_floats();
-        softmax_.weigh_as_before(scores, InUnits{{units.x * unit, units.y * unit}}, row_sums);
-      } else if (!may_hide) {
-        scores = sums.times_units(keys());
-        softmax_.weigh_as_before(scores, InUnits{units}, row_sums);
-      } else {
-        scores = sums.times_units(keys());
-        policy().mask.hide(scores, -kInfinity<float>, tile().constants.mask,
-                           Block::Tiles::origin(tile(), row_, key), step, is_edge);
-        // A row of zeros has a unit of 0, which would make NaN of a hidden score.
-        const InUnits in_units = {{units.x == 0 ? 1 : units.x, units.y == 0 ? 1 : units.y}};
-        const bool have_started = softmax_.start_rows(scores, in_units);
-        softmax_.weigh_as_before(scores, in_units, row_sums);
-        inner_.end = uniform(have_started) ? inner_end_ : 0;
-      }
-      const Correction correction = softmax_.fit_float8(scores, row_sums);
-      if (correction.is_needed) correction.apply(output_);
       WeightCodes weights;
-      weights.assign(scores);
+      const auto assign = [&](const CodeScores& scores, const float (&units)[2]) {
+        weights.assign(scores, units, tops);
+        tops[0] *= units[0], tops[1] *= units[1];
+      };
+      sm90::finish_products<0>(sums);
+      if (!may_hide && of_keys != 0) {
+#pragma unroll
+        for (int r = 0; r < 2; ++r) tops[r] = greatest_of_row(sums.greatest(r));
+        assign(sums.as_floats(), {of_rows.x * of_keys, of_rows.y * of_keys});
+      } else {
+        CodeScores scores = sums.times_units(keys());
+        if (may_hide)
+          policy().mask.hide(scores, -kInfinity<float>, tile().constants.mask,
+                             Block::Tiles::origin(tile(), row_, key), step, is_edge);
+        // A NaN has no code, so it must reach the row by way of the greatest score.
+        scores.for_each([&](float score, int r, int c) {
+          tops[r] = c == 0 ? score : larger_or_nan(tops[r], score);
+        });
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+          tops[i % 2] = larger_or_nan(tops[i % 2], __shfl_xor_sync(~0u, tops[i % 2], 1 + i / 2));
+        // A row of zeros has a unit of 0, which would make NaN of a hidden score.
+        assign(scores, {of_rows.x == 0 ? 1 : of_rows.x, of_rows.y == 0 ? 1 : of_rows.y});
+      }
+      const Correction correction = softmax_.absorb_tops(tops);
+      if (correction.is_needed) correction.apply(output_);
       return weights;
     }
 
@@ -178,7 +171,7 @@ struct Quantized : ForwardBlock<Types, Traits, Policy> {
       for (int r = 0; r < 2; ++r) {
         // The rounding of a huge logit could take a weight out of float8's range.
         if (fabsf(exponent_base(softmax_.row_max(r))) > kHugeLogit) softmax_.spoil(r);
-        softmax_.add_to_logits(r, r == 0 ? offsets.x : offsets.y);
+        softmax_.add_to_logits(r, (r == 0 ? offsets.x : offsets.y) - WeightCodes::kLog2OfTop);
       }
     }
 
@@ -186,14 +179,10 @@ struct Quantized : ForwardBlock<Types, Traits, Policy> {
     Shared& shared_;
     const int row_;  // the warpgroup's first, within a tile
     const sm90::PingPong<Block::kGroups> turns_;
-    bool has_turn_ = false;
     Cursor at_;
     uint32_t tile_count_ = 0;
     int steps_left_;
-    // The keys that are inside the band for all of the warpgroup's rows. It gets its end only once
-    // each of the warp's rows has seen a key.
-    Span inner_;
-    int inner_end_;
+    Span inner_;  // the keys that are inside the band for all of the warpgroup's rows
     bool has_rows_;
     Softmax softmax_;
     CodeScores output_;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/attention/core/codes.h"
+#include "kernels/attention/hopper/row_sum_columns.cuh"
 #include "kernels/attention/keys/tma_rows.cuh"
 #include "kernels/common/float8.cuh"
 
@@ -66,6 +67,24 @@ struct alignas(1024) SharedCodes : Codes {
   }
 };
 
+// Eight more channels give the sums of the weights. Each is 1 for sixteen keys and 0 for the
+// others, as a float8 product drops what lies 14 bits below its greatest term.
+struct ValueCodes : SharedCodes<CodeRows> {
+  static constexpr int kPieces = kCodeTile / sizeof(uint4);
+
+  alignas(1024) uint4 summing[kRowSumColumns][kPieces];
+
+  // For `threads` threads, before the first product. The swizzle puts piece n of row n first.
+  JF_DEVICE void fill_summing(int thread, int threads) {
+#pragma unroll 1
+    for (int i = thread; i < kRowSumColumns * kPieces; i += threads) {
+      const uint32_t word = i % kPieces == 0 ? four_as_float8(1, 1, 1, 1) : 0;
+      summing[i / kPieces][i % kPieces] = {word, word, word, word};
+    }
+    sm90::fence_shared_proxies();
+  }
+};
+
 // It stands in for a TmaRows.
 template <typename Codes>
 struct TmaCodes {
@@ -76,10 +95,9 @@ struct TmaCodes {
   template <typename Tiles>
   JF_DEVICE void clear(Tiles&, int, int) const {}
 
-  template <bool kBanded, typename Pipeline, int kStages, typename... Note>
-  JF_DEVICE void feed(Pipeline& pipeline, sm90::Cursor<kStages>& at,
-                      SharedCodes<Codes> (&tiles)[kStages], const RowsPlace& place,
-                      Note... note) const {
+  template <bool kBanded, typename Pipeline, typename Tile, int kStages, typename... Note>
+  JF_DEVICE void feed(Pipeline& pipeline, sm90::Cursor<kStages>& at, Tile (&tiles)[kStages],
+                      const RowsPlace& place, Note... note) const {
     const int slot = first_slot(place.start, place.sequence, kCodeTile) + place.row / kCodeTile;
     const int64_t tile = int64_t{place.batch * heads + place.head} * slots + slot;
     pipeline.wait_empty(at);
@@ -93,6 +111,7 @@ struct TmaCodes {
 };
 
 using CodeScores = sm90::Accumulator<kCodeTile>;
+using CodeOutput = sm90::Accumulator<kCodeTile + kRowSumColumns>;
 
 // The sums of the codes' products, for a warpgroup's queries from `row` on.
 class CodeSums {
@@ -110,6 +129,14 @@ class CodeSums {
   JF_DEVICE void pin() {
 #pragma unroll
     for (int& sum : sums_) asm volatile("" : "+r"(sum)::"memory");
+  }
+
+  // Of this thread's columns. Integers are compared three at a time.
+  JF_DEVICE float greatest(int r) const {
+    int tops[2] = {at(r, 0), at(r, 1)};
+#pragma unroll
+    for (int c = 2; c < CodeScores::kPerRow; ++c) tops[c % 2] = greater(tops[c % 2], at(r, c));
+    return greater(tops[0], tops[1]);
   }
 
   JF_DEVICE CodeScores as_floats() const {
@@ -137,18 +164,35 @@ class CodeSums {
 };
 
 // Weights in float8, as a left factor whose keys are in the order of `place_of_key`.
+//
+// A float8's bits, read as an integer, rise by 8 as it doubles. So a weight's bits are a rounded
+// multiple of its logit, and need no exponential (Schraudolph, 1999). That takes a weight's mean
+// error from 2.7% to 3.1%. At the greatest float8, 448, the shortcut has its mean factor, so the
+// errors cancel among many keys and a row's greatest weight has none.
 class WeightCodes {
  public:
-  JF_DEVICE void assign(const CodeScores& weights) {
+  static constexpr float kLog2OfTop = 8.807354922f;  // of kLargestFloat8
+
+  // A base-2 logit is a score times its row's unit. `tops` are the rows' greatest scores.
+  JF_DEVICE void assign(const CodeScores& scores, const float (&units)[2], const float (&tops)[2]) {
+    constexpr float kBitsOfTop = 126, kBitsOfDoubling = 8;
 #pragma unroll
     for (int i = 0; i < kWords; ++i) {
-      const auto at = [&](int c) { return weights.at(i % 2, i / 2 * 4 + c); };
-      words_[i] = four_as_float8(at(0), at(1), at(2), at(3));
-      asm volatile("" : "+r"(words_[i]));
+      const int r = i % 2;
+      const float factor = kBitsOfDoubling * units[r], first = fmaf(-tops[r], factor, kBitsOfTop);
+      const auto at = [&](int c) {
+        return __float2int_rn(fmaf(scores.at(r, i / 2 * 4 + c), factor, first));
+      };
+      // What is negative or NaN becomes 0.
+      asm volatile(
+          "{ .reg .b32 high; cvt.pack.sat.u8.s32.b32 high, %4, %3, 0; "
+          "cvt.pack.sat.u8.s32.b32 %0, %2, %1, high; }"
+          : "=r"(words_[i])
+          : "r"(at(0)), "r"(at(1)), "r"(at(2)), "r"(at(3)));
     }
   }
 
-  JF_DEVICE void start_product(CodeScores& output, const SharedCodes<CodeRows>& values) {
+  JF_DEVICE void start_product(CodeOutput& output, const ValueCodes& values) {
     sm90::begin_products();
 #pragma unroll
     for (int k = 0; k < kCodeTile; k += 32)
