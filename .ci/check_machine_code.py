@@ -23,6 +23,7 @@ PORTABLE = {
     "backward": "_ZN9jax_fused9run_blockINS_8portable8BackwardI",
     "tangent": "_ZN9jax_fused9run_blockINS_8portable7TangentI",
     "decode": "_ZN9jax_fused9run_blockINS_8portable10DecodeLoopI",
+    "light decode": "_ZN9jax_fused9run_blockINS_8portable11LightDecodeI",
     "serving": "_ZN9jax_fused9run_blockINS_8portable8MainLoopINS_9GroupRowsI",
     "short forward": "_ZN9jax_fused15short_sequences11main_kernelINS0_7ForwardI",
     "short backward": "_ZN9jax_fused15short_sequences11main_kernelINS0_8BackwardI",

@@ -134,6 +134,7 @@ void bind_attention_facts(nb::module_& module) {
   module.attr("max_wide_sizes") = nb::make_tuple(WideSizes::kHeadSize, WideSizes::kValueSize);
   module.attr("max_short_length") = short_sequences::kMaxLength;
   module.attr("max_clustered_splits") = kMostClusteredSplits;
+  module.attr("light_decode_limits") = nb::make_tuple(kLightDecodeRows, kLightDecodeSize);
   module.attr("prefix_granule") = serving::kPrefixGranule;
   module.attr("max_appended_pools") = append::kMaxPools;
   module.attr("max_listed_keys") = KeyLists::kMaxListed;

@@ -93,6 +93,7 @@ ffi::Error run_pass(AttentionCall& call, Launcher<AttentionParams> launcher, cud
   if (call.has_fault()) return call.fault();
   AttentionParams params = forward_params(call);
   params.is_clustered = call.attributes().clustered_splits != 0;
+  params.is_light = call.attributes().light_decode != 0;
   call.require(
       !params.is_clustered || (launcher == launch_decode && params.splits <= kMostClusteredSplits),
       "bad cluster");

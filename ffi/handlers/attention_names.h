@@ -40,7 +40,8 @@
   X(shift_frames, int64_t, 0) X(shift_rows, int64_t, 0)                        \
   X(shift_columns, int64_t, 0) X(group_key_heads, int64_t, 0)                  \
   X(queries_heads_first, int64_t, 0) X(keys_heads_first, int64_t, 0)           \
-  X(shares_prefixes, int64_t, 0) X(clustered_splits, int64_t, 0)
+  X(shares_prefixes, int64_t, 0) X(clustered_splits, int64_t, 0)               \
+  X(light_decode, int64_t, 0)
 
 #define JF_ATTENTION_TEXTS(X) X(operands) X(results) X(program) X(digest)
 // clang-format on

@@ -88,6 +88,7 @@ ATTRIBUTES = {
         ["unscaled_d_query", "head_chunks", "query_chunks", "bias_in_fragments"], "i64"
     ),
     "clustered_splits": "i64",
+    "light_decode": "i64",
     "soft_cap": "f32",
     "operands": "str",
     "results": "str",

@@ -17,6 +17,7 @@ PORTABLE = {
     "backward": "_ZN9jax_fused9run_blockINS_8portable8BackwardIfLi128EEEEEvNT_4WorkE",
     "tangent": "_ZN9jax_fused9run_blockINS_8portable7TangentIfLi64EEEEEvNT_3JobE",
     "decode": "_ZN9jax_fused9run_blockINS_8portable10DecodeLoopIfLi128EEEEEvNT_4WorkE",
+    "light decode": "_ZN9jax_fused9run_blockINS_8portable11LightDecodeI6__halfLi64EEEEEvNT_3JobE",
     "serving": "_ZN9jax_fused9run_blockINS_8portable8MainLoopINS_9GroupRowsIfEEEEEEvNT_3JobE",
     "short forward": "_ZN9jax_fused15short_sequences11main_kernelINS0_7ForwardIfLi16EEEEEvNT_3JobE",
     "short backward": "_ZN9jax_fused15short_sequences11main_kernelINS0_8BackwardIfEEEEvNT_3JobE",
@@ -75,7 +76,7 @@ def test_a_kernel_that_is_not_found_is_reported(kernel):
 
 
 def test_output_in_an_unknown_form_fails():
-    assert len(faults("")) == 10
+    assert len(faults("")) == 11
 
 
 @pytest.mark.parametrize("code", [2 * AWAITED, ""], ids=["serialised", "no-products"])

@@ -15,6 +15,7 @@ namespace jax_fused {
 
 cudaError_t launch_tile_map(const TileMapParams& params, cudaStream_t stream);
 cudaError_t launch_list_map(const ListMapParams& params, cudaStream_t stream);
+cudaError_t launch_light_decode(const AttentionParams& params, cudaStream_t stream);
 cudaError_t launch_encoding(const QuantizedParams& params, cudaStream_t stream);
 
 // A main kernel that was compiled with a generated policy, and what that policy reads.

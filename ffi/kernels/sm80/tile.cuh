@@ -182,8 +182,8 @@ struct HeldRows {
 
   uint4 steps[kSteps];
 
-  // Each lane names one of the rows, as in a SourceRows.
-  template <typename Rows>
+  // Each lane names one of the rows, as in a SourceRows. Any beyond 8 times kHalves are zeros.
+  template <int kHalves = 2, typename Rows>
   JF_DEVICE void load(const Rows& from) {
     const int lane = threadIdx.x % kWarpSize;
     const int rows[2] = {__shfl_sync(~0u, from.own, lane / 4),
@@ -191,7 +191,7 @@ struct HeldRows {
     const auto word = [&](int r, int first) -> uint32_t {
       const auto* row = reinterpret_cast<const uint32_t*>(from.at(rows[r]));
       const uint32_t bits =
-          rows[r] >= 0 && 4 * first < from.width ? __ldg(row + lane % 4 + first) : 0;
+          r < kHalves && rows[r] >= 0 && 4 * first < from.width ? __ldg(row + lane % 4 + first) : 0;
       return kIsHalf<T> ? bits : rounded_to_tf32(__uint_as_float(bits));
     };
 #pragma unroll

@@ -11,6 +11,11 @@ namespace jax_fused::sm90 {
 JF_DEVICE void arrive_in_cluster() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
 JF_DEVICE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
+// An arrival that tells of nothing but barriers whose inits are published, and so needs no fence.
+JF_DEVICE void announce_start_in_cluster() {
+  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+}
+
 JF_DEVICE int block_in_cluster() {
   int rank;
   asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));

@@ -9,6 +9,7 @@ from jax_fused._core.target import Target
 
 QUERY_TILE = 128
 BLOCK_OVERHEAD = 1.0  # in microseconds
+MOST_BLOCKS_ACROSS = 65535  # on a grid's second and third axes
 
 
 class Tile(NamedTuple):

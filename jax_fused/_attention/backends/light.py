@@ -2,7 +2,7 @@
 
 import math
 
-from jax_fused._attention.backends.base import ceil_div
+from jax_fused._attention.backends.base import MOST_BLOCKS_ACROSS, ceil_div
 from jax_fused._attention.backends.fused import FusedBackend, is_wide
 from jax_fused._attention.backends.hopper import Hopper
 from jax_fused._attention.problem import Problem
@@ -12,7 +12,6 @@ _HEADS = ("query", "key", "value")
 _PLAIN, _LENGTHS = {*_HEADS, "scale", "offset"}, {"query_lengths", "key_lengths"}
 _SMALL_HEAD, _NARROW_HEAD = 64, 48
 _VERY_FEW_KEYS, _FEW_KEYS = 128, 1024
-_MOST_BLOCKS_ACROSS = 65535  # on a grid's second and third axes
 
 
 class Light(FusedBackend):
@@ -63,5 +62,5 @@ def _takes(problem: Problem) -> bool:
     return (
         (problem.x.keys() <= _PLAIN or max(sizes.head_size, sizes.value_size) <= _SMALL_HEAD)
         and all(math.prod(problem.x[name].shape[:-3]) == sizes.batch for name in _HEADS)
-        and max(sizes.batch, sizes.heads) <= _MOST_BLOCKS_ACROSS
+        and max(sizes.batch, sizes.heads) <= MOST_BLOCKS_ACROSS
     )

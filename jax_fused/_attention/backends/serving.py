@@ -22,6 +22,9 @@ from jax_fused._core.target import Target
 # reckoned to pay for them from about the keys and values that an H100 reads in 40.
 _PLAN_OVERHEAD = 8.0
 _LEAST_BYTES_TO_PLAN = 128 << 20
+# Over tables of so few keys, starting the items takes longer than reading even a shared prefix
+# again from the L2 cache.
+_FEW_KEYS = 256
 _COMMON = (*LIKE_KEYS, "scale", "key_scales", "value_scales")
 
 
@@ -103,7 +106,8 @@ class HopperServing(Serving):
         row_bytes = (sizes.head_size + sizes.value_size) * sizes.entry_bytes
         # One sequence with one tile of rows has no uneven work to share out.
         pays = sizes.batch * row_tiles > 1 and rows_read * row_bytes >= _LEAST_BYTES_TO_PLAN
-        return 0 if pays else super().cost(problem, target)
+        is_short = sizes.keys - sizes.queries <= _FEW_KEYS and Decode().is_light(problem, 1)
+        return 0 if pays and not is_short else super().cost(problem, target)
 
 
 class PortableServing(Serving):

@@ -194,11 +194,14 @@ struct PartialRows {
 };
 
 inline constexpr int kMostClusteredSplits = 8;
+// The most heads of a group, and the largest, that portable/light_decode.cu takes.
+inline constexpr int kLightDecodeRows = 8, kLightDecodeSize = 128;
 
 struct AttentionParams : Results {
   AttentionInputs inputs;
   int splits;         // of the keys, between blocks
   bool is_clustered;  // Those blocks then merge their parts themselves. Only in the decode kernel.
+  bool is_light;      // Decoding then takes portable/light_decode.cu.
   void* workspace;
   int64_t workspace_bytes;
 };

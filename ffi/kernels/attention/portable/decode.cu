@@ -14,6 +14,7 @@ cudaError_t launch_decode(const AttentionParams& params, const RuleKernel* rule,
     using Kernel =
         portable::Decode<ElementTypes<decltype(type)>, Traits, BuiltinPolicy<Features::kAny>>;
     return with_split_keys(params, stream, [&](const AttentionParams& split) {
+      if (split.is_light) return launch_light_decode(split, stream);
       DecodeWork work = {};
       work.set(split, rule ? &rule->operands : nullptr);
       work.row_tiles = Divisor(ceil_div(shape.queries * work.group.value(), Traits::kQueries));
