@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/common/pack.cuh"
+#include "kernels/sm80/instructions.cuh"
 #include "kernels/sm90/mbarrier.cuh"
 #include "kernels/sm90/warpgroup.cuh"
 #include "kernels/sm90/wgmma.cuh"
@@ -110,6 +111,23 @@ struct Rounded {
   }
 };
 
+// The first columns of a left factor, which its products then needn't read from shared memory.
+template <typename T, int kColumns>
+struct HeldColumns {
+  uint4 steps[greater(kColumns / 16, 1)];
+
+  template <int kRows, int kWidth>
+  JF_DEVICE void load(const SharedTile<T, kRows, kWidth>& tile, int first_row) {
+    const int lane = lane_index(), row = first_row + warp_in_group() * kWarpRows + lane % 16;
+#pragma unroll
+    for (int k = 0; k < kColumns / 16; ++k) {
+      const int piece = k % 4 * 2 + lane / 16;
+      steps[k] = sm80::load_matrices<false>(shared_address(tile.slabs[k / 4][row]) +
+                                            kVectorBytes * (piece ^ lane % 8));
+    }
+  }
+};
+
 // Each starts `sums = a b`, or `sums += a b`, as one group of products over kDepth terms.
 template <int kDepth, int kColumns, typename T, int kRowsA, bool kTransposedA, int kRowsB,
           bool kTransposedB>
@@ -135,6 +153,21 @@ JF_DEVICE void start_product(Accumulator<kColumns>& sums, Rounded<T, kDepth>& a,
     Wgmma<kColumns>::template run<T, kTransposedB>(sums.values, a.words + k / 4, b.descriptor(k),
                                                    accumulate || k > 0);
   }
+  commit_products();
+}
+
+template <int kDepth, int kColumns, typename T, int kHeld, int kRowsA, int kRowsB>
+JF_DEVICE void start_product(Accumulator<kColumns>& sums, const HeldColumns<T, kHeld>& held,
+                             TileView<T, kRowsA, false> a, TileView<T, kRowsB, false> b) {
+  begin_products();
+#pragma unroll
+  for (int k = 0; k < kHeld; k += 16)
+    Wgmma<kColumns>::template run<T, false>(sums.values, &held.steps[k / 16].x, b.descriptor(k),
+                                            k > 0);
+#pragma unroll
+  for (int k = kHeld; k < kDepth; k += 16)
+    Wgmma<kColumns>::template run<T, false, false>(sums.values, a.descriptor(k), b.descriptor(k),
+                                                   k > 0);
   commit_products();
 }
 

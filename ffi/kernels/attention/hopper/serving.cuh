@@ -92,6 +92,13 @@ struct ServingLoop : ServingBlock<Rows> {
     using Weights = typename Block::Weights;
     using Input = typename Rows::Types::Input;
 
+    // Widening float8 crowds shared memory, so its instance holds a part of the queries in
+    // registers. A rule would need those.
+    static constexpr bool kHoldsQueries = std::is_same_v<typename Block::T, f16> &&
+                                          Traits::kLargerSize == 128 && !Policy::Mask::kHasRule &&
+                                          !Policy::Logits::kHasRule && Job::kStepsInOrder;
+    static constexpr int kHeldColumns = kHoldsQueries ? 96 : 0;
+
     // Each warp loads so many of an item's queries.
     static constexpr int kOwnRows = Traits::kQueries / kConsumerWarps;
     JF_DEVICE int first_own_row() const { return (4 * group_ + sm90::warp_in_group()) * kOwnRows; }
@@ -202,25 +209,29 @@ struct ServingLoop : ServingBlock<Rows> {
       sm80::commit_copies();
     }
 
-    JF_DEVICE void wait_for_queries() const {
+    JF_DEVICE void wait_for_queries() {
       sm80::wait_copies<0>();
       gather<kOwnRows>(shared_.query, first_own_row()).template settle_from<Input>();
       sm90::fence_shared_proxies();
       meet_readers_of_queries();
+      if constexpr (kHeldColumns > 0) held_.load(shared_.query, first_row());
+    }
+
+    // The fence for the producer's stores is here, as there it could wait for later copies.
+    JF_DEVICE void fence_stores(bool is_boxed) const {
+      if (!is_boxed || Block::Place::is_float8(job_.params.inputs)) sm90::fence_shared_proxies();
     }
 
     // The warpgroups start their products in turns, so that one's softmax overlaps the other's.
-    // The fence for the producer's stores is here, as there it could wait for later copies.
     template <typename Start>
-    JF_DEVICE void in_turn(bool is_boxed, Start start) {
-      if (!is_boxed || Block::Place::is_float8(job_.params.inputs)) sm90::fence_shared_proxies();
+    JF_DEVICE void in_turn(Start start) {
       if (takes_turns_) ping_pong_.wait();
       start();
       if (takes_turns_) ping_pong_.pass();
     }
 
     JF_DEVICE void start_scores(Cursor keys) {
-      sm90::start_product<Traits::kHeadSize>(scores_, shared_.query.rows_from(first_row()),
+      sm90::start_product<Traits::kHeadSize>(scores_, held_, shared_.query.rows_from(first_row()),
                                              shared_.slots[keys.stage()].rows_from(0));
     }
 
@@ -295,20 +306,25 @@ struct ServingLoop : ServingBlock<Rows> {
     JF_DEVICE void take_steps_overlapped(const Item& item) {
       const Cursor first = take_slot();
       KeyBlock step = step_in(first), next;
-      in_turn(step.is_boxed(), [&] { start_scores(first); });
+      fence_stores(step.is_boxed());
+      in_turn([&] { start_scores(first); });
       sm90::finish_products<0>(scores_);
       shared_.ring.release(first);
       make_logits(item, step);
       weigh(weights_);
       bool is_ready = false;
+      const auto open_next = [&](Cursor keys) {
+        next = step_in(keys);
+        fence_stores(step.is_boxed() && next.is_boxed());
+      };
       const auto take_step = [&](Weights& last_weights, Weights& weights) {
         const Cursor values = pass_slot(), keys = pass_slot();
         if (!is_ready) {
           shared_.ring.wait_full(values);
           shared_.ring.wait_full(keys);
-          next = step_in(keys);
+          open_next(keys);
         }
-        in_turn(step.is_boxed() && next.is_boxed(), [&] {
+        in_turn([&] {
           start_scores(keys);
           start_output(last_weights, values);
         });
@@ -317,7 +333,7 @@ struct ServingLoop : ServingBlock<Rows> {
         Cursor later_keys = at_;
         later_keys.advance();
         is_ready = __all_sync(~0u, shared_.ring.is_full(at_) & shared_.ring.is_full(later_keys));
-        if (is_ready) next = step_in(later_keys);
+        if (is_ready) open_next(later_keys);
         sm90::finish_products<1>(scores_);
         shared_.ring.release(keys);
         make_logits(item, step);
@@ -352,6 +368,7 @@ struct ServingLoop : ServingBlock<Rows> {
     sm90::Accumulator<kKeys> scores_;
     Weights weights_;
     Output output_;
+    sm90::HeldColumns<typename Block::T, kHeldColumns> held_;
   };
 };
 

@@ -102,8 +102,8 @@ struct ServingTraits : Sizes {
   // A slot holds a step's keys or its values. There are as many as fit beside the queries.
   static constexpr int kSlots = lesser((224 * 1024 / 2 / Sizes::kLargerSize - kQueries) / kKeys, 8);
   // Float8 is widened so many slots after it was asked for. That leaves two slots to the consumers,
-  // and two that are widened meanwhile.
-  static constexpr int kWideningLag = greater(kSlots - 4, 0);
+  // and at least two that are widened meanwhile.
+  static constexpr int kWideningLag = kSlots == 8 ? 4 : kSlots > 4 ? 1 : 0;
   static constexpr int kWarpKeys = kKeys / 4;  // that each of the producer's warps loads
   static constexpr int kProducerRegisters = 72;
   // A step's softmax then needn't wait for the last step's product with its weights.
