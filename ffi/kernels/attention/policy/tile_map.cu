@@ -8,7 +8,25 @@ namespace {
 
 constexpr int kThreads = 256;
 
-// A block reads one tile, and keeps what is visible as bytes in shared memory if it is mixed.
+// Of 32 entries, the eight that a thread of a product has. The product gathers two bits from each
+// byte in the highest one.
+JF_DEVICE uint32_t own_entries(uint32_t entries, int quad_lane) {
+  return (entries >> 2 * quad_lane & 0x03030303) * 0x01041040 >> 24;
+}
+
+// For a whole warp, whose lanes each have a row of 32 bits. Each round swaps two quarters of the
+// squares of one size.
+JF_DEVICE uint32_t transposed(uint32_t row) {
+#pragma unroll
+  for (uint32_t side = kWarpSize / 2, left = 0xffff; side > 0; side /= 2, left ^= left << side) {
+    const uint32_t other = __shfl_xor_sync(~0u, row, side);
+    row = threadIdx.x & side ? (row & ~left) | (other >> side & left)
+                             : (row & left) | (other << side & ~left);
+  }
+  return row;
+}
+
+// A block reads one tile, and keeps what is visible as bits in shared memory if it is mixed.
 template <typename T>
 __global__ void __launch_bounds__(kThreads) tile_map(const TileMapParams params) {
   constexpr int kWidth = kVectorBytes / sizeof(T), kLanes = kMapTile / kWidth;
@@ -24,47 +42,58 @@ __global__ void __launch_bounds__(kThreads) tile_map(const TileMapParams params)
 
   // Entries beyond an edge repeat the last one. That broadcasts, and leaves the class as it is.
   Pack<T, kWidth> chunks[kPasses];
-  const bool takes_vectors =
-      params.keys % kWidth == 0 && key < params.keys && chunks[0].can_access(plane);
+  const auto row_of = [&](int pass) {
+    return plane +
+           int64_t{lesser(first_query + pass * kRowsAtOnce, params.queries - 1)} * params.keys;
+  };
+  if (params.keys % kWidth == 0 && chunks[0].can_access(plane)) {
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass)
+      chunks[pass].load(row_of(pass) + lesser(key, params.keys - kWidth));
+  } else {
+#pragma unroll
+    for (int i = 0; i < kPasses * kWidth; ++i)
+      chunks[i / kWidth].set(i % kWidth,
+                             row_of(i / kWidth)[lesser(key + i % kWidth, params.keys - 1)]);
+  }
+  constexpr uint32_t kAll = (1 << kWidth) - 1;
+  uint32_t visible[kPasses] = {}, any_bits = 0, all_bits = kAll;
 #pragma unroll
   for (int pass = 0; pass < kPasses; ++pass) {
-    const T* row =
-        plane + int64_t{lesser(first_query + pass * kRowsAtOnce, params.queries - 1)} * params.keys;
-    if (takes_vectors) {
-      chunks[pass].load(row + key);
-    } else {
 #pragma unroll
-      for (int e = 0; e < kWidth; ++e) chunks[pass].set(e, row[lesser(key + e, params.keys - 1)]);
-    }
+    for (int e = 0; e < kWidth; ++e)
+      visible[pass] |= uint32_t{!mask_hides(chunks[pass].template as<Tested>(e))} << e;
+    if (key >= params.keys) visible[pass] = (visible[pass] >> (kWidth - 1)) * kAll;
+    any_bits |= visible[pass], all_bits &= visible[pass];
   }
-  const auto is_visible = [&](int i) {
-    return !mask_hides(chunks[i / kWidth].template as<Tested>(i % kWidth));
-  };
-  bool any = false, all = true;
-#pragma unroll
-  for (int i = 0; i < kPasses * kWidth; ++i) any |= is_visible(i), all &= is_visible(i);
-  any = __syncthreads_or(any);
-  all = __syncthreads_and(all);
+  const bool any = __syncthreads_or(any_bits != 0), all = __syncthreads_and(all_bits == kAll);
   if (threadIdx.x == 0) params.classes[blockIdx.x] = class_of(any, all);
   if (all || !any) return;
 
-  __shared__ bool visible[kMapTile][kMapTile + 4];  // padded against bank conflicts
+  constexpr int kRuns = kMapTile / kWarpSize;
+  __shared__ uint32_t lines[2][kMapTile][kRuns];  // the rows, then the columns
 #pragma unroll
-  for (int i = 0; i < kPasses * kWidth; ++i) {
-    visible[first_row + i / kWidth * kRowsAtOnce][column + i % kWidth] = is_visible(i);
+  for (int pass = 0; pass < kPasses; ++pass) {
+    uint32_t run = visible[pass] << column % kWarpSize;
+#pragma unroll
+    for (int step = 1; step < kWarpSize / kWidth; step *= 2) run |= __shfl_xor_sync(~0u, run, step);
+    if (column % kWarpSize == 0) lines[0][first_row + pass * kRowsAtOnce][column / kWarpSize] = run;
   }
   __syncthreads();
-  for (int word = threadIdx.x; word < kMapTile * 4; word += kThreads) {
-    const int row = word / 4, quad_lane = word % 4;
-    uint32_t by_query = 0, by_key = 0;
+#pragma unroll 1
+  for (int i = threadIdx.x; i < kMapTile * kRuns; i += kThreads) {
+    const int row = i % kMapTile, run = i / kMapTile;
+    lines[1][run * kWarpSize + row % kWarpSize][row / kWarpSize] = transposed(lines[0][row][run]);
+  }
+  __syncthreads();
+#pragma unroll 1
+  for (int i = threadIdx.x; i < 2 * kMapTile * 4; i += kThreads) {
+    const int side = i / 4 / kMapTile, line = i / 4 % kMapTile;
+    uint32_t word = 0;
 #pragma unroll
-    for (int c = 0; c < 32; ++c) {
-      const int other = c / 2 * 8 + 2 * quad_lane + c % 2;
-      by_query |= uint32_t{visible[row][other]} << c;
-      by_key |= uint32_t{visible[other][row]} << c;
-    }
-    params.bits[blockIdx.x].words[0][row][quad_lane] = by_query;
-    params.bits[blockIdx.x].words[1][row][quad_lane] = by_key;
+    for (int run = 0; run < kRuns; ++run)
+      word |= own_entries(lines[side][line][run], i % 4) << 8 * run;
+    params.bits[blockIdx.x].words[side][line][i % 4] = word;
   }
 }
 
@@ -108,11 +137,8 @@ constexpr int kSmallSide = 2 * kWarpSize;
 // The words of a tile's row, given its first 64 entries. The last of those stands for the rest.
 JF_DEVICE uint4 words_of(uint64_t entries) {
   const auto word = [&](int quad_lane) {
-    // The product gathers two bits from each byte in the highest one.
-    const auto gathered = [&](uint32_t half) {
-      return (half >> 2 * quad_lane & 0x03030303) * 0x01041040 >> 24;
-    };
-    return gathered(entries) | gathered(entries >> 32) << 8 | (entries >> 63 ? 0xffff0000 : 0);
+    return own_entries(entries, quad_lane) | own_entries(entries >> 32, quad_lane) << 8 |
+           (entries >> 63 ? 0xffff0000 : 0);
   };
   return {word(0), word(1), word(2), word(3)};
 }
