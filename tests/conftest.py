@@ -19,9 +19,20 @@ os.environ.setdefault(
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import jax
+import numpy as np
 import pytest
 
-from jax_fused._attention.backends import blockwise, chunks, composed, decode, light, short, tiled
+from jax_fused._attention.backends import (
+    blockwise,
+    chunks,
+    composed,
+    decode,
+    fused,
+    light,
+    short,
+    short_packed,
+    tiled,
+)
 from jax_fused._attention.rules import program
 from jax_fused._core import extension, target
 from jax_fused._core.warn import warn_once
@@ -154,6 +165,26 @@ def force_splits(monkeypatch):
         monkeypatch.setattr(tiled.TiledBackend, "splits", lambda *_: splits)
 
     return force
+
+
+@pytest.fixture
+def stale_memory(monkeypatch):
+    """Fills each attention handler's results and workspace with junk before it runs.
+
+    The junk is NaN as any float, and negative as an integer.
+    """
+    call = fused.call_by_name
+
+    def on_junk(kernel, operands, results, attributes, earlier=None):
+        junk = {}
+        for name, like in results.items():
+            size = like.dtype.itemsize
+            bits = np.full((), -(2**20) if size == 4 else -1, f"i{size}")
+            junk[name] = jax.numpy.full(like.shape, bits.view(like.dtype))
+        return call(kernel, operands, results, attributes, junk | (earlier or {}))
+
+    for module in (fused, short_packed):
+        monkeypatch.setattr(module, "call_by_name", on_junk)
 
 
 @pytest.fixture

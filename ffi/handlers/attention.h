@@ -18,7 +18,7 @@ template <typename Params>
 ffi::Error finish(AttentionCall& call, Launcher<Params> launcher, const Params& params,
                   cudaStream_t stream) {
   const std::optional<RuleKernel> rule = read_rule(call, params.inputs.shape);
-  if (params.inputs.only_long) call.list(Operand::earlier_results);
+  call.list(Operand::earlier_results);
   call.require_all_read();
   return call.launch(
       [&](const Params&, cudaStream_t) {

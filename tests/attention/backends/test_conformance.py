@@ -169,6 +169,14 @@ def test_results_and_gradients(backend, option, shape):
 
 
 @each_backend(
+    ("backend", "option", "shape"),
+    [own for own in dense_cases(["causal"], slice(None)) + dense_cases(["lengths"]) if own.marks],
+)
+def test_what_its_buffers_held_changes_nothing(backend, option, shape, stale_memory):
+    problem_for(shape, options_for(option, *shape[1:3], 0)[0]).check()
+
+
+@each_backend(
     ("backend", "way", "shape"),
     [*dense_cases(WAYS_TO_HIDE), *dense_cases(("causal", "bias"), slice(1, None))],
 )
@@ -223,6 +231,11 @@ def test_packed_sequences(backend):
     problem.check()
     results = jax.jit(problem.call)(poisoned(problem.arrays, 70))
     check_blind_rows(results, problem.expected, (np.arange(100) < 70) | (np.arange(100) >= 75))
+
+
+@each_backend(("backend", "form"), [case(name, PAGED[name][0]) for name in PAGED])
+def test_what_a_steps_buffers_held_changes_nothing(backend, form, stale_memory):
+    serving.case(lengths=[5000, 700, 0], head_size=64, **STEPS[form]).check()
 
 
 @each_backend(("backend", "form"), [case(name, form) for name in PAGED for form in PAGED[name]])

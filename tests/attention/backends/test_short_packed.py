@@ -56,6 +56,15 @@ class TestResults:
         mixed(lengths=[65, 129, 7, 65, 130], size=128).check()
         mixed(lengths=[65, 129, 7, 65, 130], size=200).check()
 
+    @pytest.mark.parametrize("switch", ["fastest", "portable"])
+    @pytest.mark.parametrize("last", [3, 200])
+    def test_no_unused_rows_in_stale_memory(self, last, switch, monkeypatch, stale_memory):
+        """With no long sequence either, the tiled kernels have no tile at all."""
+        monkeypatch.setenv("JAX_FUSED_KERNEL", switch)
+        offsets = offsets_of([*range(1, 64), last])
+        shapes = (int(offsets[-1]), 4, 64), (int(offsets[-1]), 4, 64)
+        check(packed_problem(Random(), *shapes, "bfloat16", cu_seqlens=offsets, reproducible=True))
+
     def test_one_long_side_makes_a_sequence_long(self):
         terms = {"sinks": Random().normal(4), "alibi_slopes": Random().uniform(4, 0, 0.1)}
         check(mixed("float16", key_lengths=LENGTHS[::-1], scale=np.array(0.1, "float32"), **terms))

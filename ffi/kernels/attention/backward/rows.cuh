@@ -88,15 +88,12 @@ JF_DEVICE void clear_d_query(const AttentionBackwardParams& params, const BlockR
   rows.template target<T>(params, threadIdx.x / kWarpSize * kRows).clear(kRows);
 }
 
-// For a whole block: zeroes the counters, the sums, and the results that nothing will reach.
+// For a whole block: zeroes the sums, and the results that nothing will reach.
 template <typename T, typename Traits>
 JF_DEVICE void clear_for_main_kernel(const AttentionBackwardParams& params,
                                      const BackwardWorkspace<Traits>& workspace, const DqPlan& plan,
                                      const BlockRows<Traits>& rows) {
   const AttentionShape& shape = params.inputs.shape;
-  if (blockIdx.x == 0 && threadIdx.x == 0) *workspace.counter = 0;
-  if (plan.late_planes() > 0 && threadIdx.x == 0 && blockIdx.x <= plan.late_planes())
-    workspace.late_counters[blockIdx.x] = 0;
   if (params.delta != nullptr && greater(rows.live, 0) <= threadIdx.x &&
       static_cast<int>(threadIdx.x) < lesser(rows.existing, Traits::kQueries)) {
     params.delta[rows.row_index(params.inputs, rows.batch, threadIdx.x)] = 0;
@@ -195,6 +192,10 @@ template <typename T, typename Traits>
 __global__ void __launch_bounds__(Traits::kWarps* kWarpSize)
     prepare_backward(const __grid_constant__ AttentionBackwardParams params,
                      const BackwardWorkspace<Traits> workspace, const DqPlan plan) {
+  // The counters are zeroed here, as with `only_long` a block may have no tile.
+  if (blockIdx.x == 0 && threadIdx.x == 0) *workspace.counter = 0;
+  if (plan.late_planes() > 0 && threadIdx.x == 0 && blockIdx.x <= plan.late_planes())
+    workspace.late_counters[blockIdx.x] = 0;
   for_own_tiles(params.inputs, workspace,
                 [&](const auto& rows) { prepare_rows<T>(params, workspace, plan, rows); });
 }
