@@ -1,6 +1,8 @@
 """What a case of the benchmark is, and helpers that make cases."""
 
 import dataclasses
+import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -58,12 +60,22 @@ class Case:
     mean: Mean | None = None
     note: str = ""  # what a reader must know before quoting the figure
 
+    def compared(self, result: Any) -> Any:
+        return jax.tree.map(self.defined_part, self.joined(result))
+
     def flops(self) -> int | None:
         return None if self.terms is None else _FLOPS_PER_TERM[self.mode] * self.terms()
 
 
+@functools.partial(jax.jit, static_argnums=1)
+def _leading(entries: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    return entries[: math.prod(shape)].reshape(shape)
+
+
 def normal(seed: int, shape: Sequence[int], dtype: DTypeLike = jnp.bfloat16) -> jax.Array:
-    return jax.random.normal(jax.random.key(seed), shape, dtype)
+    """`jax.random.normal`'s entries. That is slow to compile, so it gets only a few sizes."""
+    count = 1 << (math.prod(shape) - 1).bit_length()
+    return _leading(jax.random.normal(jax.random.key(seed), (count,), dtype), tuple(shape))
 
 
 def heads(shape: Sequence[int], dtype: DTypeLike = jnp.bfloat16) -> list[jax.Array]:

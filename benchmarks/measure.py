@@ -12,7 +12,7 @@ import jax
 
 from benchmarks import flex
 from benchmarks.case import Case
-from benchmarks.compare import agree, sample
+from benchmarks.compare import agree, sample, worst_row
 from benchmarks.timing import Call, Contender, Eager, Timing, race
 
 MIN_SHARE_OF_COPY_RATE = 0.85
@@ -87,6 +87,10 @@ def compile_case(case: Case) -> Compiled:
                 )
     with _noting(compiled.errors, OURS):
         compiled.flops = case.flops()
+        # The comparisons would otherwise be compiled later, one at a time.
+        if (results := getattr(compiled.programs.get(OURS), "out_info", None)) is not None:
+            for like in jax.tree.leaves(jax.eval_shape(case.compared, results)):
+                worst_row.lower(like, like).compile()
     return compiled
 
 
@@ -122,7 +126,7 @@ class _Trial:
             with _noting(self.errors, name):
                 is_apart = _has_own_problem(case, name)
                 call = Call(program, made(case.peer_arguments if is_apart else case.arguments))
-                result = jax.tree.map(case.defined_part, case.joined(call()))
+                result = case.compared(call())
                 if name == OURS:
                     ours = result
                 # With nothing to compare with, our result still has to be finite.

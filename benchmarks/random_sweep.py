@@ -9,6 +9,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import jaxpr_as_fun
 
 import jax_fused
 import jax_fused.equinox
@@ -119,14 +120,17 @@ def _example_by_example(attend: Function) -> Function:
     return mapped
 
 
-def _installed() -> Function:
-    with jax_fused.install():
-        return jax.nn.dot_product_attention
-
-
 def _case(draw: Draw, ours: Function, around: Callable[[Function], Function] = lambda f: f) -> Case:
     peers = {name: draw.bound(around(peer)) for name, peer in draw.peers().items()}
     return Case("", draw.arguments, draw.bound(ours), peers, MIN_SPEEDUP)
+
+
+def _installed(draw: Draw) -> Case:
+    """It is traced here, as an installation would reach the cases that compile beside it."""
+    with jax_fused.install():
+        case = _case(draw, jax.nn.dot_product_attention)
+        traced = jax.make_jaxpr(case.ours)(*jax.eval_shape(case.arguments))
+    return dataclasses.replace(case, ours=lambda *x: jaxpr_as_fun(traced)(*jax.tree.leaves(x))[0])
 
 
 def _in_equinox(draw: Draw) -> Case:
@@ -224,7 +228,7 @@ def cases(count: int = COUNT, fits: Callable[[Draw], bool] = Draw.fits) -> Itera
     interfaces: dict[str, Callable[[Draw], Case]] = {
         "jit": functools.partial(_case, ours=attend),
         "vmap": functools.partial(_case, ours=_example_by_example(attend)),
-        "install": functools.partial(_case, ours=_installed()),
+        "install": _installed,
         "Flax": functools.partial(_case, ours=jax_fused.flax.dot_product_attention),
         "Equinox": _in_equinox,
         "qkv_attention": _in_one_projection,

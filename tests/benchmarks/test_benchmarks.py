@@ -218,8 +218,7 @@ def test_each_interface_of_the_random_sweep_does_the_peers_work():
             continue  # The two sides have cotangents of their own.
         ours = jax.jit(drawn.ours)(*drawn.arguments())
         theirs = jax.jit(drawn.peers["XLA"])(*(drawn.peer_arguments or drawn.arguments)())
-        results = (jax.tree.map(drawn.defined_part, drawn.joined(x)) for x in (ours, theirs))
-        assert compare.agree(*results, drawn.tolerance), drawn.name
+        assert compare.agree(*map(drawn.compared, (ours, theirs)), drawn.tolerance), drawn.name
 
 
 @pytest.mark.parametrize("window", [None, 0, 5, 40])
