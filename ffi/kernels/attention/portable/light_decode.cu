@@ -1,7 +1,7 @@
 // Decodes one token over a short cache, with no option but lengths, a window and sinks.
 //
-// Such a kernel takes as long as its instructions take to be fetched, and decode.cuh has three
-// times as many on its way. Here each warp finds its own keys, 16 at a time. All that it loads is
+// Such a kernel takes as long as its instructions take to be fetched, and decode.cuh has far
+// more of them on its way. Here each warp finds its own keys, 16 at a time. All that it loads is
 // visible, so no row has to be made again.
 #include "kernels/attention/core/epilogue.cuh"
 #include "kernels/attention/instances.cuh"
