@@ -172,7 +172,7 @@ class RankKeys {
 #pragma unroll
           for (int i = 0; i < 4 * kParts; ++i) {
             float product = products[i / 4].values[4 * half + i % 4];
-            asm("max.NaN.f32 %0, %0, %1;" : "+f"(product) : "f"(floor));
+            product = larger_or_nan(product, floor);
             float& sum = sums[i / 8][i / 2 % 4];
             sum = fmaf(i % 2 ? weights.y : weights.x, product, sum);
           }
