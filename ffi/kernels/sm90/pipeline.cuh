@@ -65,7 +65,13 @@ class Pipeline {
     if (kReaders == Readers::kLanes || elect_one()) empty_[at.stage()].arrive();
   }
 
-  // The same for a stage that the lanes have read themselves, and that the TMA will overwrite. A
+  // The same for a stage that another block of the cluster fills.
+  JF_DEVICE void release_in(int block, Place at) {
+    static_assert(kReaders == Readers::kTensorCores);
+    if (elect_one()) empty_[at.stage()].arrive_in(block);
+  }
+
+  // Releases a stage that the lanes have read themselves, and that the TMA will overwrite. A
   // barrier alone doesn't order ordinary loads before the TMA's stores.
   JF_DEVICE void release_after_loads(Place at) {
     fence_shared_proxies();

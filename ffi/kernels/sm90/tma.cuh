@@ -47,6 +47,16 @@ JF_DEVICE void load_bytes(void* target, const void* source, int bytes, Mbarrier&
       : "memory");
 }
 
+// Copies shared memory to another block, and counts the bytes on that block's copy of the barrier.
+JF_DEVICE void send_bytes(void* target, const void* source, int bytes, Mbarrier& barrier,
+                          int block) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, "
+      "[%3];" ::"r"(in_block(shared_address(target), block)),
+      "r"(shared_address(source)), "r"(bytes), "r"(in_block(barrier.address(), block))
+      : "memory");
+}
+
 JF_DEVICE void prefetch_bytes(const void* source, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
 }

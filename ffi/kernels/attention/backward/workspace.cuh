@@ -49,6 +49,12 @@ struct DqPart {
     return (is_full() ? kWarpRows : kStripRows) * columns * sizeof(float);
   }
 
+  // Some of its columns, as a part with narrower traits.
+  template <typename Narrower>
+  JF_DEVICE DqPart<Narrower> columns_from(int column) const {
+    return {data + column * (is_full() ? kWarpRows : kStripRows), rows};
+  }
+
   // Each of the rest is for a whole warp, and a part that isn't empty.
   JF_DEVICE void clear() const {
 #pragma unroll

@@ -20,6 +20,8 @@ struct Backward : BackwardBlock<T, Traits, Policy> {
   using Block::kIsPaired;
   using Block::kKeys;
   using Block::kOutputStages;
+  using Block::kPairsColumns;
+  using Block::kPairsKeys;
   using Block::kQueries;
   using Block::kQueryStages;
   using typename Block::Job;
@@ -34,7 +36,7 @@ struct Backward : BackwardBlock<T, Traits, Policy> {
     static constexpr int kOwnQueries = kSplitsKeys && !kTakesHalves ? kQueries : kQueries / 2;
     using Dk = sm90::Accumulator<Traits::kHeadSize / (kSplitsKeys ? 1 : 2)>;
     using Dv = sm90::Accumulator<Traits::kValueSize / (kSplitsKeys ? 1 : 2)>;
-    using Dq = DqSums<Traits>;
+    using Dq = std::conditional_t<kPairsKeys, typename KeyPair<T, Traits>::Dq, DqSums<Traits>>;
     using Fragment = sm90::Accumulator<kOwnQueries>;
 
     // Where a step's dQ goes, and the buffer of its dS.
@@ -52,15 +54,11 @@ struct Backward : BackwardBlock<T, Traits, Policy> {
           adder_(job.workspace, &shared.release_warps[group], job.params.reproducible) {}
 
     JF_DEVICE void run() {
-      if constexpr (kIsPaired) {
-        BlockPair::announce_start();
-        BlockPair::wait_for_start();
-      }
+      if (kIsPaired) BlockPair::wait_for_start();
       for (;; key_at_.advance()) {
         shared_.keys.wait_full(key_at_);
         steps_left_ = uniform(tile().steps.count);
-        if (kIsPaired && steps_left_ == 0) shared_.pair.wait_until_other_is_free(pair_at_);
-        if (steps_left_ == 0) return adder_.finish();
+        if (steps_left_ == 0) return finish();
         const Band band = tile().sequence.band.transposed();
         const Span whole = band.seen_by_all(first_key(), kGroupRows);
         // Queries beyond the length have a log-sum-exp of +inf, and so need no mask, unless their
@@ -68,6 +66,7 @@ struct Backward : BackwardBlock<T, Traits, Policy> {
         const bool is_open = !Policy::Logits::kMayHide && whole.end == band.columns;
         inner_ = {uniform(whole.begin), uniform(is_open ? INT32_MAX : whole.end)};
         shared_.values.wait_full(key_at_);
+        if constexpr (kPairsKeys) shared_.pair.wait_for_keys(key_at_);
         if constexpr (kTakesHalves) {
           take_tile_in_halves();
         } else {
@@ -87,18 +86,25 @@ struct Backward : BackwardBlock<T, Traits, Policy> {
     JF_DEVICE int own_column(const Gradient&) const {
       return kSplitsKeys ? 0 : group_ * 4 * Gradient::kPerRow;
     }
-    JF_DEVICE int first_key() const { return tile().index * kKeys + own_row(); }
+    JF_DEVICE int own_key() const { return Block::own_keys() + own_row(); }
+    JF_DEVICE int first_key() const { return tile().index * Tiles::kKeys + own_key(); }
+
+    JF_DEVICE void finish() {
+      if constexpr (kPairsColumns) shared_.pair.wait_until_other_is_free(pair_at_);
+      if constexpr (kPairsKeys) shared_.pair.finish(step_.exchange);
+      adder_.finish();
+    }
 
     // The epilogue. The next keys load while dK and dV are stored. The last dQ is added after
     // those, which gives the addition before it time to free the staging buffer.
     JF_DEVICE void finish_tile() {
       Dq dq;
-      if constexpr (kDelaysDq) {
+      if constexpr (kDelaysDq || kPairsKeys) {
         start_dq(dq, previous_);
-        sm90::finish_products<0>(dq);
+        finish_dq(dq);
       }
       const KeyTile finished = write_tile();
-      if constexpr (kDelaysDq) add_dq(dq, previous_, finished);
+      if constexpr (kDelaysDq || kPairsKeys) add_dq(dq, previous_, finished);
       adder_.end_tile(finished.index);
     }
 
@@ -124,16 +130,18 @@ struct Backward : BackwardBlock<T, Traits, Policy> {
         announce_exchange();
       };
 
+      // The last step's dQ fills the time in which this step's dO loads into the only stage.
+      if constexpr (kPairsKeys && !kFirst) start_dq(dq, previous_);
       shared_.queries.wait_full(query_at_);
       sm90::start_product<Traits::kHeadSize>(p, shared_.key[0].rows_from(own_row()),
                                              query.rows_from(own_query()));
       shared_.d_outputs.wait_full(d_output_at_);
       sm90::start_product<Traits::kValueSize>(ds, shared_.value[0].rows_from(own_row()),
                                               d_output.rows_from(own_query()));
-      if constexpr (kIsPaired) shared_.pair.add_up(p, ds, shared_.exchanged, pair_at_);
+      if constexpr (kPairsColumns) shared_.pair.add_up(p, ds, shared_.exchanged, pair_at_);
       make_gradients(p, rounded_p, ds, own_query(), true);
       rounded_ds.assign(ds);
-      if constexpr (kIsPaired) BlockPair::wait_until_all_have_added();
+      if constexpr (kPairsColumns) ColumnPair::wait_until_all_have_added();
 
       if constexpr (kDelaysDq) {
         sm90::start_product(dv_, rounded_p, d_output.columns_from(0), !kFirst);
@@ -144,13 +152,22 @@ struct Backward : BackwardBlock<T, Traits, Policy> {
         release_d_output();
         if constexpr (!kFirst) add_dq(dq, previous_, tile());
         note_step();
+      } else if constexpr (kPairsKeys) {
+        if constexpr (!kFirst) finish_dq(dq);
+        shared_.pair.wait_until_free(step_.exchange);
+        send();
+        wait_for_exchange(step_);
+        shared_.pair.send(shared_, exchanged[0], step_.exchange);
+        start_dv_and_dk(!kFirst);
+        note_step();
+        sm90::finish_products<1>(dv_);
+        release_d_output();
+        // The additions may stall, so they come after all that another warp waits for.
+        if constexpr (!kFirst) add_dq(dq, previous_, tile());
       } else {
         send();
         start_dq(dq, step_);
-        sm90::start_product<kQueries>(dv_, exchanged[1].rows_from(0),
-                                      d_output.columns_from(own_column(dv_)), !kFirst);
-        sm90::start_product<kQueries>(dk_, exchanged[0].rows_from(0),
-                                      query.columns_from(own_column(dk_)), !kFirst);
+        start_dv_and_dk(!kFirst);
         sm90::finish_products<2>(dq);
         note_step();
         add_dq(dq, step_, tile());
@@ -158,6 +175,17 @@ struct Backward : BackwardBlock<T, Traits, Policy> {
         release_d_output();
       }
       end_step();
+    }
+
+    // Where the warpgroups split the columns, and so take P and dS from shared memory.
+    JF_DEVICE void start_dv_and_dk(bool accumulate) {
+      const auto& exchanged = shared_.exchanged[step_.exchange.stage()];
+      const auto& query = shared_.query[query_at_.stage()];
+      const auto& d_output = shared_.d_output[d_output_at_.stage()];
+      sm90::start_product<kQueries>(dv_, exchanged[1].rows_from(0),
+                                    d_output.columns_from(own_column(dv_)), accumulate);
+      sm90::start_product<kQueries>(dk_, exchanged[0].rows_from(0),
+                                    query.columns_from(own_column(dk_)), accumulate);
     }
 
     // For heads of 192. dQ has three slabs: one for each warpgroup, and one that they make in
@@ -245,7 +273,7 @@ struct Backward : BackwardBlock<T, Traits, Policy> {
       sm90::finish_products<0>(dk_);
       shared_.queries.release(query_at_);
       query_at_.advance();
-      if constexpr (kIsPaired) {
+      if constexpr (kPairsColumns) {
         shared_.pair.release();
         pair_at_.advance();
       }
@@ -290,17 +318,32 @@ struct Backward : BackwardBlock<T, Traits, Policy> {
     }
 
     JF_DEVICE void start_dq(Dq& dq, const DqStep& step) const {
-      wait_for_exchange(step);
-      sm90::start_product<kKeys>(
-          dq, shared_.exchanged[step.exchange.stage()][0].columns_from(Traits::dq_row(group_)),
-          shared_.key[0].columns_from(Traits::dq_column(group_)));
+      const auto& d_scores = shared_.exchanged[step.exchange.stage()][0];
+      if constexpr (kPairsKeys) {
+        shared_.pair.start_dq(dq, shared_, d_scores, shared_.key[0], group_, step.exchange);
+      } else {
+        wait_for_exchange(step);
+        sm90::start_product<kKeys>(dq, d_scores.columns_from(Traits::dq_row(group_)),
+                                   shared_.key[0].columns_from(Traits::dq_column(group_)));
+      }
+    }
+
+    // Waits for the previous step's dQ, which frees the other block's dS.
+    JF_DEVICE void finish_dq(Dq& dq) const {
+      sm90::finish_products<0>(dq);
+      if constexpr (kPairsKeys) shared_.pair.release(previous_.exchange);
     }
 
     JF_DEVICE void add_dq(const Dq& dq, const DqStep& step, const KeyTile& tile) {
-      if (Traits::kStoresDq) return store_dq(dq, step.dq, tile.scale);
-      const int warp = uniform(threadIdx.x / kWarpSize - 4);
-      adder_.add(dq, shared_.dq[warp], step.dq, Block::own_part() * kConsumerWarps + warp,
-                 tile.index, step.after);
+      if constexpr (Traits::kStoresDq) {
+        store_dq(dq, step.dq, tile.scale);
+      } else if constexpr (kPairsKeys) {
+        shared_.pair.add(dq, job_.workspace, step.dq, group_);
+      } else {
+        const int warp = uniform(threadIdx.x / kWarpSize - 4);
+        adder_.add(dq, shared_.dq[warp], step.dq, Block::own_part() * kConsumerWarps + warp,
+                   tile.index, step.after);
+      }
     }
 
     JF_DEVICE void store_dq(const Dq& dq, DqPlace place, float scale) const {
@@ -317,7 +360,7 @@ struct Backward : BackwardBlock<T, Traits, Policy> {
     JF_DEVICE void write(const KeyTile& tile, const Gradient& sums, bool is_dv,
                          float factor) const {
       const int column = Block::own_part() * kPartColumns + own_column(sums);
-      Tiles::with_target(job_, tile, is_dv, own_row(), column,
+      Tiles::with_target(job_, tile, is_dv, own_key(), column,
                          [&](const auto& target) { store_rows(sums, {factor, factor}, target); });
     }
 
@@ -328,7 +371,7 @@ struct Backward : BackwardBlock<T, Traits, Policy> {
     sm90::Cursor<1> key_at_;
     sm90::Cursor<kQueryStages> query_at_;
     sm90::Cursor<kOutputStages> d_output_at_;
-    BlockPair::Place pair_at_;
+    ColumnPair::Place pair_at_;
     int steps_left_;
     DqStep step_;
     DqStep previous_;

@@ -2,7 +2,8 @@
 #pragma once
 
 #include "kernels/attention/backward/key_tile.cuh"
-#include "kernels/attention/hopper/block_pair.cuh"
+#include "kernels/attention/hopper/column_pair.cuh"
+#include "kernels/attention/hopper/key_pair.cuh"
 #include "kernels/attention/hopper/late_planes.cuh"
 #include "kernels/attention/hopper/persistent.cuh"
 #include "kernels/attention/hopper/release_warp.cuh"
@@ -46,8 +47,10 @@ struct BackwardBlock {
   static constexpr int kOutputStages = Traits::kOutputStages;
   static constexpr int kExchanges = Traits::kExchanges;
   static constexpr bool kStagesDq = Traits::kStagesDq;
-  static constexpr bool kIsPaired = Traits::kBlocks > 1;
-  static constexpr bool kMayBeBanded = !Policy::Mask::kHasRule && !kIsPaired;
+  static constexpr bool kPairsColumns = Traits::kPairing == Pairing::kColumns;
+  static constexpr bool kPairsKeys = Traits::kPairing == Pairing::kKeys;
+  static constexpr bool kIsPaired = kPairsColumns || kPairsKeys;
+  static constexpr bool kMayBeBanded = !Policy::Mask::kHasRule && !kPairsColumns;
   static constexpr bool kHasLatePlanes = kMayBeBanded && !Traits::kStoresDq;
   static constexpr int kProducerRegisters = Traits::producer_registers(Policy::Mask::kHasRule);
 
@@ -56,8 +59,10 @@ struct BackwardBlock {
   using Queries = sm90::SharedTile<T, kQueries, Traits::kHeadSize>;
   using Outputs = sm90::SharedTile<T, kQueries, Traits::kValueSize>;
   using Scores = sm90::SharedTile<T, kKeys, kQueries>;
+  using Pair = std::conditional_t<kPairsKeys, KeyPair<T, Traits>, ColumnPair>;
 
-  struct Shared {
+  struct NoTiles {};
+  struct Shared : std::conditional_t<kPairsKeys, typename KeyPair<T, Traits>::Tiles, NoTiles> {
     Keys key[1];
     Values value[1];
     Queries query[kQueryStages];
@@ -75,17 +80,19 @@ struct BackwardBlock {
     sm90::Pipeline<kOutputStages> d_outputs;
     sm90::Mbarrier exchanges[kExchanges];
     ReleaseWarp release_warps[kConsumerGroups];
-    BlockPair pair;
+    Pair pair;
   };
 
-  // Which part of a head's columns the block has.
-  static JF_DEVICE int own_part() { return blockIdx.x % Traits::kBlocks; }
+  // Which part of a head's columns the block has, and its first key within a tile.
+  static JF_DEVICE int own_part() { return kPairsColumns ? BlockPair::own() : 0; }
+  static JF_DEVICE int own_keys() { return kPairsKeys ? BlockPair::own() * kKeys : 0; }
 
   static JF_DEVICE void clear_tiles(const Job& job, Shared& shared, int thread, int threads) {
     job.query.clear(shared.query, thread, threads);
     job.key.clear(shared.key, thread, threads);
     job.value.clear(shared.value, thread, threads);
     job.d_output.clear(shared.d_output, thread, threads);
+    if (kIsPaired) BlockPair::announce_start();
   }
 
   static JF_DEVICE void set_up(const Job& job, Shared& shared) {
@@ -105,7 +112,6 @@ struct BackwardBlock {
   }
 
   static JF_DEVICE void use_spare_warp(const Job& job, Shared& shared, int warp) {
-    if (kIsPaired) BlockPair::announce_start();
     if (kStagesDq && job.params.reproducible && warp < kConsumerGroups) {
       shared.release_warps[warp].serve(job.workspace.semaphores);
     } else if constexpr (kHasLatePlanes) {
@@ -125,8 +131,9 @@ struct BackwardBlock {
     JF_DEVICE void run() {
       if (kIsPaired) BlockPair::announce_start();
       PrologueBarrier prologue;
-      TileFetcher fetcher(job_.counter);
-      for (int turn; (turn = fetcher.take() / Traits::kBlocks) < job_.scheduler.tiles();) {
+      TileFetcher fetcher(own_keys() == 0 ? job_.counter : nullptr);
+      if (kPairsKeys) prologue.pass(), BlockPair::wait_for_start();
+      for (int turn; (turn = take_turn(fetcher)) < job_.scheduler.tiles();) {
         if (!kBanded && !Tiles::has_turn(job_, turn)) break;
         const KeyTile described = Tiles::template describe<kBanded>(job_, job_.scheduler.at(turn));
         prologue.pass();
@@ -160,14 +167,19 @@ struct BackwardBlock {
    private:
     JF_DEVICE const KeyTile& next() const { return shared_.next_tile; }
 
+    JF_DEVICE int take_turn(const TileFetcher& fetcher) {
+      if constexpr (kPairsKeys) return shared_.pair.share_turn(fetcher.take(), turn_at_);
+      return fetcher.take() / (kPairsColumns ? 2 : 1);
+    }
+
     static JF_DEVICE RowsPlace in_own_part(RowsPlace place) {
       place.first_slab = own_part() * Keys::kSlabs;
       return place;
     }
 
-    JF_DEVICE RowsPlace keys_place() const {
-      return in_own_part(
-          RowsPlace::of_keys(next().sequence, next().key_head, next().index * kKeys));
+    JF_DEVICE RowsPlace keys_place(int first = own_keys()) const {
+      return in_own_part(RowsPlace::of_keys(next().sequence, next().key_head,
+                                            next().index * Whole::kKeys + first));
     }
 
     JF_DEVICE void load_keys() {
@@ -175,12 +187,14 @@ struct BackwardBlock {
       job_.value.template feed<kBanded>(shared_.values, value_at, shared_.value, keys_place());
       job_.key.template feed<kBanded>(shared_.keys, key_at_, shared_.key, keys_place(),
                                       [&](int) { shared_.tile = next(); });
+      if constexpr (kPairsKeys)
+        shared_.pair.template load_keys<kBanded>(shared_, job_.key, keys_place(kKeys - own_keys()));
     }
 
     JF_DEVICE void load_queries(int head, int query, int tile_class) {
       const Sequence& sequence = next().sequence;
       const QueryStep step = Tiles::describe_step(job_, next(), head, query, tile_class);
-      const int key = next().index * kKeys;
+      const int key = next().index * Whole::kKeys + own_keys();
       Policy(job_).prefetch(step.constants, sequence, head, {query, query + kQueries},
                             {key, key + kKeys}, tile_class);
       if (Policy::Logits::kHasRule && lane_index() < kQueries / 8) {
@@ -201,6 +215,7 @@ struct BackwardBlock {
                          barrier);
       }
       query_at_.advance();
+      if (kOutputStages == 1) job_.d_output.template prefetch<Outputs>(place);
       job_.d_output.template feed<kBanded>(shared_.d_outputs, d_output_at_, shared_.d_output,
                                            place);
       // The first addition to a part of dQ would wait for its zeros to come from memory.
@@ -214,6 +229,7 @@ struct BackwardBlock {
 
     const Job& job_;
     Shared& shared_;
+    sm90::Cursor<1> turn_at_;
     sm90::Cursor<1> key_at_;
     sm90::Cursor<kQueryStages> query_at_;
     sm90::Cursor<kOutputStages> d_output_at_;

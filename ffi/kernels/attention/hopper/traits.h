@@ -110,13 +110,15 @@ struct ServingTraits : Sizes {
   static constexpr bool kHoldsTwoWeights = Sizes::kLargerSize == 64;
 };
 
+// What two blocks of a backward pass divide between them, if they share a tile.
+enum class Pairing { kNone, kColumns, kKeys };
+
 // Two warpgroups hold a tile of keys' dK and dV in registers. They take half of the keys each, or
 // for the largest heads half of the columns.
 template <typename Sizes>
 struct BackwardTraits : Sizes {
-  // The blocks that share a tile's columns, and the traits of all those columns together.
-  static constexpr int kBlocks = 1;
-  using Whole = BackwardTraits;
+  static constexpr Pairing kPairing = Pairing::kNone;
+  using Whole = BackwardTraits;  // of a pair's tile
 
   static constexpr bool kSplitsKeys = Sizes::kLargerSize <= 192;
   static constexpr int kKeys = kSplitsKeys ? 128 : 64;

@@ -92,11 +92,11 @@ struct TmaRows {
     const uint32_t lane = lane_index(), piece = lane % kPieces;
 #pragma unroll 1
     for (int slab = 0; slab < count; ++slab) {
-      // Such a tile is the only one of a sequence in the first batch entry.
+      // Such a tile is a sequence's first, in the first batch entry, or lies beyond its end.
       int row = lane / kPieces;
       const int byte =
           (place.first_slab + first_slab + slab) * sm90::kSlabRowBytes + piece * kVectorBytes;
-      const int live = byte < head_bytes ? place.length : 0;
+      const int live = byte < head_bytes && place.row == 0 ? place.length : 0;
       const char* from =
           data + int64_t{layout.row(0, place.start + row, place.head)} * head_bytes + byte;
 #pragma unroll 2
