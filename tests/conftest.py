@@ -168,18 +168,18 @@ def force_splits(monkeypatch):
 
 
 @pytest.fixture
-def stale_memory(monkeypatch):
+def stale_memory(request, monkeypatch):
     """Fills each attention handler's results and workspace with junk before it runs.
 
-    The junk is NaN as any float, and negative as an integer.
+    The junk is NaN as any float, and negative as an integer. A parameter replaces its 32-bit word.
     """
-    call = fused.call_by_name
+    call, word = fused.call_by_name, getattr(request, "param", -(2**20))
 
     def on_junk(kernel, operands, results, attributes, earlier=None):
         junk = {}
         for name, like in results.items():
             size = like.dtype.itemsize
-            bits = np.full((), -(2**20) if size == 4 else -1, f"i{size}")
+            bits = np.full((), word if size == 4 else -1, f"i{size}")
             junk[name] = jax.numpy.full(like.shape, bits.view(like.dtype))
         return call(kernel, operands, results, attributes, junk | (earlier or {}))
 

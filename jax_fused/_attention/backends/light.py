@@ -10,8 +10,10 @@ from jax_fused._core.target import Target
 
 _HEADS = ("query", "key", "value")
 _PLAIN, _LENGTHS = {*_HEADS, "scale", "offset"}, {"query_lengths", "key_lengths"}
+_STARTS = {"query_starts", "key_starts"}
 _SMALL_HEAD, _NARROW_HEAD = 64, 48
-_VERY_FEW_KEYS, _FEW_KEYS = 128, 1024
+_VERY_FEW_KEYS, _FEW_KEYS, _FEW_PACKED_KEYS = 128, 1024, 4096
+_FEW_ROUNDS, _MANY_ROUNDS = 3, 12
 
 
 class Light(FusedBackend):
@@ -20,7 +22,7 @@ class Light(FusedBackend):
     def is_offered(self, problem: Problem, target: Target) -> bool:
         """Only where it is faster than the persistent kernel."""
         return (
-            problem.x.keys() <= _PLAIN | _LENGTHS
+            problem.x.keys() <= _PLAIN | _LENGTHS | _STARTS
             and Hopper().refusal(problem, target) is None
             and _takes(problem)
             and self._is_faster(problem, target)
@@ -41,18 +43,26 @@ class Light(FusedBackend):
         """Its blocks have half of the persistent kernel's queries, and so load twice as much. Over
         many keys only small heads that the TMA needn't fill up can afford that."""
         sizes, rounds = problem.sizes, self._blocks(problem) / target.multiprocessors
+        heads = sizes.head_size, sizes.value_size
+        is_small = heads == (_SMALL_HEAD, _SMALL_HEAD) or max(heads) <= _NARROW_HEAD
+        if problem.given.is_packed:
+            # A low mean may hide one long sequence among empty ones, which mustn't lose much.
+            mean = sizes.keys / max(sizes.sequences - 1, 1)
+            if not is_small:
+                return mean <= _VERY_FEW_KEYS and rounds <= _FEW_ROUNDS
+            return mean <= _FEW_KEYS and (sizes.keys <= _FEW_PACKED_KEYS or rounds >= _MANY_ROUNDS)
         is_short, has_lengths = sizes.keys <= _FEW_KEYS, problem.x.keys() & _LENGTHS
         if is_short and 0.5 < rounds <= 1 and not has_lengths:
             return True  # They fill the GPU with no split.
         if Hopper().splits(problem, target) > 1:
             return False
+        if has_lengths and max(heads) > _SMALL_HEAD and rounds > _FEW_ROUNDS:
+            return False
         if sizes.keys <= _VERY_FEW_KEYS or (is_short and rounds <= 1):
             return True
         # Long blocks of unequal length even out only when each multiprocessor has many.
         is_even = problem.options.window.is_open and not has_lengths
-        heads = sizes.head_size, sizes.value_size
-        is_small = heads == (_SMALL_HEAD, _SMALL_HEAD) or max(heads) <= _NARROW_HEAD
-        return is_small and (is_even or is_short or rounds >= 12)
+        return is_small and (is_even or is_short or rounds >= _MANY_ROUNDS)
 
 
 def _takes(problem: Problem) -> bool:
@@ -60,7 +70,6 @@ def _takes(problem: Problem) -> bool:
     if options.soft_cap or options.rules or options.window.left is not None or is_wide(problem):
         return False
     return (
-        (problem.x.keys() <= _PLAIN or max(sizes.head_size, sizes.value_size) <= _SMALL_HEAD)
-        and all(math.prod(problem.x[name].shape[:-3]) == sizes.batch for name in _HEADS)
+        all(math.prod(problem.x[name].shape[:-3]) == sizes.batch for name in _HEADS)
         and max(sizes.batch, sizes.heads) <= MOST_BLOCKS_ACROSS
     )

@@ -15,6 +15,7 @@ import jax_fused
 from jax_fused._attention.backends import short_packed
 from jax_fused._attention.backends.base import Tile
 
+JUNK = 2**30
 LENGTHS = [5, 64, 0, 65, 17, 300, 16, 1, 33, 129, 48, *range(2, 30, 3)]
 
 
@@ -62,6 +63,26 @@ class TestResults:
         """With no long sequence either, the tiled kernels have no tile at all."""
         monkeypatch.setenv("JAX_FUSED_KERNEL", switch)
         offsets = offsets_of([*range(1, 64), last])
+        shapes = (int(offsets[-1]), 4, 64), (int(offsets[-1]), 4, 64)
+        check(packed_problem(Random(), *shapes, "bfloat16", cu_seqlens=offsets, reproducible=True))
+
+    @pytest.mark.parametrize("stale_memory", [JUNK], indirect=True)
+    def test_no_tile_is_counted_from_junk(self, stale_memory, monkeypatch):
+        """Where such a count leads depends on the memory around the arrays. So this looks at the
+        workspace itself, and spoils the gradients if a word of it has been counted up."""
+        call, words = short_packed.call_by_name, []
+
+        def watched(kernel, *arguments, **keywords):
+            out = call(kernel, *arguments, **keywords)
+            if kernel == "short_backward":
+                is_counted = ((words[-1] > JUNK) & (words[-1] < JUNK + 2**16)).any()
+                return out | {"d_key": jax.numpy.where(is_counted, np.nan, out["d_key"])}
+            if kernel.endswith("backward"):
+                words.append(out["workspace"].view("int32"))
+            return out
+
+        monkeypatch.setattr(short_packed, "call_by_name", watched)
+        offsets = offsets_of(range(1, 65))
         shapes = (int(offsets[-1]), 4, 64), (int(offsets[-1]), 4, 64)
         check(packed_problem(Random(), *shapes, "bfloat16", cu_seqlens=offsets, reproducible=True))
 
@@ -116,8 +137,8 @@ def test_only_long_sequences_and_unused_rows_are_counted():
     ("total", "count", "size", "expected"),
     [
         (130_000, 4096, 64, [("hopper_forward", False), ("short_forward", True)]),
-        (300_000, 4096, 64, [("hopper_forward", False)]),
-        (1000, 30, 64, [("hopper_forward", False)]),
+        (300_000, 4096, 64, [("light_forward", False)]),
+        (1000, 30, 64, [("light_forward", False)]),
         (130_000, 4096, 512, [("hopper_forward", False)]),
     ],
 )

@@ -25,7 +25,8 @@ struct LightJob {
   AttentionParams params;
 };
 
-// The products take kColumns, which may be only a part of a small head's tiles.
+// The products take kColumns, which may be only a part of a small head's tiles. Sequences that have
+// lengths are padded or packed.
 template <typename Types, int kColumns, Remainder kRemainder, bool kHasLengths>
 class LightForward {
  public:
@@ -75,15 +76,24 @@ class LightForward {
         batch_(blockIdx.z) {}
 
   JF_DEVICE void run() {
+    __builtin_assume(inputs().slopes.data == nullptr);
+    const bool is_packed = kHasLengths && inputs().sequences > 0;
+    if (is_packed) {
+      int slot = first_ / kGroupRows;
+      sequence_ = locate(inputs(), inputs().queries, kGroupRows, batch_, slot);
+      first_ = slot * kGroupRows;
+      if (first_ >= sequence_.queries.size) return;
+    }
     start_loading();
     const float scale = entry_of<float>(inputs().scale, batch_);
-    __builtin_assume(inputs().sequences == 0 && inputs().slopes.data == nullptr);
-    int slot = 0;
-    sequence_ = locate<!kHasLengths>(inputs(), inputs().queries, kGroupRows, batch_, slot);
+    if (!is_packed) sequence_ = padded_sequence<!kHasLengths, false>(inputs(), batch_);
     const Band& band = sequence_.band;
     const Plain policy(job_);
     constants_ = policy.describe<Pass::kForward>(sequence_, head_, scale);
-    const Span inner = policy.inner_keys(constants_, sequence_, first_, kGroupRows);
+    // The next sequence's queries must be hidden, or they would sway how this one's are rounded.
+    const Span inner = is_packed && first_ + kGroupRows > band.rows
+                           ? Span{}
+                           : policy.inner_keys(constants_, sequence_, first_, kGroupRows);
     const int steps = band.seen_by_any(first_, kGroupRows).tiles(kKeys).end;
     const float factor = policy.logits.factor(constants_.logits);
     bool speculates = false;
@@ -199,18 +209,18 @@ class LightForward {
   }
 
   JF_DEVICE void load_queries() const {
-    load(shared_.query, job_.query, first_, inputs().query.layout.slot(head_),
-         inputs().shape.head_size, shared_.has_query);
+    load(shared_.query, job_.query, sequence_.queries.start + first_,
+         inputs().query.layout.slot(head_), inputs().shape.head_size, shared_.has_query);
   }
 
   JF_DEVICE void load_keys(int step) const {
-    load(shared_.keys[step % kStages], job_.key, step * kKeys, job_.group.quotient(head_),
-         inputs().shape.head_size, shared_.has_keys[step % kStages]);
+    load(shared_.keys[step % kStages], job_.key, sequence_.keys.start + step * kKeys,
+         job_.group.quotient(head_), inputs().shape.head_size, shared_.has_keys[step % kStages]);
   }
 
   JF_DEVICE void load_values(int step) const {
-    load(shared_.values[step % kStages], job_.value, step * kKeys, job_.group.quotient(head_),
-         inputs().shape.value_size, shared_.has_values[step % kStages]);
+    load(shared_.values[step % kStages], job_.value, sequence_.keys.start + step * kKeys,
+         job_.group.quotient(head_), inputs().shape.value_size, shared_.has_values[step % kStages]);
   }
 
   template <typename Tile>
@@ -238,10 +248,10 @@ class LightForward {
   const Job& job_;
   Shared& shared_;
   const int warp_;
-  const int first_;  // of the block's queries
+  int first_;  // of the block's queries, within their sequence
   const int head_;
   const int batch_;
-  Sequence sequence_;
+  Sequence sequence_ = {};
   Plain::Head constants_;
 };
 
@@ -270,7 +280,7 @@ cudaError_t launch_kernel(const AttentionParams& params, cudaStream_t stream) {
   job.group = Divisor(heads / key_heads);
   job.params = params;
   constexpr int kBytes = sizeof(typename Kernel::Shared);
-  Grid grid = {ceil_div(queries, kGroupRows), sm90::kWarpgroupSize, 1, kBytes};
+  Grid grid = {count_slots(queries, in.sequences, kGroupRows), sm90::kWarpgroupSize, 1, kBytes};
   grid.rows = heads;
   grid.planes = batch;
   return launch(registered<Module::kLightForward, light_forward<Kernel>, kBytes>(), grid, stream,
@@ -279,12 +289,10 @@ cudaError_t launch_kernel(const AttentionParams& params, cudaStream_t stream) {
 
 template <typename T, int kColumns>
 cudaError_t launch_typed(const AttentionParams& params, cudaStream_t stream) {
-  if constexpr (kColumns <= kSmallHead) {
-    if (params.inputs.has_lengths()) {
-      return params.output_remainder
-                 ? launch_kernel<T, kColumns, Remainder::kAlways, true>(params, stream)
-                 : launch_kernel<T, kColumns, Remainder::kNever, true>(params, stream);
-    }
+  if (!params.inputs.is_banded()) {
+    return params.output_remainder
+               ? launch_kernel<T, kColumns, Remainder::kAlways, true>(params, stream)
+               : launch_kernel<T, kColumns, Remainder::kNever, true>(params, stream);
   }
   return params.output_remainder ? launch_kernel<T, kColumns, Remainder::kAlways>(params, stream)
                                  : launch_kernel<T, kColumns, Remainder::kNever>(params, stream);
@@ -296,10 +304,9 @@ bool takes(const AttentionParams& params) {
   const auto is_whole = [&](const BatchOperand& array) {
     return array.batch.run.value() == shape.batch;
   };
-  const bool is_plain =
-      !in.pages.tables.data && in.features() == Features::kNone && !in.sequences && !in.has_map() &&
-      (!in.has_lengths() || shape.larger_size() <= kSmallHead) && in.window.left == Window::kOpen &&
-      in.sinks.data == nullptr && params.splits == 1;
+  const bool is_plain = !in.pages.tables.data && in.features() == Features::kNone &&
+                        !in.only_long && !in.has_map() && in.window.left == Window::kOpen &&
+                        in.sinks.data == nullptr && params.splits == 1;
   return is_plain && is_whole(in.query) && is_whole(in.key) && is_whole(in.value);
 }
 
