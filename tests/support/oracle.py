@@ -391,10 +391,10 @@ def read_pages(pages, table, length, missing):
     entry, slot = np.divmod(np.arange(length), max(page_size, 1))
     widths = [(0, 0)] * (table.ndim - 1) + [(0, length)]
     ids = np.pad(table.astype(np.int64), widths, constant_values=-1)[..., entry]
-    if page_size == 0:
-        pages, count = np.zeros((0, 1, *pages.shape[2:]), pages.dtype), 0
-    no_page = np.full((1, *pages.shape[1:]), missing, pages.dtype)
-    return np.concatenate([pages, no_page])[np.where((ids >= 0) & (ids < count), ids, count), slot]
+    exists = (ids >= 0) & (ids < count) & (page_size > 0)
+    rows = np.full((*ids.shape, *pages.shape[2:]), missing, pages.dtype)
+    rows[exists] = pages[ids[exists], np.broadcast_to(slot, ids.shape)[exists]]
+    return rows
 
 
 def paged_attention(

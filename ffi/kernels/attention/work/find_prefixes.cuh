@@ -20,14 +20,13 @@ inline constexpr int kMostPlanThreads = 1024;
 
 class PrefixFinder {
  public:
-  // Depths count granules of keys. The first six are what a sequence tells the others.
+  // Depths count granules of keys. The first five are what a sequence tells the others.
   struct Shared {
     int parents[kMostPlanThreads];  // the leader of its last group
     int depths[kMostPlanThreads];
     int limits[kMostPlanThreads];   // the depth that it may share
     int reaches[kMostPlanThreads];  // and that which it does
-    int leaders[kMostPlanThreads];  // -1 unless it follows one, or later is a prefix's member
-    int queries[kMostPlanThreads];
+    int leaders[kMostPlanThreads];  // -1 unless it follows one; later what `membership` gives
     union {
       struct {
         uint32_t hashes[2 * kMostPlanThreads];
@@ -68,6 +67,7 @@ class PrefixFinder {
     for (int round = 0; round < kMostNestedPrefixes; ++round) {
       const int leader = meet(round);
       if (!__syncthreads_or(leader != own_)) break;
+      if (round == 0) prefetch_table();
       meet_all_blocks();
       compare();
       meet_all_blocks();
@@ -80,6 +80,8 @@ class PrefixFinder {
   }
 
  private:
+  static constexpr int kMostQueries = 256;  // more than half of any kernel's tile has
+
   JF_DEVICE const Pages& pages() const { return work_.params.inputs.pages; }
   JF_DEVICE int last_entry_of(int depth) const {
     return pages().size.quotient((depth + 1) * kPrefixGranule - 1);
@@ -123,6 +125,25 @@ class PrefixFinder {
     return leader;
   }
 
+  // A step's keys push the tables out of the L2 cache. The blocks take the lines in turn.
+  JF_DEVICE void prefetch_table() const {
+    constexpr int kLineEntries = 32, kMostLines = 16;
+    const int stride = gridDim.x * kLineEntries;
+    const int end = reach_ == 0 ? 0 : lesser(last_entry_of(reach_ - 1) + 1, kMostLines * stride);
+#pragma unroll 1
+    for (int entry = blockIdx.x * kLineEntries; entry < end; entry += stride)
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(table_ + entry));
+  }
+
+  // Gives 0 unless the entry exists. In C++ each such load would wait for the one before.
+  static JF_DEVICE int load_if(bool exists, const int* entry) {
+    int page = 0;
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.nc.b32 %0, [%1]; }"
+                 : "+r"(page)
+                 : "l"(entry), "r"(int{exists}));
+    return page;
+  }
+
   static JF_DEVICE void meet_all_blocks() {
 #if __CUDA_ARCH__ >= 900
     if (gridDim.x > 1) return sm90::arrive_in_cluster(), sm90::wait_for_cluster();
@@ -158,16 +179,17 @@ class PrefixFinder {
       int parting = entries;
 #pragma unroll 1
       for (; at < parting; at += slices * kRun) {
-        // Behind a condition, each load would wait for the one before. So the last entry repeats.
-        const auto entry = [&](int i) {
-          return lesser(at + i * kWarpSize + lane_index(), entries - 1);
-        };
-        int differences[kInFlight];
+        const int first = at + lane_index();
+        int pages[2][kInFlight];
 #pragma unroll
-        for (int i = 0; i < kInFlight; ++i)
-          differences[i] = __ldg(ours + entry(i)) ^ __ldg(theirs + entry(i));
+        for (int i = 0; i < kInFlight; ++i) {
+          const bool exists = i * kWarpSize < entries - first;
+          pages[0][i] = load_if(exists, ours + first + i * kWarpSize);
+          pages[1][i] = load_if(exists, theirs + first + i * kWarpSize);
+        }
 #pragma unroll
-        for (int i = kInFlight - 1; i >= 0; --i) parting = differences[i] != 0 ? entry(i) : parting;
+        for (int i = kInFlight - 1; i >= 0; --i)
+          parting = pages[0][i] != pages[1][i] ? first + i * kWarpSize : parting;
         parting = __reduce_min_sync(~0u, parting);
       }
       lower_in_all_blocks(shared_.reaches[own],
@@ -201,7 +223,7 @@ class PrefixFinder {
     const int queries = groups.queries[leader];
     const bool joins = is_member && pays(seen, queries, groups.reads[leader]);
     const bool leads = joins && leader == own_;
-    shared_.leaders[own_] = joins ? leader : -1, shared_.queries[own_] = band.rows;
+    shared_.leaders[own_] = joins ? membership(leader, band.rows) : -1;
     int places[] = {leads, leads ? queries : 0, joins ? band.rows * (1 + (prefixes_ == 0)) : 0};
     int after[] = {used[0], used[1], used[2]};
     sum_before(places, after);
@@ -227,12 +249,19 @@ class PrefixFinder {
            reads >= int64_t{tiles} * (granules.end - granules.begin) + 2 + queries / 4;
   }
 
+  // Both in one word, as each member reads those of all earlier sequences.
+  static JF_DEVICE int membership(int leader, int queries) {
+    return leader * kMostQueries + queries;
+  }
+
   // `list` is where the prefix's queries start among the shared ones.
   JF_DEVICE void join(int leader, int prefix, int list) const {
     int first = 0;
 #pragma unroll 8
-    for (int earlier = leader; earlier < own_; ++earlier)
-      first += shared_.leaders[earlier] == leader ? shared_.queries[earlier] : 0;
+    for (int earlier = leader; earlier < own_; ++earlier) {
+      const uint32_t queries = shared_.leaders[earlier] - membership(leader, 0);
+      first += queries < kMostQueries ? queries : 0;
+    }
     for (int query = 0; query < sequence_.band.rows; ++query)
       work_.shared_queries[list + first + query] = {sequence_, query};
     work_.sharers[first_ + own_].memberships[prefixes_] = {prefix, first};
