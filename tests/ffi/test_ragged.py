@@ -71,28 +71,36 @@ def test_eight_byte_elements():
         )
 
 
-def test_split_k_widths():
+# Few sums have a kernel of their own.
+@pytest.mark.parametrize("times", [1, 4099])
+def test_split_k_widths(times):
     random = Random()
     cases = [
-        (random.normal((1, 1), "float16"), {}),
-        (random.normal((5, 3, 27), "bfloat16"), {"source": random.normal(27)}),
-        (random.normal((3, 4, 26)), {"source": random.normal((4, 1), "float16")}),
-        (random.normal((9, 3, 8), "float16"), {"source": random.normal(8), "activation": "gelu"}),
-        (random.normal((2, 1031), scale=99), {"dtype": np.int8}),
-        (random.integers((7, 5, 13), -999, 999), {}),
-        (random.integers((4, 40), -999, 999), {"alpha": 0.1, "dtype": np.uint8}),
+        (random.normal((1, times, 9), "float16"), {}),
+        (random.normal((5, 3 * times, 27), "bfloat16"), {"source": random.normal(27)}),
+        (random.normal((3, 4 * times, 26)), {"source": random.normal((4 * times, 1), "float16")}),
+        (
+            random.normal((9, 3 * times, 8), "float16"),
+            {"source": random.normal(8), "activation": "gelu"},
+        ),
+        (random.normal((2, times, 103), scale=99), {"dtype": np.int8}),
+        (random.normal((67, times, 9)), {"source": random.normal((times, 9))}),
+        (random.integers((7, 5 * times, 13), -999, 999), {}),
+        (random.integers((4, times, 40), -999, 999), {"alpha": 0.1, "dtype": np.uint8}),
     ]
     check_in_one_program([Problem("reduce_split_k", partials=x, **rest) for x, rest in cases])
 
 
-def test_dkv_hidden_sizes_and_ends():
+@pytest.mark.parametrize("times", [1, 1001])
+def test_dkv_hidden_sizes_and_ends(times):
     random = Random()
     check_in_one_program(
         [
-            dkv_problem(random, (1, 1, 1, 1), "float16", [0, 1]),
-            dkv_problem(random, (7, 3, 3, 13), "bfloat16", [0, 2, 5]),
-            dkv_problem(random, (5, 5, 1, 26), "float16", [0, 99], "float32"),
-            dkv_problem(random, (9, 2, 3, 8), "float32", [0, -4], "bfloat16"),
+            dkv_problem(random, (times, 1, 1, 1), "float16", [0, 1]),
+            dkv_problem(random, (7 * times, 3, 3, 13), "bfloat16", [0, 2, 5 * times]),
+            dkv_problem(random, (5 * times, 5, 1, 26), "float16", [0, 99], "float32"),
+            dkv_problem(random, (9 * times, 2, 3, 8), "float32", [0, -4], "bfloat16"),
+            dkv_problem(random, (3 * times, 17, 2, 8), "bfloat16", [0, 2 * times]),
         ]
     )
 

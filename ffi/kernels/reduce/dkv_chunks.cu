@@ -4,18 +4,18 @@
 namespace jax_fused {
 namespace {
 
-template <typename T, bool kVector, int kInFlight>
+template <typename T, typename Slice>
 __global__ void __launch_bounds__(kSumThreads)
     dkv_chunks(const __grid_constant__ DkvChunksParams params, const SumLayout layout) {
-  const SumSlice<T, kVector> slice(layout);
+  const Slice slice(layout);
   if (slice.is_empty()) return;
   const int64_t row = slice.batch();
   const bool live = params.live.data == nullptr ||
                     static_cast<const bool*>(params.live.data)[params.live.batch(row)];
   const int64_t start = params.chunks.batch(row) * params.parts * 2 * params.hidden;
-  Accumulator<T> dkv[2][SumSlice<T, kVector>::kWidth];
-  slice.template sum<kInFlight>(static_cast<const T*>(params.chunks.data) + start,
-                                live ? params.parts : 0, params.hidden, dkv);
+  Accumulator<T> dkv[2][Slice::kWidth];
+  slice.sum(static_cast<const T*>(params.chunks.data) + start, live ? params.parts : 0,
+            params.hidden, dkv);
   int64_t entry = row;
   const int64_t token = params.tokens.take_remainder(entry);
   const int head = params.size.quotient(slice.index(0));
@@ -39,10 +39,11 @@ cudaError_t launch_dkv_chunks(const DkvChunksParams& params, cudaStream_t stream
                         is_aligned(params.chunks.data, kVectorBytes) &&
                         is_aligned(params.dq, kVectorBytes) &&
                         is_aligned(params.dk, kVectorBytes) && is_aligned(params.dv, kVectorBytes);
-    status = launch_sum<T>(vector, 2 * params.parts, [&](auto is_vector, auto in_flight) {
-      const SumLayout layout = SumSlice<T, is_vector()>::layout(params.rows, params.hidden);
-      return launch(registered<Module::kDkvChunks, dkv_chunks<T, is_vector(), in_flight()>>(),
-                    layout.grid(), stream, params, layout);
+    status = launch_sum<T>(vector, params.rows * params.hidden, 2 * params.parts, [&](auto* slice) {
+      using Slice = std::remove_pointer_t<decltype(slice)>;
+      const SumLayout layout = Slice::layout(params.rows, params.hidden);
+      return launch(registered<Module::kDkvChunks, dkv_chunks<T, Slice>>(), layout.grid(), stream,
+                    params, layout);
     });
   });
   return status;

@@ -23,10 +23,11 @@ struct SumLayout {
 
 // The sums that one thread makes from parts of type T. They are neighbours if every array is
 // aligned for vectors; if not they lie a warp apart, so that single elements still coalesce.
-template <typename T, bool kVector>
+template <typename T, bool kVector, int kSums, int kInFlight>
 class SumSlice {
  public:
-  static constexpr int kWidth = kVectorBytes / sizeof(T);
+  static constexpr bool kIsVector = kVector;
+  static constexpr int kWidth = kSums;
 
   static SumLayout layout(int64_t batch, int64_t size) {
     return {batch, size, Divisor(round_up(size, kWidth * kStep) / kWidth)};
@@ -45,7 +46,7 @@ class SumSlice {
   JF_DEVICE bool is_empty() const { return remaining_ <= 0; }
 
   // `parts` is [count, kArrays, size]. Summing arrays together keeps more loads in flight.
-  template <int kInFlight, int kArrays>
+  template <int kArrays>
   JF_DEVICE void sum(const T* parts, int64_t count, int64_t size,
                      Accumulator<T> (&sums)[kArrays][kWidth]) const {
     constexpr int kAccesses = kVector ? 1 : kWidth;
@@ -87,21 +88,26 @@ class SumSlice {
   }
 
  private:
-  static constexpr int kStep = kVector ? 1 : kWarpSize;
+  static constexpr int kStep = kVector || kWidth == 1 ? 1 : kWarpSize;
 
   int64_t batch_;
   int64_t first_;
   int64_t remaining_;
 };
 
-// Calls launch(vector, in_flight) with two std::integral_constants. A few loads take few registers,
-// which leaves room for more threads.
+// Calls launch with a null pointer to the SumSlice for so many sums of so many loads each. A few
+// loads take few registers, which leaves room for more threads.
 template <typename T, typename Launch>
-cudaError_t launch_sum(bool is_vector, int64_t loads, Launch launch) {
-  using Few = std::integral_constant<int, 4>;
-  using Many = std::integral_constant<int, 8>;
-  if (!is_vector) return launch(std::false_type(), std::conditional_t<sizeof(T) == 2, Few, Many>());
-  return loads <= Few() ? launch(std::true_type(), Few()) : launch(std::true_type(), Many());
+cudaError_t launch_sum(bool is_vector, int64_t sums, int64_t loads, Launch launch) {
+  constexpr int kWidth = kVectorBytes / sizeof(T), kFew = 4, kMany = 8;
+  // So few sums leave most of the GPU idle, and their time is that of one thread's waits.
+  constexpr int kFewSums = 1 << 15, kDeep = 32;
+  if (sums <= kFewSums && loads > kMany)
+    return launch(static_cast<SumSlice<T, false, 1, kDeep>*>(nullptr));
+  if (!is_vector)
+    return launch(static_cast<SumSlice<T, false, kWidth, sizeof(T) == 2 ? kFew : kMany>*>(nullptr));
+  return loads <= kFew ? launch(static_cast<SumSlice<T, true, kWidth, kFew>*>(nullptr))
+                       : launch(static_cast<SumSlice<T, true, kWidth, kMany>*>(nullptr));
 }
 
 }  // namespace jax_fused

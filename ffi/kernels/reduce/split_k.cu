@@ -28,8 +28,8 @@ JF_DEVICE bool broadcasts_source(const SplitKParams& params) {
 }
 
 // Spares a second wait for memory after the sum. Vectors gain nothing from it.
-template <typename T>
-JF_DEVICE void prefetch_source(const SplitKParams& params, const SumSlice<T, false>& slice) {
+template <typename Slice>
+JF_DEVICE void prefetch_source(const SplitKParams& params, const Slice& slice) {
   if (params.source.data == nullptr || broadcasts_source(params)) return;
   int bytes = 0;
   with_source_type(params, [&](auto type) { bytes = sizeof(type); });
@@ -42,9 +42,10 @@ JF_DEVICE void prefetch_source(const SplitKParams& params, const SumSlice<T, fal
   }
 }
 
-template <typename T, bool kVector, typename Real, int kWidth>
-JF_DEVICE void add_source(const SplitKParams& params, const SumSlice<T, kVector>& slice, Real beta,
+template <typename Slice, typename Real, int kWidth>
+JF_DEVICE void add_source(const SplitKParams& params, const Slice& slice, Real beta,
                           Real (&z)[kWidth]) {
+  constexpr bool kVector = Slice::kIsVector;
   const BroadcastIndex& index = params.source_index;
   const int64_t start = params.source.batch(slice.batch()) * index.run.value();
   const bool in_step = kVector && index.inner.value() == 1 && index.run.value() % kWidth == 0;
@@ -72,21 +73,20 @@ JF_DEVICE void add_source(const SplitKParams& params, const SumSlice<T, kVector>
   });
 }
 
-template <typename T, bool kVector, int kInFlight>
+template <typename T, typename Slice>
 __global__ void __launch_bounds__(kSumThreads)
     split_k(const __grid_constant__ SplitKParams params, const SumLayout layout) {
   using Real = Compute<T>;
-  constexpr int kWidth = SumSlice<T, kVector>::kWidth;
-  const SumSlice<T, kVector> slice(layout);
+  constexpr int kWidth = Slice::kWidth;
+  const Slice slice(layout);
   if (slice.is_empty()) return;
-  if constexpr (!kVector) prefetch_source(params, slice);
+  if constexpr (!Slice::kIsVector) prefetch_source(params, slice);
   const Real alpha = scalar_of<Real>(params.alpha, slice.batch());
   const Real beta = scalar_of<Real>(params.beta, slice.batch());
   const int64_t start = params.partials.batch(slice.batch()) * params.parts * params.size;
   Accumulator<T> totals[1][kWidth];
   const auto& sums = totals[0];
-  slice.template sum<kInFlight>(static_cast<const T*>(params.partials.data) + start, params.parts,
-                                params.size, totals);
+  slice.sum(static_cast<const T*>(params.partials.data) + start, params.parts, params.size, totals);
 
   const auto store = [&](const auto& values) {
     dispatch<bf16, f16, float, double, int8_t, uint8_t, int16_t, uint16_t, int32_t, uint32_t,
@@ -119,10 +119,11 @@ cudaError_t launch_split_k(const SplitKParams& params, cudaStream_t stream) {
                         is_aligned(params.output, kVectorBytes) &&
                         is_aligned(params.partials.data, kVectorBytes) &&
                         is_aligned(params.source.data, kVectorBytes);
-    status = launch_sum<T>(vector, params.parts, [&](auto is_vector, auto in_flight) {
-      const SumLayout layout = SumSlice<T, is_vector()>::layout(params.batch, params.size);
-      return launch(registered<Module::kSplitK, split_k<T, is_vector(), in_flight()>>(),
-                    layout.grid(), stream, params, layout);
+    status = launch_sum<T>(vector, params.batch * params.size, params.parts, [&](auto* slice) {
+      using Slice = std::remove_pointer_t<decltype(slice)>;
+      const SumLayout layout = Slice::layout(params.batch, params.size);
+      return launch(registered<Module::kSplitK, split_k<T, Slice>>(), layout.grid(), stream, params,
+                    layout);
     });
   });
   return status;
