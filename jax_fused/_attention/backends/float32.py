@@ -12,6 +12,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jax_fused._attention import packing, remainder
 from jax_fused._attention.backends import block_masks, ordered_sums, plain
@@ -29,6 +30,8 @@ from jax_fused._core.target import Target
 # The check makes the host wait for the device, and the conversions pass over every array.
 _LEAST_TERMS = 2**31
 _LEAST_SCORES_OF_A_ROW = 128
+# The portable kernel is slow on larger heads than these, so they pay at a quarter of both.
+_SMALL_HEAD = 128
 
 # Float16's steps are no finer than 2^-24, and it ends at 2^16. The largest entry of each row of
 # the queries, keys and values must be zero or lie between these.
@@ -110,8 +113,9 @@ def _pays(problem: Problem) -> bool:
     seen = min(keys_in_reach(problem), sizes.keys // max(sizes.sequences - 1, 1))
     scores = sizes.queries * sizes.heads * seen
     rows = sizes.queries * sizes.heads + sizes.keys * sizes.key_heads
-    terms = sizes.batch * scores * max(sizes.head_size, sizes.value_size)
-    return terms >= _LEAST_TERMS and scores >= _LEAST_SCORES_OF_A_ROW * rows
+    size = max(sizes.head_size, sizes.value_size)
+    gain = scores * (1 if size <= _SMALL_HEAD else 4)
+    return sizes.batch * gain * size >= _LEAST_TERMS and gain >= _LEAST_SCORES_OF_A_ROW * rows
 
 
 def _in_half(problem: Problem, target: Target) -> Backend | None:
@@ -153,8 +157,10 @@ def _heads_fit(problem: Problem) -> jax.Array:
     each = [_within_lengths(x, *own).ravel() for own in zip(sides, largest, strict=True)]
     # Each maximum takes XLA two launches, so there is one. A row that is too small counts in it as
     # too large.
-    rows = jnp.stack([jnp.pad(own, (0, max(map(len, each)) - len(own))) for own in each])
-    most = jnp.where((rows > 0) & (rows < _LEAST_ENTRY), jnp.inf, rows).max(-1)
+    each = [jnp.where((own > 0) & (own < _LEAST_ENTRY), jnp.inf, own) for own in each]
+    rows = [jnp.pad(own, (0, max(map(len, each)) - len(own))) for own in each]
+    zeros = [np.float32(0)] * len(rows)
+    most = jax.lax.reduce(rows, zeros, lambda a, b: list(map(jnp.maximum, a, b)), (0,))
     scale = abs(x["scale"]).max()
     return (
         (jnp.maximum(jnp.maximum(most[0], most[1]), most[2]) <= _MOST_ENTRY)

@@ -148,6 +148,7 @@ class TestRange:
     [
         ((4, 4096, 16, 128), {}, "hopper_float32"),
         ((8, 1024, 12, 256), {"is_causal": True}, "hopper_float32"),
+        ((32, 128, 12, 256), {"is_causal": True}, "hopper_float32"),
         ((2, 256, 8, 64), {}, "portable"),
         ((4, 4096, 16, 128), {"precision": "highest"}, "blockwise"),
     ],

@@ -167,6 +167,6 @@ class TestChoice:
         assert [call.handler for call in calls] == ["short_forward", "hopper_backward"]
 
     def test_rows_that_are_too_wide_leave_them(self):
-        rows = jax.ShapeDtypeStruct((1024, 64, 8, 256), "float32")
+        rows = jax.ShapeDtypeStruct((32, 64, 8, 256), "float32")
         attend = functools.partial(jax_fused.dot_product_attention, implementation="cuda")
         assert handlers(attend, rows, rows, rows) == ["portable_forward"]
