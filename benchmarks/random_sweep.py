@@ -69,7 +69,8 @@ class Draw:
     def bound(self, attend: Function) -> Function:
         static: dict[str, Any] = {"is_causal": bool({"causal", "window"} & set(self.options))}
         if "window" in self.options:
-            static["local_window_size"] = (self.keys // 5, 0)
+            # With one key in sight, two of the gradients are zero and have no relative error.
+            static["local_window_size"] = (max(self.keys // 5, 1), 0)
         return lambda query, key, value, arrays: attend(query, key, value, **arrays, **static)
 
     def peers(self) -> dict[str, Function]:
