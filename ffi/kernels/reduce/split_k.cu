@@ -1,3 +1,4 @@
+#include "kernels/common/loads.cuh"
 #include "kernels/reduce/ordered_sum.cuh"
 #include "kernels/reduce/split_k.h"
 
@@ -37,8 +38,7 @@ JF_DEVICE void prefetch_source(const SplitKParams& params, const Slice& slice) {
                        params.source.batch(slice.batch()) * params.size * bytes;
 #pragma unroll
   for (int e = 0; e < slice.kWidth; ++e) {
-    if (slice.has(e))
-      asm volatile("prefetch.global.L1 [%0];" ::"l"(source + slice.index(e) * bytes));
+    if (slice.has(e)) prefetch_to_l1(source + slice.index(e) * bytes);
   }
 }
 

@@ -11,6 +11,14 @@ namespace jax_fused::sm90 {
 JF_DEVICE void arrive_in_cluster() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
 JF_DEVICE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
+// The same for a warp whose lanes all run the instruction together.
+JF_DEVICE void arrive_in_cluster_as_warp() {
+  asm volatile("barrier.cluster.arrive.aligned;" ::: "memory");
+}
+JF_DEVICE void wait_for_cluster_as_warp() {
+  asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
+}
+
 // An arrival that tells of nothing but barriers whose inits are published, and so needs no fence.
 JF_DEVICE void announce_start_in_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");

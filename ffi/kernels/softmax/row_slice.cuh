@@ -3,6 +3,7 @@
 
 #include "kernels/common/cluster_limit.cuh"
 #include "kernels/common/launch.cuh"
+#include "kernels/common/loads.cuh"
 #include "kernels/common/pack.cuh"
 #include "kernels/common/row_reduce.cuh"
 #include "kernels/softmax/row_plan.h"
@@ -98,8 +99,7 @@ class RowSlice {
         const T* later = source.first + plan_.prefetch_rows * keys();
 #pragma unroll
         for (int k = 0; k < kChunks; ++k) {
-          if (of_chunk(wanted, k))
-            asm volatile("prefetch.global.L2 [%0];" ::"l"(later + chunk_offset(k)));
+          if (of_chunk(wanted, k)) prefetch_to_l2(later + chunk_offset(k));
         }
       }
     } else {

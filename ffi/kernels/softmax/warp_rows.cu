@@ -3,6 +3,7 @@
 // its instructions on finding each one's part, and is then slower than the memory.
 #include "kernels/common/fragment.cuh"
 #include "kernels/common/launch.cuh"
+#include "kernels/common/loads.cuh"
 #include "kernels/common/pack.cuh"
 #include "kernels/common/row_reduce.cuh"
 #include "kernels/softmax/warp_rows.h"
@@ -36,12 +37,10 @@ class WarpRow {
     const T odd = odd_key_ < keys_ ? scores[odd_key_] : T{};
     // There are too few registers to load the table too, and too few warps to hide its latency.
     with_table([&](const auto* entries, auto) {
-      for_own_chunks(
-          [&](int, int key) { asm volatile("prefetch.global.L1 [%0];" ::"l"(entries + key)); });
+      for_own_chunks([&](int, int key) { prefetch_to_l1(entries + key); });
     });
     const T* const later_scores = scores + int64_t{later - row_.index} * keys_;
-    for_own_chunks(
-        [&](int, int key) { asm volatile("prefetch.global.L2 [%0];" ::"l"(later_scores + key)); });
+    for_own_chunks([&](int, int key) { prefetch_to_l2(later_scores + key); });
     const float scale = __ldg(static_cast<const float*>(params_.scale.data) + in(params_.scale));
     odd_ = odd_key_ < keys_ ? scale * convert<float>(odd) : -kInfinity<float>;
 #pragma unroll

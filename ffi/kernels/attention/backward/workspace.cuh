@@ -45,6 +45,9 @@ struct DqPart {
 
   JF_DEVICE bool is_empty() const { return rows <= 0; }
   JF_DEVICE bool is_full() const { return rows > kStripRows; }
+  JF_DEVICE int offset_of(int column) const {
+    return column * (is_full() ? kWarpRows : kStripRows);
+  }
   JF_DEVICE int bytes() const {
     return (is_full() ? kWarpRows : kStripRows) * columns * sizeof(float);
   }
@@ -52,7 +55,7 @@ struct DqPart {
   // Some of its columns, as a part with narrower traits.
   template <typename Narrower>
   JF_DEVICE DqPart<Narrower> columns_from(int column) const {
-    return {data + column * (is_full() ? kWarpRows : kStripRows), rows};
+    return {data + offset_of(column), rows};
   }
 
   // Each of the rest is for a whole warp, and a part that isn't empty.
@@ -226,7 +229,7 @@ struct BackwardWorkspace {
     DqPart<Traits> own = {
         dq + int64_t{strip_of(place, warp)} * kStripFloats, place.rows - row_of(warp),
         clamped(head_size - column_of(warp), DqPart<Traits>::kVectorColumns, Traits::kDqColumns)};
-    own.data += column_of(warp) * (own.is_full() ? kWarpRows : kStripRows);
+    own.data += own.offset_of(column_of(warp));
     return own;
   }
 

@@ -5,6 +5,7 @@
 #include "kernels/attention/core/params.h"
 #include "kernels/common/fragment.cuh"
 #include "kernels/common/in_runs.cuh"
+#include "kernels/common/loads.cuh"
 #include "kernels/common/logits.cuh"
 
 namespace jax_fused {
@@ -120,11 +121,8 @@ JF_DEVICE Sequence paged_sequence(const AttentionInputs& inputs, int batch, int 
 
 // Those in use with `only_long`. Unless the load is volatile, a producer spends a register on it.
 JF_DEVICE int long_slots(const AttentionInputs& inputs, const AttentionSide& side, int tile_size) {
-  uint32_t rows = 0;
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.nc.b32 %0, [%1]; }"
-               : "+r"(rows)
-               : "l"(static_cast<const int*>(side.slot_starts.data) + inputs.sequences),
-                 "r"(int{inputs.only_long}));
+  const uint32_t rows =
+      load_if(inputs.only_long, static_cast<const int*>(side.slot_starts.data) + inputs.sequences);
   return uniform(rows / tile_size);
 }
 

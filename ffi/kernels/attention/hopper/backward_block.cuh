@@ -9,6 +9,7 @@
 #include "kernels/attention/hopper/release_warp.cuh"
 #include "kernels/attention/hopper/traits.h"
 #include "kernels/attention/keys/tma_rows.cuh"
+#include "kernels/common/loads.cuh"
 
 namespace jax_fused::hopper {
 
@@ -200,7 +201,7 @@ struct BackwardBlock {
       if (Policy::Logits::kHasRule && lane_index() < kQueries / 8) {
         const float* row_maxes =
             job_.workspace.row_maxes + int64_t{step.index} * kQueries + 8 * lane_index();
-        asm volatile("prefetch.global.L1 [%0];" ::"l"(row_maxes));
+        prefetch_to_l1(row_maxes);
       }
       const RowsPlace place = in_own_part(RowsPlace::of_queries(sequence, head, query));
       shared_.queries.wait_empty(query_at_);

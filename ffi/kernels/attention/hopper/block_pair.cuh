@@ -2,6 +2,7 @@
 // key_pair.cuh are the two ways to share it.
 #pragma once
 
+#include "kernels/sm90/cluster.cuh"
 #include "kernels/sm90/warpgroup.cuh"
 
 namespace jax_fused::hopper {
@@ -14,11 +15,9 @@ struct BlockPair {
   // before it first writes to the other block.
   static JF_DEVICE void announce_start() {
     __syncwarp();
-    asm volatile("barrier.cluster.arrive.aligned;" ::: "memory");
+    sm90::arrive_in_cluster_as_warp();
   }
-  static JF_DEVICE void wait_for_start() {
-    asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
-  }
+  static JF_DEVICE void wait_for_start() { sm90::wait_for_cluster_as_warp(); }
 };
 
 }  // namespace jax_fused::hopper

@@ -8,6 +8,7 @@
 #include "kernels/attention/core/sequence.cuh"
 #include "kernels/common/float8.cuh"
 #include "kernels/common/fragment.cuh"
+#include "kernels/common/loads.cuh"
 #include "kernels/sm80/instructions.cuh"
 
 namespace jax_fused {
@@ -37,8 +38,7 @@ struct SourceRows {
   // Brings the rows into the L2 cache.
   JF_DEVICE void prefetch() const {
 #pragma unroll 1
-    for (int done = 0; own >= 0 && done < width; done += kSlabBytes)
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(at(own) + done));
+    for (int done = 0; own >= 0 && done < width; done += kSlabBytes) prefetch_to_l2(at(own) + done);
   }
 };
 

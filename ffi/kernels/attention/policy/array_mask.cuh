@@ -3,6 +3,7 @@
 
 #include "kernels/attention/core/sequence.cuh"
 #include "kernels/attention/work/tile_steps.cuh"
+#include "kernels/common/loads.cuh"
 
 namespace jax_fused {
 
@@ -39,8 +40,7 @@ class ArrayMask {
   JF_DEVICE void touch(const Sequence& sequence, int head) const {
     const auto fetch = [](const void* first, int bytes) {
       const int own = lane_index() * 32;
-      if (own < bytes)
-        asm volatile("prefetch.global.L1 [%0];" ::"l"(static_cast<const char*>(first) + own));
+      if (own < bytes) prefetch_to_l1(static_cast<const char*>(first) + own);
     };
     if (inputs_.mask_classes.data != nullptr) {
       const auto& rows =

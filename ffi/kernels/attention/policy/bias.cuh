@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/attention/policy/gradient_tile.cuh"
+#include "kernels/common/loads.cuh"
 #include "kernels/common/pack.cuh"
 
 namespace jax_fused {
@@ -85,7 +86,7 @@ JF_DEVICE void touch_bias(const BiasTable& bias, const TileOrigin<false>& at) {
   const int key = at.key() + lane % 2 * kColumns / 2;
   const auto touch = [&](auto type, int column) {
     const auto* row = row_in<decltype(type)>(bias, at.sequence.batch, at.head, query);
-    asm volatile("prefetch.global.L1 [%0];" ::"l"(row + column_in(bias, column)));
+    prefetch_to_l1(row + column_in(bias, column));
   };
   if (bias.rows.dtype != DType::kF32) return touch(f16{}, key);
   touch(float{}, key);
@@ -105,7 +106,7 @@ JF_DEVICE void prefetch_bias(const AttentionInputs& inputs, int batch, int head,
       const Element* row = row_in<const Element>(bias, batch, head, query);
 #pragma unroll 1
       for (int key = keys.begin; key < lesser(keys.end, bias.width); key += 64 / sizeof(Element)) {
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(row + key));
+        prefetch_to_l2(row + key);
       }
     }
   };

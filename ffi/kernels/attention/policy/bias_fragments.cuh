@@ -7,6 +7,7 @@
 #pragma once
 
 #include "kernels/attention/policy/bias.cuh"
+#include "kernels/common/loads.cuh"
 
 namespace jax_fused {
 
@@ -49,7 +50,7 @@ JF_DEVICE void touch_bias_fragments(const BiasTable& bias, const TileOrigin<true
   const BiasPieces<Fragment> pieces(bias, at);
 #pragma unroll
   for (int piece = 0; piece < BiasPieces<Fragment>::kCount; ++piece) {
-    if (pieces.exists(piece)) asm volatile("prefetch.global.L1 [%0];" ::"l"(pieces.at(piece)));
+    if (pieces.exists(piece)) prefetch_to_l1(pieces.at(piece));
   }
 }
 

@@ -4,6 +4,7 @@
 
 #include "kernels/attention/policy/policy.cuh"
 #include "kernels/attention/policy/rule_gradients.cuh"
+#include "kernels/common/loads.cuh"
 
 namespace jax_fused {
 
@@ -75,8 +76,7 @@ class RuleSites {
     const int height = queries.end - queries.begin, width = keys.end - keys.begin;
     const auto fetch = [](const auto* vector, int count) {
       constexpr int kPerSector = 32 / sizeof(*vector);
-      asm volatile(
-          "prefetch.global.L1 [%0];" ::"l"(vector + lesser(lane_index() * kPerSector, count - 1)));
+      prefetch_to_l1(vector + lesser(lane_index() * kPerSector, count - 1));
     };
     Rule::for_each_vector(
         first, [&](const auto* of_queries) { fetch(of_queries + first.query_index(), height); },

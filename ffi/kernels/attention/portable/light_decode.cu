@@ -6,6 +6,7 @@
 #include "kernels/attention/core/epilogue.cuh"
 #include "kernels/attention/instances.cuh"
 #include "kernels/attention/keys/key_place.cuh"
+#include "kernels/common/loads.cuh"
 #include "kernels/reduce/merged.cuh"
 #include "kernels/sm90/cluster.cuh"
 #include "kernels/sm90/mbarrier.cuh"
@@ -67,7 +68,7 @@ class LightDecode {
     KeySource keys = KeySource::of<Cache::kEither>(inputs(), start, head_, {});
     // The first page's id and the queries come while the length does.
     if (const int entry = inputs().pages.size.quotient(first); entry < inputs().pages.width)
-      asm volatile("prefetch.global.L1 [%0];" ::"l"(keys.table + entry));
+      prefetch_to_l1(keys.table + entry);
     sm80::HeldRows<T, kSize> query;
     query.template load<1>(
         query_source<T>(inputs(), start, head_ * job_.group + lane, 0, lane < job_.group));

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/attention/rows/group_rows.cuh"
+#include "kernels/common/loads.cuh"
 
 namespace jax_fused {
 
@@ -40,8 +41,7 @@ struct DecodeWork : GroupWork {
     const Pages& pages = params.inputs.pages;
     constexpr int kLineEntries = 32;
     if (const int entry = lane_index() * kLineEntries; pages.tables.data && entry < pages.width)
-      asm volatile("prefetch.global.L1 [%0];" ::"l"(
-          entries_of<int>(pages.tables, turn_of(block).batch, pages.width) + entry));
+      prefetch_to_l1(entries_of<int>(pages.tables, turn_of(block).batch, pages.width) + entry);
   }
 
   // With `is_whole`, the item has the keys of all splits.

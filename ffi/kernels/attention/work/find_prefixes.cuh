@@ -12,6 +12,7 @@
 
 #include "kernels/attention/work/block_sums.cuh"
 #include "kernels/attention/work/step_items.cuh"
+#include "kernels/common/loads.cuh"
 #include "kernels/sm90/cluster.cuh"
 
 namespace jax_fused::serving {
@@ -132,16 +133,7 @@ class PrefixFinder {
     const int end = reach_ == 0 ? 0 : lesser(last_entry_of(reach_ - 1) + 1, kMostLines * stride);
 #pragma unroll 1
     for (int entry = blockIdx.x * kLineEntries; entry < end; entry += stride)
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(table_ + entry));
-  }
-
-  // Gives 0 unless the entry exists. In C++ each such load would wait for the one before.
-  static JF_DEVICE int load_if(bool exists, const int* entry) {
-    int page = 0;
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.nc.b32 %0, [%1]; }"
-                 : "+r"(page)
-                 : "l"(entry), "r"(int{exists}));
-    return page;
+      prefetch_to_l2(table_ + entry);
   }
 
   static JF_DEVICE void meet_all_blocks() {
