@@ -6,6 +6,7 @@
 // Neighbouring teams take neighbouring heads and then tokens, so the grid sweeps the memory in
 // order.
 #include "kernels/common/launch.cuh"
+#include "kernels/common/loads.cuh"
 #include "kernels/common/pack.cuh"
 #include "kernels/common/row_reduce.cuh"
 #include "kernels/norm_rope/norm_rope.h"
@@ -150,6 +151,16 @@ class Team {
   JF_DEVICE Stored out() const { return load(out_, has_token(0)); }
   JF_DEVICE void set_out(const Values& own) const { store(out_, own); }
 
+  // Starts a later token's entries and gradient on their way, which takes no registers.
+  JF_DEVICE void prefetch(int ahead) const {
+#pragma unroll
+    for (int piece = 0; piece < 2; ++piece) {
+      if (!has_token(ahead) || columns_[piece] >= params_.size) continue;
+      prefetch_to_l2(out_ + ahead * job_.out_step + columns_[piece]);
+      if (has_norm()) prefetch_to_l2(x_ + ahead * job_.x_step + columns_[piece]);
+    }
+  }
+
   template <typename Out>
   JF_DEVICE void store(Out* head, const Values& own) const {
 #pragma unroll
@@ -279,6 +290,7 @@ __global__ void __launch_bounds__(kMaxLanes) backward(const __grid_constant__ Jo
     const auto stored = team.x(0, team.has_norm());
     const auto angles = team.angles();
     auto gradient = team.out().widened();
+    team.prefetch(1);
     bool is_zero = true;
     gradient.for_each([&](int piece, int e) { is_zero &= gradient.values[piece][e] == 0; });
     if (!is_zero) team.turn(gradient, angles, -1);
